@@ -1,0 +1,114 @@
+"""Pure gradient transformations for PyTorch, in the style of optax."""
+
+from gradtx.bridge.autograd import grad_and_value
+from gradtx.bridge.modules import assign, params
+from gradtx.bridge.optimizer import Optimizer
+from gradtx.checkpoint.portable import load_state_dict, state_dict
+from gradtx.core.norm import global_norm
+from gradtx.core.state import State
+from gradtx.core.transformation import GradientTransformation, chain
+from gradtx.core.tuning import set_hyperparams
+from gradtx.core.updates import apply_updates
+from gradtx.optimizers.adafactor import adafactor, scale_by_factored_rms, scale_by_param_block_rms
+from gradtx.optimizers.adam import adam, adamw, scale_by_adam
+from gradtx.optimizers.lamb import lamb, scale_by_trust_ratio
+from gradtx.optimizers.lion import lion, scale_by_lion
+from gradtx.optimizers.muon import muon, scale_by_muon
+from gradtx.optimizers.rmsprop import adagrad, rmsprop, scale_by_rms, scale_by_rss, scale_by_stddev
+from gradtx.optimizers.sgd import sgd
+from gradtx.reporting.history import History
+from gradtx.reporting.metrics import metrics
+from gradtx.reporting.report import Report, report
+from gradtx.schedules import (
+    constant_schedule,
+    cosine_decay_schedule,
+    exponential_decay,
+    join_schedules,
+    linear_schedule,
+    warmup_cosine_decay_schedule,
+)
+from gradtx.transforms.accumulate import accumulate
+from gradtx.transforms.clipping import adaptive_grad_clip, clip, clip_by_global_norm
+from gradtx.transforms.elementwise import elementwise
+from gradtx.transforms.finite import check_finite
+from gradtx.transforms.loss_scale import scale_loss, scaled, unscale
+from gradtx.transforms.masking import masked, partition
+from gradtx.transforms.momentum import ema, trace
+from gradtx.transforms.reduce import shard_reduce
+from gradtx.transforms.scaling import (
+    add_decayed_weights,
+    identity,
+    scale,
+    scale_by_learning_rate,
+    scale_by_schedule,
+    set_to_zero,
+)
+from gradtx.transforms.spikes import skip_spikes
+from gradtx.transforms.weights import ema_params, master_weights, track_ema
+
+__all__ = [
+    "GradientTransformation",
+    "History",
+    "Optimizer",
+    "Report",
+    "State",
+    "accumulate",
+    "adafactor",
+    "adagrad",
+    "adam",
+    "adamw",
+    "adaptive_grad_clip",
+    "add_decayed_weights",
+    "apply_updates",
+    "assign",
+    "chain",
+    "check_finite",
+    "clip",
+    "clip_by_global_norm",
+    "constant_schedule",
+    "cosine_decay_schedule",
+    "elementwise",
+    "ema",
+    "ema_params",
+    "exponential_decay",
+    "global_norm",
+    "grad_and_value",
+    "identity",
+    "join_schedules",
+    "lamb",
+    "linear_schedule",
+    "lion",
+    "load_state_dict",
+    "masked",
+    "master_weights",
+    "metrics",
+    "muon",
+    "params",
+    "partition",
+    "report",
+    "rmsprop",
+    "scale",
+    "scale_by_adam",
+    "scale_by_factored_rms",
+    "scale_by_learning_rate",
+    "scale_by_lion",
+    "scale_by_muon",
+    "scale_by_param_block_rms",
+    "scale_by_rms",
+    "scale_by_rss",
+    "scale_by_schedule",
+    "scale_by_stddev",
+    "scale_by_trust_ratio",
+    "scale_loss",
+    "scaled",
+    "set_hyperparams",
+    "set_to_zero",
+    "sgd",
+    "shard_reduce",
+    "skip_spikes",
+    "state_dict",
+    "trace",
+    "track_ema",
+    "unscale",
+    "warmup_cosine_decay_schedule",
+]

@@ -1,0 +1,1 @@
+"""The ways in from modules, autograd and `torch.optim` loops."""

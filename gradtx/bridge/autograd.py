@@ -1,0 +1,165 @@
+"""`grad_and_value`: scaled gradients of a function of the parameters."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import optree
+import torch
+from torch import Tensor
+
+from gradtx.core.state import State, usable
+from gradtx.internals import NAMESPACE, reparametrize
+from gradtx.layout.paths import Tree, dotted
+from gradtx.transforms.loss_scale import scaled
+from gradtx_kernels import transformed
+
+_CHECKPOINTING = (
+    "activation checkpointing recomputes after functional_call has put the module's own weights "
+    "back. Pass gx.grad_and_value(fn, state, module=model), which keeps these installed until "
+    "backward ends; other saved-tensor hooks need it too"
+)
+
+
+def grad_and_value(
+    fn: Callable[..., Any],
+    state: State,
+    *,
+    has_aux: bool = False,
+    module: torch.nn.Module | None = None,
+    create_graph: bool | None = None,
+) -> Callable[..., tuple[Tree, Any]]:
+    """As in `torch.func`: scaled gradients of the first argument, and the unscaled loss.
+
+    Each tied weight is differentiated once, and no frozen or unused leaf: those positions hold
+    `None`. In eager code it costs what `.backward()` costs. Inside `torch.func` and
+    `torch.compile` it uses `torch.func`, which gives zeros for an unused leaf.
+
+    Args:
+        fn: `fn(params, *args, **kwargs)` returns a scalar loss, or `(loss, aux)` with `has_aux`.
+        state: The current state, for its loss scale and its layout.
+        has_aux: Return `(grads, (loss, aux))`.
+        module: Keeps the parameters installed in it until backward ends, which activation
+            checkpointing needs.
+        create_graph: Whether the gradients can be differentiated. It must be given if a
+            parameter has a `grad_fn`.
+
+    >>> params = {"w": torch.tensor(3.0)}
+    >>> gx.grad_and_value(lambda p: p["w"] ** 2, gx.sgd(0.1).init(params))(params)
+    ({'w': tensor(6.)}, tensor(9.))
+    """
+    layout = usable(state)._plan.layout
+
+    def differentiate(params: Tree, *args: Any, **kwargs: Any) -> tuple[Tree, Any]:
+        paths, leaves, spec = optree.tree_flatten_with_path(
+            params, none_is_leaf=True, namespace=NAMESPACE
+        )
+        names = [dotted(path) for path in paths]
+        names = [
+            name if name in layout.owners else layout.numbered.get(name, name) for name in names
+        ]
+        owners = [layout.owners.get(name) for name in names]
+        places: dict[int, int] = {}
+        for place, (name, owner) in enumerate(zip(names, owners, strict=True)):
+            if owner is not None and isinstance(leaves[place], Tensor):
+                places.setdefault(owner, place)
+            elif name not in layout.frozen:
+                raise ValueError(
+                    f"{name!r} is not a tensor that init saw; pass the parameters given to init"
+                )
+        weights = {names[place]: leaves[place] for place in places.values()}
+
+        def filled(weights: dict[str, Tensor]) -> list[Any]:
+            pairs = zip(owners, leaves, strict=True)
+            return [
+                leaf if owner is None else weights[names[places[owner]]] for owner, leaf in pairs
+            ]
+
+        def installed(weights: dict[str, Tensor]) -> AbstractContextManager[Any]:
+            if module is None:
+                return nullcontext()
+            return _installed(module, dict(zip(names, filled(weights), strict=True)))
+
+        def forward(weights: dict[str, Tensor]) -> tuple[Tensor, Any]:
+            result = fn(optree.tree_unflatten(spec, filled(weights)), *args, **kwargs)
+            return scaled(_loss_of(result, has_aux), state), result
+
+        if torch.compiler.is_dynamo_compiling() or transformed():
+            grads, result = _with_func(weights, forward, installed, create_graph)
+        else:
+            grads, result = _with_autograd(
+                weights, forward, installed, create_graph, module is None
+            )
+        return optree.tree_unflatten(spec, [grads.get(name) for name in names]), result
+
+    return differentiate
+
+
+def _loss_of(result: Any, has_aux: bool) -> Tensor:
+    if has_aux and not (isinstance(result, tuple) and len(result) == 2):
+        raise TypeError("with has_aux=True the function must return (loss, aux)")
+    loss = result[0] if has_aux else result
+    if not isinstance(loss, Tensor) or loss.ndim != 0:
+        found = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+        raise TypeError(
+            f"the loss must be a 0-d tensor, not {found}; return more with has_aux=True"
+        )
+    return loss
+
+
+def _installed(module: torch.nn.Module, tensors: dict[str, Any]) -> AbstractContextManager[Any]:
+    known = module.named_parameters(remove_duplicate=False)
+    own = {name: tensors[name] for name, _ in known if tensors.get(name) is not None}
+    if not own:
+        raise ValueError(
+            "module= has no parameter with any of these paths; pass the module that they came from"
+        )
+    return reparametrize(module, own, tie_weights=True)
+
+
+def _detached(tree: Any) -> Any:
+    return optree.tree_map(
+        lambda x: x.detach() if isinstance(x, Tensor) else x, tree, namespace=NAMESPACE
+    )
+
+
+def _with_func(
+    weights: dict[str, Tensor], forward: Any, installed: Any, create_graph: bool | None
+) -> tuple[dict[str, Any], Any]:
+    def objective(weights: dict[str, Tensor]) -> Any:
+        with installed(weights):
+            return forward(weights)
+
+    grads, result = torch.func.grad(objective, has_aux=True)(weights)
+    # Only an enclosing transform asks for a graph by itself.
+    keep = transformed() if create_graph is None else create_graph
+    return (grads, result) if keep else (_detached(grads), _detached(result))
+
+
+def _with_autograd(
+    weights: dict[str, Tensor], forward: Any, installed: Any, create_graph: bool | None, guard: bool
+) -> tuple[dict[str, Any], Any]:
+    for name, weight in weights.items():
+        if create_graph is None and weight.grad_fn is not None:
+            raise ValueError(
+                f"the parameter {name!r} has a grad_fn; pass create_graph=True to differentiate "
+                "through these gradients, or create_graph=False for first order"
+            )
+    with torch.enable_grad():
+        inputs = {
+            name: w.view_as(w) if create_graph and w.requires_grad else w.detach().requires_grad_()
+            for name, w in weights.items()
+        }
+        with installed(inputs):
+            with (
+                torch.autograd.graph.disable_saved_tensors_hooks(_CHECKPOINTING)
+                if guard
+                else nullcontext()
+            ):
+                loss, result = forward(inputs)
+            grads: Any = [None] * len(inputs)
+            if inputs and loss.requires_grad:
+                grads = torch.autograd.grad(
+                    loss, list(inputs.values()), create_graph=bool(create_graph), allow_unused=True
+                )
+    return dict(zip(inputs, grads, strict=True)), result if create_graph else _detached(result)

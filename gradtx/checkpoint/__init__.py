@@ -1,0 +1,1 @@
+"""A state as a flat dict of tensors, and back."""

@@ -1,0 +1,74 @@
+"""This rank's own state, by parameter, as `torch.optim` saves it: with no communication."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from gradtx.checkpoint.portable import copy_like
+from gradtx.checkpoint.schema import check_entries, outline, small_entries, small_tensors
+from gradtx.checkpoint.window import Window
+from gradtx.core.state import State
+from gradtx.ranks.dtensors import local
+
+RANK = "rank"
+
+
+def views(state: State, tensors: Mapping[str, Tensor]) -> dict[str, dict[str, Tensor]]:
+    """By leaf name, views of its part of each buffer. ZeRO slices are flat."""
+    plan = state._plan
+    result: dict[str, dict[str, Tensor]] = {leaf.names[0]: {} for leaf in plan.layout.leaves}
+    for buffer in plan.buffers.values():
+        group = plan.layout.groups[buffer.group]
+        for leaf, flat in zip(group.leaves, buffer.column(tensors).leaves(), strict=True):
+            view = flat if buffer.sliced else leaf.wrap(flat.view(leaf.shape))
+            result[leaf.names[0]][buffer.name] = view
+    return result
+
+
+def shared_entries(state: State) -> dict[str, Tensor]:
+    """All that belongs to no one parameter."""
+    entries, topology = small_entries(state, state._tensors), state._plan.layout.topology
+    if topology.team and topology.data and (topology.scatter or state._plan.windowed):
+        entries[RANK] = torch.tensor([topology.team.rank, topology.team.size])
+    return entries
+
+
+@torch.no_grad()
+def save_local(state: State) -> tuple[dict[str, Tensor], dict[str, dict[str, Tensor]]]:
+    tensors = state._tensors | (
+        Window(state).cleared(state._tensors) if state._plan.windowed else {}
+    )
+    by_leaf = {name: _copies(entries) for name, entries in views(state, tensors).items()}
+    return _copies(shared_entries(state)), by_leaf
+
+
+@torch.no_grad()
+def load_local(
+    state: State, shared: Mapping[str, Tensor], by_leaf: Mapping[str, Mapping[str, Tensor]]
+) -> State:
+    chunks = [key for buffer in state._plan.buffers.values() for key in buffer.keys]
+    tensors = {key: torch.zeros_like(state._tensors[key]) for key in chunks}
+    mine, targets, saved = shared_entries(state), _flat(views(state, tensors)), _flat(by_leaf)
+    if RANK in mine and RANK in shared and mine[RANK].tolist() != shared[RANK].tolist():
+        raise ValueError(
+            "this optimizer state is that of rank {} of {}, and holds only that rank's share; "
+            "save and load one file on each rank".format(*shared[RANK].tolist())
+        )
+    check_entries({**shared, **saved}, outline(mine | targets))
+    small, position = small_tensors(state, shared)
+    for key, target in targets.items():
+        local(target).copy_(local(copy_like(saved[key], target)))
+    tensors |= small
+    for key, like in state._tensors.items():
+        if key not in tensors:
+            tensors[key] = copy_like(shared[key], like)
+    return State(state._stages, state._plan, {k: tensors[k] for k in state._plan.slots}, position)
+
+
+def _copies(entries: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {key: entry.clone() for key, entry in entries.items()}
+
+
+def _flat(by_leaf: Mapping[str, Mapping[str, Tensor]]) -> dict[str, Tensor]:
+    return {f"{key}/{name}": v for name, entries in by_leaf.items() for key, v in entries.items()}

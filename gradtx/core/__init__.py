@@ -1,0 +1,1 @@
+"""The protocol: chains, their state, and the gradient in flight."""

@@ -1,0 +1,99 @@
+"""`global_norm`."""
+
+from collections import defaultdict
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradtx.layout.aliasing import PLAIN
+from gradtx.layout.paths import Tree, flatten, named
+from gradtx.ranks.dtensors import is_dtensor, local
+from gradtx.ranks.team import Team
+from gradtx_kernels import Leaves, combine, statistics, widest
+
+
+def check_ord(ord: Any) -> float:
+    if not isinstance(ord, Real) or not float(ord) >= 1:
+        raise ValueError(f"ord must be a number of at least 1, or math.inf, not {ord!r}")
+    return float(ord)
+
+
+def global_norm(tree: Tree, ord: float = 2) -> Tensor:
+    """The `ord`-norm of all the tree's elements together, as a 0-d float64 tensor.
+
+    Every position counts, so a tensor under two names counts twice. With DTensors it is
+    collective, and every logical element counts once.
+
+    >>> gx.global_norm({"a": torch.tensor([3.0]), "b": torch.tensor([4.0], dtype=torch.float16)})
+    tensor(5., dtype=torch.float64)
+    """
+    if torch.compiler.is_dynamo_compiling():
+        return _norm_in_graph(flatten(tree)[0], ord)
+    try:
+        return _norm(flatten(tree)[0], ord)
+    except _NotATensor:
+        path, leaf = next(
+            (p, v) for p, v in named(tree).items() if not isinstance(v, Tensor | None)
+        )
+        raise TypeError(f"the leaf {path!r} is a {type(leaf).__name__}, not a tensor") from None
+
+
+class _NotATensor(TypeError):
+    pass
+
+
+@torch.compiler.allow_in_graph
+def _norm_in_graph(leaves: list[Any], ord: float) -> Tensor:
+    return _norm(leaves, ord)
+
+
+def _norm(leaves: list[Any], ord: float) -> Tensor:
+    ord, parts = check_ord(ord), []
+    for mesh_dims, column in _columns(leaves):
+        extreme = column.dtype in (torch.float64, torch.complex128)
+        part = combine(statistics(column, ord)[0], ord, extreme=extreme)
+        for mesh, dim in mesh_dims:
+            if team := Team.of(mesh.get_group(dim)):
+                part = combine(team.all_gather([part.detach().reshape(1)])[0], ord)
+        parts.append(part)
+    if len(parts) < 2:
+        return parts[0] if parts else torch.zeros((), dtype=torch.float64)
+    home = next((part.device for part in parts if not part.is_cpu), parts[0].device)
+    return combine(torch.stack([part.to(home, widest(home)) for part in parts]), ord)
+
+
+def _columns(leaves: list[Any]) -> list[tuple[Any, Leaves]]:
+    """Leaves that one launch can measure, each with the mesh dims that they are sharded over."""
+    if leaves and PLAIN.issuperset(map(type, leaves)):
+        column = Leaves(leaves)
+        if column.uniform and column.dtype.itemsize > 1 and column.dtype.is_floating_point:
+            return [((), column)]
+    kinds: dict[Any, list[Tensor]] = defaultdict(list)
+    for leaf in leaves:
+        if leaf is None:
+            continue
+        if not isinstance(leaf, Tensor):
+            raise _NotATensor("global_norm takes a tree of tensors")
+        mesh_dims, leaf = _piece(leaf) if is_dtensor(leaf) else ((), leaf)
+        inexact = leaf.is_complex() or (leaf.is_floating_point() and leaf.itemsize > 1)
+        if leaf.layout != torch.strided:
+            # Repeated indices add up before they are squared, and must not round meanwhile.
+            wide = leaf.to(torch.promote_types(leaf.dtype, torch.float32))
+            leaf = wide.to_sparse_coo().coalesce().values()
+        elif not inexact:
+            leaf = leaf.to(widest(leaf.device))
+        kinds[mesh_dims, leaf.dtype, leaf.device].append(leaf)
+    return [(kind[0], Leaves(tensors)) for kind, tensors in kinds.items()]
+
+
+def _piece(tensor: Any) -> tuple[Any, Tensor]:
+    from torch.distributed.tensor import Replicate
+
+    placements = [Replicate() if p.is_partial() else p for p in tensor.placements]
+    if placements != list(tensor.placements):
+        wide = tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+        tensor = wide.redistribute(placements=placements)
+    cut = [dim for dim, placement in enumerate(placements) if not placement.is_replicate()]
+    return tuple((tensor.device_mesh, dim) for dim in cut), local(tensor)

@@ -1,0 +1,1 @@
+"""All that is fixed at `init`: paths, selectors, ties, placements and chunks."""

@@ -1,0 +1,82 @@
+"""Which tensors share memory."""
+
+from collections.abc import Hashable, Sequence
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gradtx.ranks.dtensors import is_dtensor, local
+from gradtx_kernels import Leaves, transformed
+
+PLAIN = {Tensor, torch.nn.Parameter}
+
+
+def visible(tensor: Tensor) -> bool:
+    """Whether the tensor has an address to look at."""
+    return (
+        type(tensor) in PLAIN
+        and not transformed()
+        and tensor.layout == torch.strided
+        and not tensor.is_meta
+    )
+
+
+def identity(tensor: Tensor) -> Hashable:
+    """Equal for the same view of the same memory; where that cannot be seen, the same object."""
+    if torch.compiler.is_dynamo_compiling():
+        return id(tensor)
+    if is_dtensor(tensor):
+        # A shard may be empty on some ranks only, and all ranks must find the same ties.
+        piece = local(tensor)
+        return identity(piece) if piece.numel() else id(piece.untyped_storage())
+    if tensor.numel() == 0:
+        return object()
+    if not visible(tensor):
+        return id(torch.func.debug_unwrap(tensor))
+    strides = tuple(s for s, n in zip(tensor.stride(), tensor.shape, strict=True) if n > 1)
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, strides
+
+
+def first_overlap(written: Sequence[Leaves], read: Sequence[Leaves] = ()) -> tuple[int, int] | None:
+    """Two leaves that share memory, the first of them written. Leaves count on across columns."""
+    columns = [*written, *read]
+    if not columns:
+        return None
+    tensors = [tensor for column in columns for tensor in column.tensors]
+    starts = np.concatenate([column.addresses for column in columns])
+    ends = starts + np.concatenate([_extents(column) for column in columns])
+    order = np.argsort(starts, kind="stable")
+    order = order[(ends > starts)[order] & (starts[order] != 0)]
+    starts, ends, writes = starts[order], ends[order], order < sum(len(c.sizes) for c in written)
+    reach = np.maximum.accumulate(ends)[:-1]
+    written_reach = np.maximum.accumulate(ends * writes)[:-1]
+    for b in 1 + np.flatnonzero(starts[1:] < np.where(writes[1:], reach, written_reach)):
+        for a in np.flatnonzero((ends[:b] > starts[b]) & (writes[:b] | writes[b])):
+            # Interleaved views, such as two column blocks of a matrix, do not really overlap.
+            if np.shares_memory(_outline(tensors[order[a]]), _outline(tensors[order[b]])):
+                return int(min(order[a], order[b])), int(max(order[a], order[b]))
+    return None
+
+
+def _extents(column: Leaves) -> np.ndarray:
+    extents = np.array(column.sizes, dtype=np.int64)
+    for i in column.irregular:
+        tensor = column.tensors[i]
+        extents[i] = 1 + sum(
+            (n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True)
+        )
+    return extents * column.dtype.itemsize
+
+
+def _outline(tensor: Tensor) -> np.ndarray:
+    """An array over the tensor's addresses. It is never read, so they may be a GPU's."""
+    interface = {
+        "version": 3,
+        "data": (tensor.data_ptr(), True),
+        "shape": tuple(tensor.shape),
+        "strides": tuple(stride * tensor.itemsize for stride in tensor.stride()),
+        "typestr": f"|V{tensor.itemsize}",
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface))

@@ -1,0 +1,131 @@
+"""The layout: every trained weight once, in groups that one kernel launch can serve."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+import optree
+import torch
+from torch import Tensor
+
+from gradtx.layout.paths import Tree
+from gradtx.layout.placements import Spread
+from gradtx.ranks.dtensors import DTensorForm
+from gradtx.ranks.topology import Topology
+from gradtx_kernels import Packing
+
+CHUNK_BYTES = 256 << 20
+
+
+@dataclass(frozen=True)
+class Leaf:
+    """One trained weight, as this rank holds it."""
+
+    path: str  # The first of all its names, on any pipeline stage.
+    names: tuple[str, ...]  # On this rank.
+    apart: tuple[str, ...]  # Names that are tied by declaration but have memory of their own.
+    number: int  # Its place in `Layout.paths`.
+    shape: tuple[int, ...]
+    whole: tuple[int, ...]  # The shape of all ranks' pieces together.
+    cuts: tuple[tuple[str, int], ...] = ()  # Declared (mesh dim, tensor dim) pairs.
+    origin: tuple[int, ...] = ()  # Where a declared piece starts in the whole.
+    form: DTensorForm | None = None
+
+    def wrap(self, piece: Tensor) -> Tensor:
+        """This rank's piece as the kind of tensor that the parameter is."""
+        return self.form.wrap(piece) if self.form else piece
+
+
+@dataclass(frozen=True)
+class Group:
+    """Leaves that are alike in device, dtype, masks and spread, and so share chunks."""
+
+    leaves: tuple[Leaf, ...]
+    device: torch.device
+    dtype: torch.dtype
+    stages: frozenset[int]  # The places in the chain whose masks select it.
+    spread: Spread
+    packing: Packing
+    slice: Packing  # This rank's part of each chunk, under ZeRO.
+    starts: tuple[int, ...]  # Where each piece of that slice starts in its leaf.
+
+    @cached_property
+    def compute(self) -> torch.dtype:
+        return torch.promote_types(self.dtype, torch.float32)
+
+    @cached_property
+    def shapes(self) -> list[tuple[int, ...]]:
+        return [leaf.shape for leaf in self.leaves]
+
+    @cached_property
+    def numbers(self) -> np.ndarray:
+        return np.array([leaf.number for leaf in self.leaves])
+
+    @cached_property
+    def has_dtensors(self) -> bool:
+        return any(leaf.form for leaf in self.leaves)
+
+    def packed(self, sliced: bool) -> Packing:
+        return self.slice if sliced else self.packing
+
+    @staticmethod
+    def of(
+        leaves: Sequence[Leaf],
+        kind: tuple[torch.device, torch.dtype, frozenset[int], Spread],
+        chunk_bytes: int,
+        topology: Topology,
+    ) -> Group:
+        _, dtype, _, spread = kind
+        team = topology.along(spread.reduce) if topology.scatter else None
+        index, slices = (team.rank, team.size) if team else (0, 1)
+        capacity = chunk_bytes // max(dtype.itemsize, 4)
+        packing = Packing.plan([math.prod(leaf.shape) for leaf in leaves], capacity, slices)
+        mine = packing.sliced(index, slices) if team else (packing, (0,) * len(leaves))
+        return Group(tuple(leaves), *kind, packing, *mine)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """All that `init` learns about the parameters."""
+
+    skeleton: Tree  # The parameters' containers, holding each position's path.
+    numbered: dict[str, str]  # Paths with fields as numbers, the way the compiler sees them.
+    groups: tuple[Group, ...]
+    frozen: dict[str, tuple[tuple[int, ...], torch.dtype, torch.device, DTensorForm | None] | None]
+    paths: tuple[str, ...]  # Of the trained weights on all pipeline stages.
+    tied_grads: str
+    topology: Topology
+    home: torch.device  # Where the scalars live.
+    matches: dict[optree.PyTreeSpec, object] = field(default_factory=dict, repr=False)
+
+    @cached_property
+    def leaves(self) -> list[Leaf]:
+        """Group by group."""
+        return [leaf for group in self.groups for leaf in group.leaves]
+
+    @cached_property
+    def owners(self) -> dict[str, int]:
+        """For each trained name, its place in `leaves`."""
+        return {name: i for i, leaf in enumerate(self.leaves) for name in leaf.names}
+
+    def leaf_named_by(self, key: str) -> Leaf | None:
+        """The leaf whose path ends this key of a stage's own per-leaf state."""
+        for separator in re.finditer(r"[./]", key):
+            if (leaf := self._by_any_name.get(key[separator.end() :])) is not None:
+                return leaf
+        return None
+
+    @cached_property
+    def _by_any_name(self) -> dict[str, Leaf]:
+        return {name: leaf for leaf in self.leaves for name in (leaf.path, *leaf.names)}
+
+    @cached_property
+    def spans(self) -> list[slice]:
+        """For each group, its part of `leaves`."""
+        ends = np.cumsum([len(group.leaves) for group in self.groups]).tolist()
+        return [slice(end - len(g.leaves), end) for g, end in zip(self.groups, ends, strict=True)]

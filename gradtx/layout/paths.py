@@ -1,0 +1,60 @@
+"""Dotted paths: the names by which leaves are matched, whatever containers hold them."""
+
+import difflib
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import optree
+
+from gradtx.internals import NAMESPACE
+
+Tree = Any
+
+
+def flatten(tree: Tree) -> tuple[list[Any], optree.PyTreeSpec]:
+    return optree.tree_flatten(tree, none_is_leaf=True, namespace=NAMESPACE)
+
+
+def dotted(entries: Iterable[Any]) -> str:
+    return ".".join([str(entry) for entry in entries])
+
+
+def paths_of(spec: optree.PyTreeSpec) -> list[str]:
+    """Fields of named tuples and dataclasses go by name."""
+    paths = [
+        dotted(getattr(step, "field", step.entry) for step in accessor)
+        for accessor in spec.accessors()
+    ]
+    if len(set(paths)) < len(paths):
+        twice = [path for path, n in Counter(paths).items() if n > 1]
+        raise ValueError(f"two leaves have the path {listed(twice)}; rename one")
+    return paths
+
+
+def named(tree: Tree) -> dict[str, Any]:
+    leaves, spec = flatten(tree)
+    return dict(zip(paths_of(spec), leaves, strict=True))
+
+
+def prefixes(path: str) -> list[str]:
+    """The path, then each subtree that holds it, up to the root."""
+    parts = path.split(".")
+    return [".".join(parts[:n]) for n in range(len(parts), -1, -1)]
+
+
+def natural(path: str) -> tuple[list[Any], str]:
+    """A sort key that puts `blocks.2` before `blocks.10`."""
+    parts = re.split(r"([0-9]+)", path)
+    return [int(part) if i % 2 else part for i, part in enumerate(parts)], path
+
+
+def listed(names: Iterable[str], most: int = 5) -> str:
+    names = list(names)
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(map(repr, names[:most])) + more
+
+
+def nearest(name: str, paths: Sequence[str]) -> str:
+    return f"the nearest paths are {listed(difflib.get_close_matches(name, paths, 3, 0))}"

@@ -1,0 +1,54 @@
+"""Ties: several names for one weight."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+
+from torch import Tensor
+
+from gradtx.layout.aliasing import first_overlap, identity, visible
+from gradtx.layout.paths import natural, nearest
+from gradtx.ranks.dtensors import local
+from gradtx_kernels import Leaves
+
+
+def found_ties(tensors: Mapping[str, Tensor]) -> list[tuple[str, ...]]:
+    """The sets of names that hold the same tensor."""
+    names: dict[Hashable, list[str]] = defaultdict(list)
+    for path, tensor in tensors.items():
+        names[identity(tensor)].append(path)
+    return [tuple(tie) for tie in names.values() if len(tie) > 1]
+
+
+def refuse_overlaps(tensors: Mapping[str, Tensor], trained: set[str]) -> None:
+    """An update to one view would reach another that is counted as a different weight."""
+    views = {identity(t): path for path, t in tensors.items() if visible(local(t))}
+    paths = sorted(views.values(), key=lambda path: path not in trained)
+    columns = [Leaves([local(tensors[path])]) for path in paths]
+    count = sum(path in trained for path in paths)
+    if pair := first_overlap(columns[:count], columns[count:]):
+        raise ValueError(
+            f"{paths[pair[0]]!r} and {paths[pair[1]]!r} overlap in memory without being the same "
+            "view; keep one of them as the parameter and derive the other in the model, or clone it"
+        )
+
+
+def checked_ties(ties: Iterable[Sequence[str]], paths: Sequence[str]) -> list[tuple[str, ...]]:
+    known, result = set(paths), []
+    for tie in ties:
+        if isinstance(tie, str) or len(tie) < 2:
+            raise ValueError(f'ties takes groups of paths, such as [("a", "b")], not {tie!r}')
+        for path in tie:
+            if path not in known:
+                raise ValueError(f"ties names {path!r}, which is no leaf; {nearest(path, paths)}")
+        result.append(tuple(tie))
+    return result
+
+
+def weights(paths: Iterable[str], ties: Iterable[Sequence[str]]) -> list[tuple[str, ...]]:
+    """All names of each distinct weight, in an order that the containers have no say in."""
+    names = {path: {path} for path in paths}
+    for tie in ties:
+        merged = set().union(*(names[path] for path in tie))
+        names.update(dict.fromkeys(merged, merged))
+    distinct = {id(tie): tuple(sorted(tie, key=natural)) for tie in names.values()}
+    return sorted(distinct.values(), key=lambda tie: natural(tie[0]))

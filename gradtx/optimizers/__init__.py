@@ -1,0 +1,1 @@
+"""Optimizers: short chains over the transforms."""

@@ -1,0 +1,130 @@
+"""Adafactor."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from gradtx.core.hyperparams import NON_NEGATIVE, POSITIVE, Hyperparam, check_count
+from gradtx.core.transformation import GradientTransformation, chain
+from gradtx.layout.selectors import Selector
+from gradtx.transforms.leafwise import leafwise, norm_of
+from gradtx.transforms.momentum import average, ema, quotient, require_float32
+from gradtx.transforms.scaling import add_decayed_weights, scale, scale_by_learning_rate
+
+Shape = tuple[int, ...]
+
+
+def _factored_axes(shape: Shape, factored: bool, min_dim_size_to_factor: int) -> list[int]:
+    """The second longest axis and the longest, or none."""
+    axes = sorted(range(len(shape)), key=shape.__getitem__)[-2:]
+    return axes if factored and len(axes) == 2 and shape[axes[0]] >= min_dim_size_to_factor else []
+
+
+def _shapes(
+    shape: Shape, factored: bool, min_dim_size_to_factor: int, **_: Any
+) -> dict[str, Shape]:
+    axes = _factored_axes(shape, factored, min_dim_size_to_factor)
+    means = [(*shape[:axis], 1, *shape[axis + 1 :]) for axis in axes]
+    return {"v_col": means[0], "v_row": means[1]} if axes else {"v": shape}
+
+
+def _power_decay(step: Tensor, exponent: Tensor) -> Tensor:
+    return 1 - (step + 1).clamp(min=1) ** -exponent
+
+
+def _factored_rms(
+    g: Tensor, *moments: Tensor,
+    decay_rate: Tensor, epsilon: Tensor, count: Tensor,
+    factored: bool, min_dim_size_to_factor: int, step_offset: int,
+    decay_rate_fn: Callable[..., Tensor],
+) -> tuple[Tensor, ...]:  # fmt: skip
+    square = g.abs().square()
+    square = square + epsilon.to(square.dtype)
+    decay = decay_rate_fn(count - 1 - step_offset, decay_rate)
+    axes = _factored_axes(g.shape, factored, min_dim_size_to_factor)
+    news = [square.mean(axis, keepdim=True) for axis in axes] or [square]
+    news = [average(old, new, decay).to(old.dtype) for old, new in zip(moments, news, strict=True)]
+    if not axes:
+        return quotient(g, news[0].sqrt()), *news
+    # Roots first: the ratio of a tiny row to a large mean can underflow.
+    rows = quotient(news[1].sqrt(), news[1].mean(axes[0], keepdim=True).sqrt())
+    return quotient(quotient(g, rows), news[0].sqrt()), *news
+
+
+def scale_by_factored_rms(
+    factored: bool = True,
+    decay_rate: Hyperparam = 0.8,
+    step_offset: int = 0,
+    min_dim_size_to_factor: int = 128,
+    epsilon: Hyperparam = 1e-30,
+    decay_rate_fn: Callable[[Tensor, Tensor], Tensor] = _power_decay,
+) -> GradientTransformation:
+    """Divide by a moving RMS, which for large matrices is kept by row and by column only."""
+    return leafwise(
+        "scale_by_factored_rms",
+        _factored_rms,
+        {"decay_rate": (decay_rate, NON_NEGATIVE), "epsilon": (epsilon, NON_NEGATIVE)},
+        shapes=_shapes,
+        factored=factored,
+        step_offset=step_offset,
+        min_dim_size_to_factor=check_count("min_dim_size_to_factor", min_dim_size_to_factor, 0),
+        decay_rate_fn=decay_rate_fn,
+    )
+
+
+def _rms(leaf: Tensor) -> Tensor:
+    return norm_of(leaf) / math.sqrt(leaf.numel())
+
+
+def _clip_block(g: Tensor, *, threshold: Tensor) -> Tensor:
+    return g / (_rms(g) / threshold).clamp(min=1).to(g.dtype)
+
+
+def clip_by_block_rms(threshold: Hyperparam) -> GradientTransformation:
+    """Scale down each leaf whose RMS is above `threshold`."""
+    return leafwise("clip_by_block_rms", _clip_block, {"threshold": (threshold, POSITIVE)})
+
+
+def _param_block(g: Tensor, *, param: Tensor, min_scale: Tensor) -> Tensor:
+    return g * _rms(param).maximum(min_scale).to(g.dtype)
+
+
+def scale_by_param_block_rms(min_scale: Hyperparam = 1e-3) -> GradientTransformation:
+    """Multiply each leaf by the RMS of its parameter, or by `min_scale` if that is more."""
+    return leafwise(
+        "scale_by_param_block_rms", _param_block, {"min_scale": (min_scale, NON_NEGATIVE)}
+    )
+
+
+def adafactor(
+    learning_rate: Hyperparam | None = None,
+    min_dim_size_to_factor: int = 128,
+    decay_rate: Hyperparam = 0.8,
+    decay_offset: int = 0,
+    multiply_by_parameter_scale: bool = True,
+    clipping_threshold: Hyperparam | None = 1.0,
+    momentum: Hyperparam | None = None,
+    dtype_momentum: Any = None,
+    weight_decay_rate: Hyperparam | None = None,
+    eps: Hyperparam = 1e-30,
+    factored: bool = True,
+    weight_decay_mask: Selector | None = None,
+) -> GradientTransformation:
+    """An adaptive optimizer whose state for a matrix is one row and one column."""
+    require_float32("dtype_momentum", dtype_momentum)
+    stages = [
+        scale_by_factored_rms(factored, decay_rate, decay_offset, min_dim_size_to_factor, eps)
+    ]
+    if clipping_threshold is not None:
+        stages.append(clip_by_block_rms(clipping_threshold))
+    if learning_rate is not None:
+        stages.append(scale_by_learning_rate(learning_rate, flip_sign=False))
+    if multiply_by_parameter_scale:
+        stages.append(scale_by_param_block_rms())
+    if momentum is not None:
+        stages.append(ema(momentum, debias=False))
+    if weight_decay_rate is not None:
+        stages.append(add_decayed_weights(weight_decay_rate, weight_decay_mask))
+    return chain(*stages, scale(-1.0))

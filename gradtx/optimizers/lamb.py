@@ -1,0 +1,48 @@
+"""LAMB."""
+
+import torch
+from torch import Tensor
+
+from gradtx.core.hyperparams import NON_NEGATIVE, Hyperparam
+from gradtx.core.transformation import GradientTransformation, chain
+from gradtx.layout.selectors import Selector
+from gradtx.optimizers.adam import scale_by_adam
+from gradtx.transforms.leafwise import leafwise, norm_of
+from gradtx.transforms.scaling import add_decayed_weights, scale_by_learning_rate
+
+
+def _trust(
+    g: Tensor, *, param: Tensor, min_norm: Tensor, trust_coefficient: Tensor, eps: Tensor
+) -> Tensor:
+    size, step = norm_of(param).maximum(min_norm), norm_of(g).maximum(min_norm)
+    zero = (size == 0) | (step == 0)
+    ratio = torch.where(zero, 1, trust_coefficient * size) / torch.where(zero, 1, step + eps)
+    return g * ratio.to(g.dtype)
+
+
+def scale_by_trust_ratio(
+    min_norm: Hyperparam = 0.0, trust_coefficient: Hyperparam = 1.0, eps: Hyperparam = 0.0
+) -> GradientTransformation:
+    """Multiply each leaf by `trust_coefficient * |param| / (|g| + eps)`, unless a norm is zero."""
+    hyper = {"min_norm": min_norm, "trust_coefficient": trust_coefficient, "eps": eps}
+    return leafwise(
+        "scale_by_trust_ratio", _trust, {k: (v, NON_NEGATIVE) for k, v in hyper.items()}
+    )
+
+
+def lamb(
+    learning_rate: Hyperparam,
+    b1: Hyperparam = 0.9,
+    b2: Hyperparam = 0.999,
+    eps: Hyperparam = 1e-6,
+    eps_root: Hyperparam = 0.0,
+    weight_decay: Hyperparam = 0.0,
+    mask: Selector | None = None,
+) -> GradientTransformation:
+    """AdamW with each leaf's step scaled to the norm of its weights."""
+    return chain(
+        scale_by_adam(b1, b2, eps, eps_root),
+        add_decayed_weights(weight_decay, mask),
+        scale_by_trust_ratio(),
+        scale_by_learning_rate(learning_rate),
+    )

@@ -1,0 +1,58 @@
+"""Lion."""
+
+from typing import Any
+
+from torch import Tensor
+
+from gradtx.core.hyperparams import FRACTION, Hyperparam
+from gradtx.core.transformation import GradientTransformation, chain
+from gradtx.layout.selectors import Selector
+from gradtx.transforms.elementwise import rule_stage
+from gradtx.transforms.momentum import average, require_float32
+from gradtx.transforms.scaling import add_decayed_weights, scale_by_learning_rate
+
+
+def _lion(
+    g: Tensor, mu: Tensor, *, b1: Tensor, b2: Tensor, mode: str, smooth_beta: float
+) -> tuple[Tensor, Tensor]:
+    x = average(mu, g, b1)
+    if mode == "smooth":
+        return (smooth_beta * x).tanh(), average(mu, g, b2)
+    return x.sign() if mode == "hard" else x.clamp(-1, 1), average(mu, g, b2)
+
+
+def scale_by_lion(
+    b1: Hyperparam = 0.9,
+    b2: Hyperparam = 0.99,
+    mu_dtype: Any = None,
+    *,
+    mode: str = "hard",
+    smooth_beta: float = 1.0,
+) -> GradientTransformation:
+    """The sign of `b1 * mu + (1 - b1) * g`, where `mu` is a moving average with decay `b2`.
+
+    The mode `"refined"` clamps to [-1, 1] instead, and `"smooth"` takes `tanh(smooth_beta * x)`.
+    """
+    require_float32("mu_dtype", mu_dtype)
+    if mode not in ("hard", "smooth", "refined"):
+        raise ValueError(f'scale_by_lion: mode must be "hard", "smooth" or "refined", not {mode!r}')
+    hyper = {"b1": (b1, FRACTION), "b2": (b2, FRACTION)}
+    return rule_stage(
+        "scale_by_lion", _lion, hyper, {"mu": 0.0}, mode=mode, smooth_beta=smooth_beta
+    )
+
+
+def lion(
+    learning_rate: Hyperparam,
+    b1: Hyperparam = 0.9,
+    b2: Hyperparam = 0.99,
+    mu_dtype: Any = None,
+    weight_decay: Hyperparam = 1e-3,
+    mask: Selector | None = None,
+) -> GradientTransformation:
+    """`scale_by_lion`, weight decay, then the learning rate."""
+    return chain(
+        scale_by_lion(b1, b2, mu_dtype),
+        add_decayed_weights(weight_decay, mask),
+        scale_by_learning_rate(learning_rate),
+    )

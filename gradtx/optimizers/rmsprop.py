@@ -1,0 +1,118 @@
+"""RMSProp and AdaGrad: dividing by the size of past gradients."""
+
+from typing import Any
+
+from torch import Tensor
+
+from gradtx.core.hyperparams import BELOW_ONE, FRACTION, NON_NEGATIVE, Hyperparam, check_number
+from gradtx.core.transformation import GradientTransformation, chain
+from gradtx.transforms.elementwise import Rule, rule_stage
+from gradtx.transforms.momentum import average, debiased, quotient, trace
+from gradtx.transforms.scaling import scale_by_learning_rate
+
+
+def _over_root(g: Tensor, square: Tensor, eps: Tensor, eps_in_sqrt: bool) -> Tensor:
+    return quotient(g, (square + eps).sqrt() if eps_in_sqrt else square.sqrt() + eps)
+
+
+def _rms(
+    g: Tensor, nu: Tensor, *,
+    decay: Tensor, eps: Tensor, count: Tensor, eps_in_sqrt: bool, bias_correction: bool,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    nu = average(nu, g.abs().square(), decay)
+    return _over_root(
+        g, debiased(nu, decay, count) if bias_correction else nu, eps, eps_in_sqrt
+    ), nu
+
+
+def _stddev(
+    g: Tensor, mu: Tensor, nu: Tensor, *,
+    decay: Tensor, eps: Tensor, count: Tensor, eps_in_sqrt: bool, bias_correction: bool,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    mu, nu = average(mu, g, decay), average(nu, g.abs().square(), decay)
+    mean, square = (debiased(m, decay, count) if bias_correction else m for m in (mu, nu))
+    # Rounding can take the variance of a steady gradient below zero.
+    return _over_root(g, (square - mean.square()).clamp(min=0), eps, eps_in_sqrt), mu, nu
+
+
+def _root_stage(
+    name: str,
+    rule: Rule,
+    moments: dict[str, float],
+    decay: Hyperparam,
+    eps: Hyperparam,
+    **flags: Any,
+) -> GradientTransformation:
+    check_number(f"{name}: initial_scale", moments["nu"], NON_NEGATIVE)
+    limit = BELOW_ONE if flags["bias_correction"] else FRACTION
+    return rule_stage(
+        name, rule, {"decay": (decay, limit), "eps": (eps, NON_NEGATIVE)}, moments, **flags
+    )
+
+
+def scale_by_rms(
+    decay: Hyperparam = 0.9,
+    eps: Hyperparam = 1e-8,
+    initial_scale: float = 0.0,
+    eps_in_sqrt: bool = True,
+    bias_correction: bool = False,
+) -> GradientTransformation:
+    """`g / sqrt(nu + eps)`, where `nu` is a moving average of the square of `g`."""
+    flags = {"eps_in_sqrt": eps_in_sqrt, "bias_correction": bias_correction}
+    return _root_stage("scale_by_rms", _rms, {"nu": initial_scale}, decay, eps, **flags)
+
+
+def scale_by_stddev(
+    decay: Hyperparam = 0.9,
+    eps: Hyperparam = 1e-8,
+    initial_scale: float = 0.0,
+    eps_in_sqrt: bool = True,
+    bias_correction: bool = False,
+) -> GradientTransformation:
+    """`g / sqrt(variance + eps)`, from moving averages of `g` and its square."""
+    flags = {"eps_in_sqrt": eps_in_sqrt, "bias_correction": bias_correction}
+    return _root_stage(
+        "scale_by_stddev", _stddev, {"mu": 0.0, "nu": initial_scale}, decay, eps, **flags
+    )
+
+
+def rmsprop(
+    learning_rate: Hyperparam,
+    decay: Hyperparam = 0.9,
+    eps: Hyperparam = 1e-8,
+    initial_scale: float = 0.0,
+    eps_in_sqrt: bool = True,
+    centered: bool = False,
+    momentum: Hyperparam | None = None,
+    nesterov: bool = False,
+    bias_correction: bool = False,
+) -> GradientTransformation:
+    """`scale_by_rms`, or `scale_by_stddev` if `centered`; the learning rate; then any momentum."""
+    scale_by = scale_by_stddev if centered else scale_by_rms
+    return chain(
+        scale_by(decay, eps, initial_scale, eps_in_sqrt, bias_correction),
+        scale_by_learning_rate(learning_rate),
+        chain() if momentum is None else trace(momentum, nesterov),
+    )
+
+
+def _rss(g: Tensor, total: Tensor, *, eps: Tensor) -> tuple[Tensor, Tensor]:
+    total = total + g.abs().square()
+    return _over_root(g, total, eps, True).where(total != 0, 0), total
+
+
+def scale_by_rss(
+    initial_accumulator_value: float = 0.1, eps: Hyperparam = 1e-7
+) -> GradientTransformation:
+    """`g / sqrt(sum + eps)`, where `sum` adds up the squares of all gradients so far."""
+    start = check_number("initial_accumulator_value", initial_accumulator_value, NON_NEGATIVE)
+    return rule_stage("scale_by_rss", _rss, {"eps": (eps, NON_NEGATIVE)}, {"sum_of_squares": start})
+
+
+def adagrad(
+    learning_rate: Hyperparam, initial_accumulator_value: float = 0.1, eps: Hyperparam = 1e-7
+) -> GradientTransformation:
+    """`scale_by_rss`, then the learning rate."""
+    return chain(
+        scale_by_rss(initial_accumulator_value, eps), scale_by_learning_rate(learning_rate)
+    )

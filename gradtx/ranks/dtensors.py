@@ -1,0 +1,69 @@
+"""DTensors: taking their local piece out, and putting one back."""
+
+from __future__ import annotations
+
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def is_dtensor(value: Any) -> bool:
+    # Nobody holds one before its module is imported, and not every build of torch has it.
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(value, module.DTensor)
+
+
+def local(tensor: Any) -> Tensor:
+    """This rank's piece."""
+    if not is_dtensor(tensor):
+        return tensor
+    with torch.no_grad():
+        piece = tensor.to_local()
+    return piece.wait() if hasattr(piece, "wait") else piece
+
+
+@dataclass(frozen=True)
+class DTensorForm:
+    """All of a DTensor but its values."""
+
+    mesh: Any
+    ranks: tuple[int, ...]
+    placements: tuple[Any, ...]
+    shape: tuple[int, ...]
+
+    def wrap(self, piece: Tensor) -> Tensor:
+        from torch.distributed.tensor import DTensor
+
+        stride = torch.empty(self.shape, device="meta").stride()
+        return DTensor.from_local(
+            piece, self.mesh, self.placements, shape=torch.Size(self.shape), stride=stride
+        )
+
+    def piece_of(self, tensor: Any) -> Tensor:
+        """This rank's piece, under these placements, of a DTensor or of a whole plain tensor."""
+        from torch.distributed.tensor import DTensor, Replicate
+
+        if not is_dtensor(tensor):
+            tensor = DTensor.from_local(tensor, self.mesh, [Replicate()] * self.mesh.ndim)
+        if tensor.placements != self.placements:
+            tensor = tensor.redistribute(self.mesh, self.placements)
+        return local(tensor)
+
+
+def form_of(tensor: Any) -> DTensorForm | None:
+    if not is_dtensor(tensor):
+        return None
+    mesh = tensor.device_mesh
+    return DTensorForm(mesh, ranks_of(mesh), tuple(tensor.placements), tuple(tensor.shape))
+
+
+def ranks_of(mesh: Any) -> tuple[int, ...]:
+    return tuple(mesh.mesh.flatten().tolist())
+
+
+def whole(tensor: Any) -> Tensor:
+    """All of the values, as a plain tensor."""
+    return tensor.full_tensor() if is_dtensor(tensor) else tensor

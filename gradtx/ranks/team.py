@@ -1,0 +1,173 @@
+"""A process group, and the four exchanges that steps make over one.
+
+Each takes a list of tensors, keeps several of them in flight, and returns when all are done (on
+NCCL: when the current stream is ordered after them).
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from gradtx_kernels import CUDAGRAPH_UNSAFE, empty, observed
+
+IN_FLIGHT = 4
+_teams: WeakValueDictionary[str, Team] = WeakValueDictionary()
+
+
+class Team:
+    def __init__(self, group: Any) -> None:
+        self.group, self.size, self.rank = group, group.size(), group.rank()
+        self.ranks = dist.get_process_group_ranks(group)
+        self.key = f"{group.group_name}@{id(group)}"
+        pairs = (pair.split(":") for pair in dist.get_backend_config(group).split(","))
+        self.backends = dict(pairs)
+
+    def __repr__(self) -> str:
+        return f"Team({self.key})"
+
+    @staticmethod
+    def of(group: Any) -> Team | None:
+        """A group of one has nothing to exchange."""
+        if group.size() == 1:
+            return None
+        team = Team(group)
+        return _teams.setdefault(team.key, team)
+
+    def all_reduce(self, tensors: Sequence[Tensor]) -> None:
+        """Sum in place."""
+        self._exchange("all_reduce", [], list(tensors))
+
+    def reduce_scatter(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """This rank's slice of the sum of each flat tensor."""
+        slices = [empty(len(t) // self.size, t.dtype, t.device) for t in tensors]
+        return self._exchange("reduce_scatter", list(tensors), slices)
+
+    def all_gather(self, slices: Sequence[Tensor]) -> list[Tensor]:
+        """All ranks' flat slices, end to end."""
+        tensors = [empty(len(t) * self.size, t.dtype, t.device) for t in slices]
+        return self._exchange("all_gather", list(slices), tensors)
+
+    def swap(self, tensors: Sequence[Tensor], peers: Sequence[int]) -> list[Tensor]:
+        """Send each tensor to its peer, and receive that peer's."""
+        return self._exchange("swap", list(tensors), [torch.empty_like(t) for t in tensors], peers)
+
+    def _exchange(
+        self, kind: str, sources: list[Tensor], targets: list[Tensor], peers: Sequence[int] = ()
+    ) -> list[Tensor]:
+        (_exchange_op if observed() else _exchange)(sources, targets, kind, self.key, list(peers))
+        return targets
+
+
+Pending = tuple[list[Any], Callable[[], Any]]  # Work to wait for, and what to do after it.
+
+
+def _exchange(
+    sources: list[Tensor], targets: list[Tensor], kind: str, key: str, peers: list[int]
+) -> None:
+    team = _teams[key]
+    sent, received = ([_carried(team, t) for t in tensors] for tensors in (sources, targets))
+    flight: deque[Pending] = deque()
+    for pending in _STARTERS[kind](team, sent, received, peers):
+        flight.append(pending)
+        if len(flight) >= IN_FLIGHT:
+            _land(flight.popleft())
+    while flight:
+        _land(flight.popleft())
+    for target, result in zip(targets, received, strict=True):
+        if not target.is_meta and result.device != target.device:
+            target.copy_(result.view(torch.uint8).view(target.dtype).view(target.shape))
+
+
+_exchange_op = torch.library.custom_op(
+    "gradtx::exchange", _exchange, mutates_args=("targets",), tags=(CUDAGRAPH_UNSAFE,)
+)
+
+
+def _carried(team: Team, tensor: Tensor) -> Tensor:
+    """The tensor as the back end can take it: flat, real, and on one of the group's devices."""
+    if tensor.device.type not in team.backends and not tensor.is_meta:
+        tensor = tensor.to(next(iter(team.backends)))
+    return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).view(-1)
+
+
+def _land(pending: Pending) -> None:
+    works, then = pending
+    for work in works:
+        work.wait()
+    then()
+
+
+def _nothing() -> None:
+    pass
+
+
+def _slow_native(team: Team, tensor: Tensor) -> bool:
+    """gloo's reduce-scatter and all-gather take twice as long as the same work spelled out."""
+    return tensor.is_cpu and team.backends["cpu"] == "gloo"
+
+
+def _all_reduce(team: Team, _: list[Tensor], targets: list[Tensor], __: Any) -> Iterator[Pending]:
+    for tensor in targets:
+        yield [dist.all_reduce(tensor, group=team.group, async_op=True)], _nothing
+
+
+def _reduce_scatter(
+    team: Team, sources: list[Tensor], targets: list[Tensor], _: Any
+) -> Iterator[Pending]:
+    for source, target in zip(sources, targets, strict=True):
+        if _slow_native(team, source):
+            parts = empty(len(source), source.dtype, source.device)
+            work = dist.all_to_all_single(parts, source, group=team.group, async_op=True)
+            yield [work], partial(torch.sum, parts.view(team.size, len(target)), 0, out=target)
+        else:
+            work = _reduce_scatter_single(target, source, group=team.group, async_op=True)
+            yield [work], _nothing
+
+
+def _all_gather(
+    team: Team, sources: list[Tensor], targets: list[Tensor], _: Any
+) -> Iterator[Pending]:
+    for source, target in zip(sources, targets, strict=True):
+        if _slow_native(team, source):
+            parts = target.view(team.size, len(source))
+            parts[team.rank] = source
+            pairs = zip(parts, team.ranks, strict=True)
+            yield [dist.broadcast(p, r, team.group, async_op=True) for p, r in pairs], _nothing
+        else:
+            yield [_all_gather_single(target, source, group=team.group, async_op=True)], _nothing
+
+
+def _swap(
+    team: Team, sources: list[Tensor], targets: list[Tensor], peers: list[int]
+) -> Iterator[Pending]:
+    operations = [
+        dist.P2POp(operation, tensor, team.ranks[peer], team.group)
+        for source, target, peer in zip(sources, targets, peers, strict=True)
+        for operation, tensor in ((dist.isend, source), (dist.irecv, target))
+    ]
+    yield dist.batch_isend_irecv(operations), _nothing
+
+
+# Newer releases of torch rename these two, and warn about the old names.
+def _reduce_scatter_single(*args: Any, **kwargs: Any) -> Any:
+    return getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)(*args, **kwargs)
+
+
+def _all_gather_single(*args: Any, **kwargs: Any) -> Any:
+    return getattr(dist, "all_gather_single", dist.all_gather_into_tensor)(*args, **kwargs)
+
+
+_STARTERS = {
+    "all_reduce": _all_reduce,
+    "reduce_scatter": _reduce_scatter,
+    "all_gather": _all_gather,
+    "swap": _swap,
+}

@@ -1,0 +1,1 @@
+"""What happened, as numbers, sentences, HTML and plots."""

@@ -1,0 +1,68 @@
+"""Running sums and averages of the gradient: `trace` and `ema`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradtx.core.hyperparams import BELOW_ONE, FRACTION, NON_NEGATIVE, Hyperparam
+from gradtx.core.transformation import GradientTransformation
+from gradtx.transforms.elementwise import rule_stage
+
+
+def require_float32(name: str, dtype: Any) -> None:
+    if dtype not in (None, torch.float32):
+        raise ValueError(
+            f"{name}={dtype} is not supported: moments are always float32; leave it out"
+        )
+
+
+def average(moment: Tensor, value: Tensor, decay: Tensor) -> Tensor:
+    return decay * moment + (1 - decay) * value
+
+
+def debiased(moment: Tensor, decay: Tensor, count: Tensor) -> Tensor:
+    """An average that started at zero, as if it had not. The division is done once, on scalars."""
+    return moment * (1 - decay**count).reciprocal()
+
+
+def quotient(a: Tensor, b: Tensor) -> Tensor:
+    """`a / b`, but 0 where `b` is: with no epsilon, a zero gradient would give NaN for good."""
+    return a / torch.where(b == 0, torch.inf, b)
+
+
+def look_ahead(g: Tensor, moment: Tensor, decay: Tensor, count: Tensor, nesterov: bool) -> Tensor:
+    """The debiased average, or with `nesterov` what it would be after one more such gradient."""
+    if not nesterov:
+        return debiased(moment, decay, count)
+    return average(debiased(moment, decay, count + 1), debiased(g, decay, count), decay)
+
+
+def _trace(g: Tensor, trace: Tensor, *, decay: Tensor, nesterov: bool) -> tuple[Tensor, Tensor]:
+    trace = g + decay * trace
+    return g + decay * trace if nesterov else trace, trace
+
+
+def trace(
+    decay: Hyperparam, nesterov: bool = False, accumulator_dtype: Any = None
+) -> GradientTransformation:
+    """Heavy-ball momentum: `trace = g + decay * trace`."""
+    require_float32("accumulator_dtype", accumulator_dtype)
+    hyper = {"decay": (decay, NON_NEGATIVE)}
+    return rule_stage("trace", _trace, hyper, {"trace": 0.0}, nesterov=nesterov)
+
+
+def _ema(
+    g: Tensor, ema: Tensor, *, decay: Tensor, count: Tensor, debias: bool
+) -> tuple[Tensor, Tensor]:
+    ema = average(ema, g, decay)
+    return debiased(ema, decay, count) if debias else ema, ema
+
+
+def ema(
+    decay: Hyperparam, debias: bool = True, accumulator_dtype: Any = None
+) -> GradientTransformation:
+    """A moving average of the updates: `ema = decay * ema + (1 - decay) * g`."""
+    require_float32("accumulator_dtype", accumulator_dtype)
+    hyper = {"decay": (decay, BELOW_ONE if debias else FRACTION)}
+    return rule_stage("ema", _ema, hyper, {"ema": 0.0}, debias=debias)

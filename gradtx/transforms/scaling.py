@@ -1,0 +1,70 @@
+"""Stateless pieces: multiplying, decaying weights, and doing nothing."""
+
+from torch import Tensor
+
+from gradtx.core.hyperparams import FINITE, NON_NEGATIVE, Hyperparam, Schedule
+from gradtx.core.stage import Stage, Trait
+from gradtx.core.transformation import GradientTransformation, of_stages
+from gradtx.layout.selectors import Selector
+from gradtx.transforms.elementwise import rule_stage
+from gradtx.transforms.masking import masked
+
+
+def _scale(g: Tensor, *, step_size: Tensor) -> Tensor:
+    return g * step_size
+
+
+def scale(step_size: Hyperparam) -> GradientTransformation:
+    """Multiply by `step_size`."""
+    return rule_stage("scale", _scale, {"step_size": (step_size, FINITE)}, traits=Trait.NONE)
+
+
+def scale_by_schedule(step_size_fn: Schedule) -> GradientTransformation:
+    """Multiply by a function of the number of updates applied so far."""
+    return rule_stage("scale_by_schedule", _scale, {"step_size": (step_size_fn, FINITE)})
+
+
+def _descend(g: Tensor, *, learning_rate: Tensor) -> Tensor:
+    return -g * learning_rate
+
+
+def _ascend(g: Tensor, *, learning_rate: Tensor) -> Tensor:
+    return g * learning_rate
+
+
+def scale_by_learning_rate(
+    learning_rate: Hyperparam | None = None, *, flip_sign: bool = True
+) -> GradientTransformation:
+    """Multiply by minus the learning rate. This is the rate that `report` shows."""
+    if learning_rate is None:
+        return identity()
+    hyper = {"learning_rate": (learning_rate, NON_NEGATIVE)}
+    return rule_stage("scale_by_learning_rate", _descend if flip_sign else _ascend, hyper)
+
+
+def _decay(g: Tensor, *, param: Tensor, weight_decay: Tensor) -> Tensor:
+    return g + weight_decay * param
+
+
+def add_decayed_weights(
+    weight_decay: Hyperparam = 0.0, mask: Selector | None = None
+) -> GradientTransformation:
+    """Add `weight_decay * param`, to the leaves that `mask` selects if there is one."""
+    decay = rule_stage(
+        "add_decayed_weights", _decay, {"weight_decay": (weight_decay, NON_NEGATIVE)}
+    )
+    return decay if mask is None else masked(decay, mask)
+
+
+def identity() -> GradientTransformation:
+    """Pass the gradient on."""
+    return of_stages(Stage("identity", traits=Trait.PATIENT))
+
+
+def _zero(g: Tensor) -> float:
+    return 0.0
+
+
+def set_to_zero() -> GradientTransformation:
+    """Give zero updates. Unlike `frozen=`, the leaves still count in earlier norms and checks."""
+    return rule_stage("set_to_zero", _zero, {}, traits=Trait.NONE)

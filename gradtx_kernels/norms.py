@@ -1,0 +1,26 @@
+"""Combining the norms of parts into the norm of the whole."""
+
+import math
+
+import torch
+from torch import Tensor
+
+
+def widest(device: torch.device) -> torch.dtype:
+    """float64, where the device has it."""
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
+def combine(parts: Tensor, ord: float, *, extreme: bool = True) -> Tensor:
+    """The `ord`-norm along the last dim, with a zero derivative where it is zero.
+
+    `extreme=False` promises values that float32 could hold, whose squares cannot leave the range
+    of float64. Otherwise the values are scaled first.
+    """
+    if ord in (1, math.inf) or (ord == 2 and not extreme and parts.dtype == torch.float64):
+        return torch.linalg.vector_norm(parts, ord, dim=-1)
+    peak = parts.detach().abs().amax(-1, keepdim=True)
+    # Scaling rounds, so squares that are in range go without.
+    needed = (peak > 1e18) | (peak < 1e-18) | (ord != 2)
+    unit = torch.where(needed & (peak > 0) & (peak < math.inf), peak, 1)
+    return torch.linalg.vector_norm(parts / unit, ord, dim=-1) * unit.squeeze(-1)

@@ -1,0 +1,76 @@
+"""What Triton kernels are written in: pointers from a table, conversions and exact arithmetic."""
+
+import triton
+import triton.language as tl
+
+inf = tl.constexpr(float("inf"))
+nan = tl.constexpr(float("nan"))
+# bfloat16 travels as bits: the interpreter's conversion truncates where the hardware rounds.
+bfloat16 = tl.constexpr(tl.uint16)
+float16 = tl.constexpr(tl.float16)
+float32 = tl.constexpr(tl.float32)
+float64 = tl.constexpr(tl.float64)
+
+
+@triton.jit
+def vectors(values):
+    """The same pointer if it is aligned. Accesses are 16 bytes wide with this hint and no mask."""
+    return tl.multiple_of((values.to(tl.int64) & -16).to(values.dtype), 16)
+
+
+@triton.jit
+def pointer(address, start, element: tl.constexpr):
+    return address.to(tl.pointer_type(element)) + start
+
+
+@triton.jit
+def from_bfloat16(x):
+    return (x.to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def to_bfloat16(x):
+    x = x.to(tl.float32)
+    bits = x.to(tl.uint32, bitcast=True)
+    nearest = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+    return tl.where(x == x, nearest, 0x7FC0).to(tl.uint16)
+
+
+@triton.jit
+def to_float16(x):
+    return x.to(tl.float32).to(tl.float16)
+
+
+@triton.jit
+def to_float32(x):
+    return x.to(tl.float32)
+
+
+@triton.jit
+def to_float64(x):
+    return x.to(tl.float64)
+
+
+from_float16 = from_float32 = to_float32
+from_float64 = to_float64
+
+
+@triton.jit
+def select(condition, a, b):
+    return tl.where(condition, a, b)
+
+
+@triton.jit
+def absolute(x):
+    return tl.abs(x)
+
+
+# Triton's plain float32 division and square root are approximate.
+@triton.jit
+def divide(a, b):
+    return tl.div_rn(a, b) if a.dtype == tl.float32 else a / b
+
+
+@triton.jit
+def root(x):
+    return tl.sqrt_rn(x) if x.dtype == tl.float32 else tl.sqrt(x)
