@@ -5,17 +5,19 @@ several columns. Each has a Triton, a Numba and a plain torch back end. This pac
 its names may change in any release.
 """
 
-from gradtx_kernels.columns import Blank, Column, Leaves, Packed, Packing
+from gradtx_kernels.columns import PLAIN, Blank, Column, Leaves, Packed, Packing
 from gradtx_kernels.elementwise import evaluate
 from gradtx_kernels.expression import Expr, read, where
-from gradtx_kernels.internals import CUDAGRAPH_UNSAFE, observed, transformed
+from gradtx_kernels.internals import CUDAGRAPH_UNSAFE, any_requires_grad, observed, transformed
 from gradtx_kernels.memory import empty, upload
 from gradtx_kernels.norms import combine, widest
 from gradtx_kernels.program import Lowering
+from gradtx_kernels.recogniser import Recogniser
 from gradtx_kernels.statistics import statistics
 
 __all__ = [
     "CUDAGRAPH_UNSAFE",
+    "PLAIN",
     "Blank",
     "Column",
     "Expr",
@@ -23,6 +25,8 @@ __all__ = [
     "Lowering",
     "Packed",
     "Packing",
+    "Recogniser",
+    "any_requires_grad",
     "combine",
     "empty",
     "evaluate",

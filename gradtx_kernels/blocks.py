@@ -1,8 +1,11 @@
 """The block table: leaves cut into pieces of work, so that one launch covers them all."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 
 import numpy as np
+
+from gradtx_kernels.columns import Column
 
 
 @lru_cache(maxsize=256)
@@ -14,3 +17,8 @@ def block_table(sizes: tuple[int, ...], block: int) -> tuple[np.ndarray, np.ndar
     leaf = np.repeat(np.arange(len(sizes)), counts)
     start = (np.arange(firsts[-1]) - firsts[leaf]) * block
     return np.stack([leaf, start, np.minimum(block, lengths[leaf] - start)], axis=1), firsts
+
+
+def address_table(columns: Sequence[Column]) -> np.ndarray:
+    """One row for each leaf, with its address in each column."""
+    return np.stack([column.addresses for column in columns], axis=1)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from gradtx_kernels.internals import is_virtual_zero
 
+PLAIN = {Tensor, torch.nn.Parameter}
 ALIGN = 8  # Elements: 16 bytes in the narrowest dtype.
 
 
@@ -86,6 +87,16 @@ class Leaves:
         self.dtype, self.device = self.tensors[0].dtype, self.tensors[0].device
 
     @cached_property
+    def plain(self) -> bool:
+        """Whether none is of a subclass, whose memory may mean anything."""
+        return PLAIN.issuperset(map(type, self.tensors))
+
+    @cached_property
+    def ordered(self) -> bool:
+        tensors = self.tensors
+        return all(map(Tensor.is_contiguous, tensors)) and not any(map(Tensor.is_neg, tensors))
+
+    @cached_property
     def uniform(self) -> bool:
         """Whether the tensors really are strided, and of one dtype and device."""
         found = set(map(attrgetter("dtype", "device", "layout"), self.tensors))
@@ -98,15 +109,10 @@ class Leaves:
     @cached_property
     def irregular(self) -> list[int]:
         """The leaves whose memory is not simply their values in order."""
-        tensors = self.tensors
-        if (
-            all(map(Tensor.is_contiguous, tensors))
-            and not any(map(Tensor.is_neg, tensors))
-            and not (self.addresses % self.dtype.itemsize).any()
-            and self.addresses.all()
-        ):
+        addresses = self.addresses
+        if self.ordered and addresses.all() and not (addresses & self.dtype.itemsize - 1).any():
             return []
-        return [i for i, tensor in enumerate(tensors) if not _regular(tensor)]
+        return [i for i, tensor in enumerate(self.tensors) if not _regular(tensor)]
 
     def regular(self, *, any_order: bool = False) -> Leaves:
         """These leaves, with copies in place of those that a kernel cannot walk."""
@@ -161,6 +167,10 @@ class Packed:
     @cached_property
     def _chunks(self) -> Leaves:
         return Leaves(self.tensors)
+
+    @property
+    def plain(self) -> bool:
+        return self._chunks.plain
 
     @property
     def uniform(self) -> bool:

@@ -13,17 +13,22 @@ from torch import Tensor
 
 from gradtx_kernels import torch_backend
 from gradtx_kernels.columns import Column
-from gradtx_kernels.internals import transformed
+from gradtx_kernels.internals import any_requires_grad, transformed
 
 _DTYPES = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
-_PLAIN = {Tensor, torch.nn.Parameter}
+_IMPORTER = os.getpid()
 
 
-def needs_autograd(columns: Iterable[Column], scalars: Iterable[Tensor] = ()) -> bool:
+def forked() -> bool:
+    """Whether this process is a fork, which OpenMP's threads do not survive."""
+    return os.getpid() != _IMPORTER
+
+
+def needs_autograd(columns: Iterable[Column], scalars: Sequence[Tensor] = ()) -> bool:
     """Whether the work has to be done in operations that torch can differentiate and batch."""
     return transformed() or (
         torch.is_grad_enabled()
-        and any(t.requires_grad for ts in (scalars, *(c.tensors for c in columns)) for t in ts)
+        and any(map(any_requires_grad, (scalars, *(c.tensors for c in columns))))
     )
 
 
@@ -40,7 +45,7 @@ def choose(columns: Sequence[Column], *, fusable: bool = True) -> ModuleType:
         name == "torch"
         or not fusable
         or device.type == "meta"
-        or not all(c.dtype in _DTYPES and _PLAIN.issuperset(map(type, c.tensors)) for c in columns)
+        or not all(c.dtype in _DTYPES and c.plain for c in columns)
         # A captured launch would replay this call's table of addresses.
         or (device.type == "cuda" and torch.cuda.is_current_stream_capturing())
     ):

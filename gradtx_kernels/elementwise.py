@@ -92,4 +92,6 @@ def _elementwise_op(reads: list[Tensor], writes: list[Tensor], scalars: Tensor, 
     ]
     if tuple(c.dtype for c in columns) != tuple(getattr(torch, d) for d in program.columns):
         raise ValueError("the tensors do not have the dtypes that the program was made for")
+    if scalars.dtype != widest(scalars.device) or scalars.numel() < program.scalars:
+        raise ValueError(f"the program needs {program.scalars} wide scalars")
     _run(program, columns, scalars, fresh)

@@ -1,5 +1,8 @@
 """Every use of torch's private API in this package."""
 
+from collections.abc import Callable, Sequence
+from typing import Any
+
 import torch
 from torch.autograd import forward_ad
 
@@ -18,6 +21,21 @@ def is_virtual_zero(tensor: torch.Tensor) -> bool:
     """Whether autograd made this tensor of zeros without giving it memory."""
     return tensor._is_zerotensor()
 
+
+def any_requires_grad(values: Sequence[Any]) -> bool:
+    """In one native call. Values that are not tensors do not count."""
+    return torch._C._any_requires_grad(*values)
+
+
+def lookalike_test(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """A native test of whether as many tensors have these types, dtypes, devices, shapes, strides
+    and dispatch keys. It is the compiler's guard, and keeps none of the tensors."""
+    guards: Any = torch._C._dynamo.guards
+    return guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+# Symbols are looked up through its dependencies, so this finds the OpenMP that torch uses.
+TORCH_LIBRARY = torch._C.__file__
 
 # Inductor leaves an operation with this tag out of CUDA graphs.
 CUDAGRAPH_UNSAFE = torch._C.Tag.cudagraph_unsafe

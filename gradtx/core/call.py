@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import repeat
 from typing import Any
 
 import torch
@@ -18,7 +17,7 @@ from gradtx.core.state import SPENT, check_slots
 from gradtx.core.sums import inverse, settle
 from gradtx.layout.match import Given, firsts
 from gradtx.layout.paths import flatten
-from gradtx_kernels import observed, transformed
+from gradtx_kernels import any_requires_grad, observed, transformed
 
 
 @dataclass(frozen=True)
@@ -117,8 +116,8 @@ def _tracked(call: Call, hyper: Iterable[Tensor]) -> bool:
         return False
     inputs = (*call.grads.leaves, *hyper, *call.tensors.values(), *flatten(dict(call.extra))[0])
     params = call.params.leaves if call.params else ()
-    return any(map(getattr, inputs, repeat("requires_grad"), repeat(False))) or any(
-        map(getattr, params, repeat("grad_fn"), repeat(None))
+    return any_requires_grad(inputs) or (
+        any_requires_grad(params) and any(getattr(param, "grad_fn", None) for param in params)
     )
 
 
@@ -189,6 +188,8 @@ def _hold(call: Call) -> list[Any]:
     if call.like is not None:
         return landing.place_updates(layout, call.like, landing.zero_updates(layout))
     assert call.params is not None
+    if not call.params.match.shared:
+        return list(call.params.leaves)
     return landing.place_params(call.params, firsts(layout, call.params, "parameters"))
 
 

@@ -36,7 +36,10 @@ def enter_compiled(
     extra: dict[str, Any],
 ) -> tuple[Tree, dict[str, Tensor]]:
     plan = state._plan
-    flat = [_flatten(grads), *[None if tree is None else _flatten(tree) for tree in (params, like)]]
+    flat: list[Any] = [
+        _flatten(grads),
+        *[None if tree is None else _flatten(tree) for tree in (params, like)],
+    ]
     leaves, values = _traced(
         chain._key,
         plan.key,

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradtx.layout.aliasing import PLAIN, first_overlap, identity, visible
+from gradtx.layout.aliasing import first_overlap, identity, visible
 from gradtx.layout.layout import Group, Layout, Leaf
 from gradtx.layout.match import Given, firsts
 from gradtx.ranks.dtensors import form_of, is_dtensor, local
@@ -20,7 +20,7 @@ def parameters(layout: Layout, given: Given) -> list[Leaves]:
     """A column for each group."""
     values, columns = firsts(layout, given, "parameters"), []
     for group, span in zip(layout.groups, layout.spans, strict=True):
-        column = _ready(group, values[span])
+        column = _ready(group, values[span], "parameter")
         if column is None or column.dtype != group.dtype:
             pairs = zip(group.leaves, values[span], strict=True)
             column = Leaves([_parameter(group, leaf, value) for leaf, value in pairs])
@@ -39,7 +39,7 @@ def gradients(
     values, columns = firsts(layout, given, f"{what}s"), []
     for i in range(len(layout.groups)) if groups is None else groups:
         group, span = layout.groups[i], layout.spans[i]
-        column = None if len(group.leaves[0].names) > 1 else _ready(group, values[span])
+        column = None if len(group.leaves[0].names) > 1 else _ready(group, values[span], what)
         if column is None or _kind(column.dtype) != _kind(group.dtype):
             dense = []
             for n, leaf in enumerate(group.leaves, span.start):
@@ -55,14 +55,14 @@ def _kind(dtype: torch.dtype) -> tuple[bool, bool]:
     return dtype.is_floating_point, dtype.is_complex
 
 
-def _ready(group: Group, values: Sequence[Any]) -> Leaves | None:
-    """The column, if the values need no work. Thousands of leaves pass here on every call."""
-    if group.has_dtensors or not PLAIN.issuperset(map(type, values)):
-        return None
-    if list(map(attrgetter("shape"), values)) != group.shapes:
-        return None
-    column = Leaves(values, group.packing.sizes)
-    return column if column.uniform and column.device == group.device else None
+def _ready(group: Group, values: Sequence[Any], what: str) -> Leaves | None:
+    """The column, if the values need no work."""
+
+    def fits(column: Leaves) -> bool:
+        shapes = list(map(attrgetter("shape"), values))
+        return shapes == group.shapes and column.device == group.device
+
+    return None if group.has_dtensors else group.recognisers[what].column(values, fits)
 
 
 def _check(group: Group, leaf: Leaf, value: Any, what: str) -> None:

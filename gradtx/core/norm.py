@@ -1,17 +1,17 @@
 """`global_norm`."""
 
 from collections import defaultdict
+from functools import lru_cache
 from numbers import Real
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gradtx.layout.aliasing import PLAIN
-from gradtx.layout.paths import Tree, flatten, named
+from gradtx.layout.paths import Tree, flatten, is_flat, named
 from gradtx.ranks.dtensors import is_dtensor, local
 from gradtx.ranks.team import Team
-from gradtx_kernels import Leaves, combine, statistics, widest
+from gradtx_kernels import Leaves, Recogniser, combine, statistics, widest
 
 
 def check_ord(ord: Any) -> float:
@@ -32,7 +32,7 @@ def global_norm(tree: Tree, ord: float = 2) -> Tensor:
     if torch.compiler.is_dynamo_compiling():
         return _norm_in_graph(flatten(tree)[0], ord)
     try:
-        return _norm(flatten(tree)[0], ord)
+        return _norm(list(tree.values()) if is_flat(tree) else flatten(tree)[0], ord)
     except _NotATensor:
         path, leaf = next(
             (p, v) for p, v in named(tree).items() if not isinstance(v, Tensor | None)
@@ -64,12 +64,19 @@ def _norm(leaves: list[Any], ord: float) -> Tensor:
     return combine(torch.stack([part.to(home, widest(home)) for part in parts]), ord)
 
 
+@lru_cache(maxsize=16)
+def _recogniser(leaves: int) -> Recogniser:
+    return Recogniser()
+
+
+def _inexact(dtype: torch.dtype) -> bool:
+    return dtype.is_complex or (dtype.is_floating_point and dtype.itemsize > 1)
+
+
 def _columns(leaves: list[Any]) -> list[tuple[Any, Leaves]]:
     """Leaves that one launch can measure, each with the mesh dims that they are sharded over."""
-    if leaves and PLAIN.issuperset(map(type, leaves)):
-        column = Leaves(leaves)
-        if column.uniform and column.dtype.itemsize > 1 and column.dtype.is_floating_point:
-            return [((), column)]
+    if column := _recogniser(len(leaves)).column(leaves, lambda c: _inexact(c.dtype)):
+        return [((), column)]
     kinds: dict[Any, list[Tensor]] = defaultdict(list)
     for leaf in leaves:
         if leaf is None:
@@ -77,12 +84,11 @@ def _columns(leaves: list[Any]) -> list[tuple[Any, Leaves]]:
         if not isinstance(leaf, Tensor):
             raise _NotATensor("global_norm takes a tree of tensors")
         mesh_dims, leaf = _piece(leaf) if is_dtensor(leaf) else ((), leaf)
-        inexact = leaf.is_complex() or (leaf.is_floating_point() and leaf.itemsize > 1)
         if leaf.layout != torch.strided:
             # Repeated indices add up before they are squared, and must not round meanwhile.
             wide = leaf.to(torch.promote_types(leaf.dtype, torch.float32))
             leaf = wide.to_sparse_coo().coalesce().values()
-        elif not inexact:
+        elif not _inexact(leaf.dtype):
             leaf = leaf.to(widest(leaf.device))
         kinds[mesh_dims, leaf.dtype, leaf.device].append(leaf)
     return [(kind[0], Leaves(tensors)) for kind, tensors in kinds.items()]

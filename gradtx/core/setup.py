@@ -47,9 +47,13 @@ class Setup:
     def keep(self, what: str, tensor: Tensor) -> None:
         self.tensors[f"{self.name}/{what}"] = tensor
 
-    def scalar(self, what: str, value: float, dtype: torch.dtype | None = None) -> None:
+    def scalar(self, what: str, value: float, dtype: torch.dtype) -> None:
+        self.keep(what, torch.full((), value, dtype=dtype, device=self.layout.home))
+
+    def number(self, what: str) -> None:
+        """A wide zero. It has one dim, as the compiler takes a 0-d float64 for a Python float."""
         home = self.layout.home
-        self.keep(what, torch.full((), value, dtype=dtype or widest(home), device=home))
+        self.keep(what, torch.zeros(1, dtype=widest(home), device=home))
 
     def buffer(self, what: str, fill: float = 0.0) -> None:
         """A value for each element that reaches this stage."""

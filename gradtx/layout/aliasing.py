@@ -1,6 +1,7 @@
 """Which tensors share memory."""
 
 from collections.abc import Hashable, Sequence
+from functools import lru_cache
 from types import SimpleNamespace
 
 import numpy as np
@@ -8,9 +9,7 @@ import torch
 from torch import Tensor
 
 from gradtx.ranks.dtensors import is_dtensor, local
-from gradtx_kernels import Leaves, transformed
-
-PLAIN = {Tensor, torch.nn.Parameter}
+from gradtx_kernels import PLAIN, Leaves, transformed
 
 
 def visible(tensor: Tensor) -> bool:
@@ -44,9 +43,11 @@ def first_overlap(written: Sequence[Leaves], read: Sequence[Leaves] = ()) -> tup
     columns = [*written, *read]
     if not columns:
         return None
-    tensors = [tensor for column in columns for tensor in column.tensors]
     starts = np.concatenate([column.addresses for column in columns])
     ends = starts + np.concatenate([_extents(column) for column in columns])
+    if (np.sort(starts)[1:] >= np.sort(ends)[:-1]).all():
+        return None
+    tensors = [tensor for column in columns for tensor in column.tensors]
     order = np.argsort(starts, kind="stable")
     order = order[(ends > starts)[order] & (starts[order] != 0)]
     starts, ends, writes = starts[order], ends[order], order < sum(len(c.sizes) for c in written)
@@ -61,13 +62,18 @@ def first_overlap(written: Sequence[Leaves], read: Sequence[Leaves] = ()) -> tup
 
 
 def _extents(column: Leaves) -> np.ndarray:
-    extents = np.array(column.sizes, dtype=np.int64)
+    extents = _as_array(column.sizes).copy()
     for i in column.irregular:
         tensor = column.tensors[i]
         extents[i] = 1 + sum(
             (n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True)
         )
     return extents * column.dtype.itemsize
+
+
+@lru_cache(maxsize=64)
+def _as_array(sizes: tuple[int, ...]) -> np.ndarray:
+    return np.array(sizes, dtype=np.int64)
 
 
 def _outline(tensor: Tensor) -> np.ndarray:

@@ -153,6 +153,7 @@ class _Survey:
         }
         self.placed = declared(request.placements, scope, topology)
         self.leaves: list[tuple[Leaf, Any]] = []
+        self._kinds: dict[Any, Any] = {}  # Shared, so that the garbage collector has less to walk.
 
     def add(self, everywhere: tuple[str, ...], stages: tuple[int, ...]) -> dict[str, Any]:
         """Record a weight, and return what all ranks that hold it must agree on."""
@@ -183,7 +184,8 @@ class _Survey:
         shape, whole = tuple(local(tensor).shape), tuple(tensor.shape)
         leaf = Leaf(everywhere[0], names, apart, 0, shape, whole, cuts, (), form)
         chosen = frozenset(i for i, mask in enumerate(self.masks.values()) if path in mask)
-        self.leaves.append((leaf, (tensor.device, tensor.dtype, chosen, spread)))
+        kind = tensor.device, tensor.dtype, chosen, spread
+        self.leaves.append((leaf, self._kinds.setdefault(kind, kind)))
         axes = {axis: dim for dim, axis in cuts}
         return fact | {"shape": tuple(axes.get(axis, n) for axis, n in enumerate(whole))}
 
@@ -198,7 +200,7 @@ class _Survey:
             "placements": str(
                 form.placements if form else sorted(self.placed.get(path, {}).items())
             ),
-            "masks": [name for name, mask in self.masks.items() if not frozen and path not in mask],
+            "masks": ", ".join(n for n, mask in self.masks.items() if not frozen and path in mask),
         }
 
 

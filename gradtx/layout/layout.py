@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import numpy as np
-import optree
 import torch
 from torch import Tensor
 
@@ -17,7 +18,7 @@ from gradtx.layout.paths import Tree
 from gradtx.layout.placements import Spread
 from gradtx.ranks.dtensors import DTensorForm
 from gradtx.ranks.topology import Topology
-from gradtx_kernels import Packing
+from gradtx_kernels import Packing, Recogniser
 
 CHUNK_BYTES = 256 << 20
 
@@ -70,6 +71,10 @@ class Group:
     def has_dtensors(self) -> bool:
         return any(leaf.form for leaf in self.leaves)
 
+    @cached_property
+    def recognisers(self) -> dict[str, Recogniser]:
+        return defaultdict(Recogniser)
+
     def packed(self, sliced: bool) -> Packing:
         return self.slice if sliced else self.packing
 
@@ -101,7 +106,7 @@ class Layout:
     tied_grads: str
     topology: Topology
     home: torch.device  # Where the scalars live.
-    matches: dict[optree.PyTreeSpec, object] = field(default_factory=dict, repr=False)
+    matches: dict[object, Any] = field(default_factory=dict, repr=False)
 
     @cached_property
     def leaves(self) -> list[Leaf]:

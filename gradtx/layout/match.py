@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import optree
 
 from gradtx.layout.layout import Layout
-from gradtx.layout.paths import Tree, flatten, listed, nearest, paths_of, prefixes
+from gradtx.layout.paths import Tree, flatten, is_flat, listed, nearest, paths_of, prefixes
 
 
 @dataclass(frozen=True)
@@ -50,12 +50,13 @@ def match_paths(layout: Layout, paths: Sequence[str]) -> Match:
 
 
 def match_tree(layout: Layout, tree: Tree) -> tuple[Given, optree.PyTreeSpec]:
-    leaves, spec = flatten(tree)
-    if (match := layout.matches.get(spec)) is None:
+    leaves, structure = (list(tree.values()), tuple(tree)) if is_flat(tree) else flatten(tree)
+    if (known := layout.matches.get(structure)) is None:
         if len(layout.matches) > 16:
             layout.matches.clear()
-        match = layout.matches[spec] = match_paths(layout, paths_of(spec))
-    return Given(cast(Match, match), leaves), spec
+        spec = flatten(tree)[1]
+        known = layout.matches[structure] = match_paths(layout, paths_of(spec)), spec
+    return Given(known[0], leaves), known[1]
 
 
 def firsts(layout: Layout, given: Given, what: str) -> list[Any]:
@@ -70,5 +71,4 @@ def firsts(layout: Layout, given: Given, what: str) -> list[Any]:
         raise ValueError(
             f"the {what} {', and '.join(problems)}; pass a tree with the paths given to init"
         )
-    padded = [*given.leaves, None]
-    return [padded[i] for i in match.first]
+    return list(map([*given.leaves, None].__getitem__, match.first))

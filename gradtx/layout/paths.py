@@ -9,12 +9,18 @@ from typing import Any
 import optree
 
 from gradtx.internals import NAMESPACE
+from gradtx_kernels import PLAIN
 
 Tree = Any
 
 
 def flatten(tree: Tree) -> tuple[list[Any], optree.PyTreeSpec]:
     return optree.tree_flatten(tree, none_is_leaf=True, namespace=NAMESPACE)
+
+
+def is_flat(tree: Tree) -> bool:
+    """Whether it is a dict of tensors, whose keys say all there is to its structure."""
+    return type(tree) is dict and PLAIN.issuperset(map(type, tree.values()))
 
 
 def dotted(entries: Iterable[Any]) -> str:

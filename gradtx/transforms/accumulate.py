@@ -19,7 +19,7 @@ class Accumulate(Stage):
 
     def setup(self, setup: Setup) -> None:
         setup.buffer("sum")
-        setup.scalar("weight", 0.0)
+        setup.number("weight")
         # Between windows the sums are stale. A flag is cheaper than a pass that clears them.
         setup.scalar("open", False, torch.bool)
 
@@ -31,8 +31,10 @@ class Accumulate(Stage):
             run.flush(lane)
         run.commit()
         weight = as_scalar(1, home) if run.weight is None else run.weight
-        total = turn.get("weight") + (weight if run.ok is None else torch.where(run.ok, weight, 0))
-        turn.set("weight", torch.zeros_like(total) if run.closes else total)
+        total = turn.get("weight")[0] + (
+            weight if run.ok is None else torch.where(run.ok, weight, 0)
+        )
+        turn.set("weight", (torch.zeros_like(total) if run.closes else total).reshape(1))
         turn.set("open", torch.full_like(is_open, not run.closes))
         if not run.closes:
             return

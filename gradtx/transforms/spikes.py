@@ -15,12 +15,12 @@ from gradtx.core.transformation import GradientTransformation, of_stages
 
 class SkipSpikes(Stage):
     def setup(self, setup: Setup) -> None:
-        setup.scalar("typical", 0.0)
+        setup.number("typical")
         setup.scalar("seen", 0, torch.int64)
         setup.scalar("in_a_row", 0, torch.int64)
 
     def apply(self, turn: Turn) -> None:
-        run, typical, seen = turn.run, turn.get("typical"), turn.get("seen")
+        run, typical, seen = turn.run, turn.get("typical")[0], turn.get("seen")
         found = measure(run, turn.lanes, run.ord, reported=True)
         norm = found.norm.detach()
         counts = both(run.gate, (norm < torch.inf) & (norm > 0))
@@ -30,7 +30,8 @@ class SkipSpikes(Stage):
         # A plain mean at first. A high norm that outlasts our patience is the new normal.
         rate = torch.where(high, 1, (1 - turn.hyper["decay"].detach()).maximum(1 / (seen + 1)))
         accepted = counts & ~spike
-        turn.set("typical", torch.where(accepted, typical + rate * (norm - typical), typical))
+        typical = torch.where(accepted, typical + rate * (norm - typical), typical)
+        turn.set("typical", typical.reshape(1))
         turn.set("seen", seen + accepted)
         turn.set("in_a_row", torch.where(accepted, 0, turn.get("in_a_row") + spike))
         run.ok = both(run.ok, ~spike)

@@ -25,11 +25,10 @@ def pointer(_: Any, address: Any, start: Any, element: Any) -> Any:
 
 @intrinsic
 def claim(_: Any, counter: Any) -> Any:
-    """The next block that no thread has taken."""
+    """The next task that no thread has taken."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        data = context.make_array(counter)(context, builder, args[0]).data
-        return builder.atomic_rmw("add", data, ir.IntType(64)(1), "monotonic")
+        return builder.atomic_rmw("add", args[0], ir.IntType(64)(1), "monotonic")
 
     return types.int64(counter), emit
 
@@ -65,6 +64,7 @@ from_float32 = to_float32 = np.float32
 from_float64 = to_float64 = np.float64
 float16 = bfloat16 = np.int16
 float32, float64 = np.float32, np.float64
+int64 = np.int64
 absolute, root, inf, nan = abs, np.sqrt, np.inf, np.nan
 
 

@@ -1,7 +1,7 @@
 """Statistics in Numba: threads measure blocks, then the blocks of each leaf are combined."""
 
-from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,7 +9,8 @@ from torch import Tensor
 
 from gradtx_kernels.blocks import block_table
 from gradtx_kernels.columns import Column
-from gradtx_kernels.numba_backend.launch import BLOCK, build, launch
+from gradtx_kernels.numba_backend.build import BLOCK, build
+from gradtx_kernels.numba_backend.threads import launch
 from gradtx_kernels.program import name_of
 
 _BLOCKS = """
@@ -17,13 +18,15 @@ from gradtx_kernels.numba_backend.norm import measurer
 
 measure = measurer(from_{dtype}, {lanes})
 
-def kernel(counter, blocks, addresses, ord, parts):
+def kernel(args):
+    count, addresses, ord = args[1], pointer(args[3], 0, int64), pointer(args[4], 0, float64)[0]
     while True:
-        b = claim(counter)
-        if b >= len(blocks):
+        b = claim(args)
+        if b >= count:
             return
-        values = pointer(addresses[blocks[b, 0]], blocks[b, 1], {dtype})
-        parts[0, b], parts[1, b], parts[2, b] = measure(values, blocks[b, 2], ord[0])
+        block, part = pointer(args[2], 3 * b, int64), pointer(args[5], b, float64)
+        values = pointer(addresses[block[0]], block[1], {dtype})
+        part[0], part[count], part[2 * count] = measure(values, block[2], ord)
 """
 
 _LEAVES = """
@@ -31,33 +34,34 @@ from gradtx_kernels.numba_backend.norm import measurer
 
 measure = measurer(from_float64, float64)
 
-def kernel(firsts, ord, parts, result):
-    for leaf in range(len(firsts) - 1):
-        first, end = firsts[leaf], firsts[leaf + 1]
-        result[0, leaf] = measure(pointer(parts.ctypes.data, first, float64), end - first, ord)[0]
-        for b in range(first, end):
-            result[1, leaf] += parts[1, b]
-            result[2, leaf] += parts[2, b]
+def kernel(args):
+    leaves, firsts, ord = args[1], pointer(args[2], 0, int64), pointer(args[3], 0, float64)[0]
+    for leaf in range(leaves):
+        parts, result = pointer(args[4], firsts[leaf], float64), pointer(args[5], leaf, float64)
+        n, count = firsts[leaf + 1] - firsts[leaf], firsts[leaves]
+        result[0] = measure(parts, n, ord)[0]
+        for b in range(n):
+            result[leaves] += parts[count + b]
+            result[2 * leaves] += parts[2 * count + b]
 """
 
 
 @cache
-def _block_kernel(dtype: torch.dtype) -> Callable[..., None]:
+def _block_kernel(dtype: torch.dtype) -> Any:
     lanes = "float64" if dtype == torch.float64 else "float32"
-    source = _BLOCKS.format(dtype=name_of(dtype), lanes=lanes)
-    return build(source, "void(i8[::1], i8[:, ::1], i8[::1], f8[::1], f8[:, ::1])")
+    return build(_BLOCKS.format(dtype=name_of(dtype), lanes=lanes))
 
 
 @cache
-def _leaf_kernel() -> Callable[..., None]:
-    return build(_LEAVES, "void(i8[::1], f8, f8[:, ::1], f8[:, ::1])")
+def _leaf_kernel() -> Any:
+    return build(_LEAVES)
 
 
 def statistics(values: Column, ord: float) -> Tensor:
     values = values.regular(any_order=True)
     blocks, firsts = block_table(values.sizes, BLOCK)
     parts, result = np.empty((3, len(blocks))), np.zeros((3, len(values.sizes)))
-    tables = blocks, values.addresses, np.array([ord], dtype=np.float64), parts
-    launch(_block_kernel(values.dtype), sum(values.sizes), values, *tables)
-    _leaf_kernel()(firsts, ord, parts, result)
+    power, kernel = np.array([ord], dtype=np.float64), _block_kernel(values.dtype)
+    launch(kernel, sum(values.sizes), len(blocks), blocks, values.addresses, power, parts)
+    launch(_leaf_kernel(), 0, len(values.sizes), firsts, power, parts, result)
     return torch.from_numpy(result)

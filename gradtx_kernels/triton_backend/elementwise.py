@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
-import numpy as np
 from torch import Tensor
 
+from gradtx_kernels.blocks import address_table
 from gradtx_kernels.cache import load
 from gradtx_kernels.columns import Column
 from gradtx_kernels.memory import upload
@@ -69,5 +69,5 @@ def kernel_for(program: Program) -> Any:
 def elementwise(program: Program, columns: Sequence[Column], scalars: Tensor) -> None:
     device = columns[0].device
     blocks, _ = tables(columns[0].sizes, BLOCK, device)
-    addresses = upload(np.stack([column.addresses for column in columns], axis=1), device)
+    addresses = upload(address_table(columns), device)
     launch(kernel_for(program), len(blocks), device, blocks, addresses, scalars)

@@ -1,0 +1,140 @@
+"""Unscale, check, clip and AdamW, in each library at its best settings.
+
+Each returns a function that makes gradients at new addresses and returns the step to time.
+"""
+
+from functools import partial
+
+import torch
+
+import gradtx as gx
+from benchmarks import shapes
+
+SCALE, RATE, DECAY = 2.0**16, 1e-4, 1e-2
+
+
+def fresh_gradients(sizes, device, scale=SCALE):
+    master, held = shapes.tree(sizes, device, scale=1e-3 * scale), []
+
+    def make():
+        # The last set lives until the next exists, so no address repeats from step to step.
+        held[:] = [{name: grad.clone() for name, grad in master.items()}]
+        return held[0]
+
+    return make
+
+
+def chain(optimizer=None):
+    return gx.chain(
+        gx.scale_loss(SCALE),
+        gx.unscale(),
+        gx.check_finite(),
+        gx.clip_by_global_norm(1.0),
+        optimizer or gx.adamw(RATE, weight_decay=DECAY),
+    )
+
+
+def gradtx(sizes, device, optimizer=None, donate=True, compiled=False):
+    tx, gradients = chain(optimizer), fresh_gradients(sizes, device)
+    carried = [shapes.tree(sizes, device)]
+    carried.append(tx.init(carried[0]))
+    step = torch.compile(tx.step, fullgraph=True) if compiled else tx.step
+
+    def work(grads):
+        carried[:] = step(grads, carried[1], carried[0], donate=donate)
+
+    return lambda: partial(work, gradients())
+
+
+def stock(sizes, device, scaling=True):
+    params = [torch.nn.Parameter(p) for p in shapes.tree(sizes, device).values()]
+    optimizer = torch.optim.AdamW(params, RATE, weight_decay=DECAY, fused=True)
+    scaler = torch.amp.GradScaler(torch.device(device).type, SCALE, enabled=scaling)
+    scaler.scale(torch.ones((), device=device))
+    gradients = fresh_gradients(sizes, device, SCALE if scaling else 1)
+
+    def work():
+        scaler.unscale_(optimizer)
+        torch.nn.utils.clip_grad_norm_(params, 1.0, foreach=True)
+        scaler.step(optimizer)
+        scaler.update()
+
+    def prepare():
+        for param, grad in zip(params, gradients().values(), strict=True):
+            param.grad = grad
+        return work
+
+    return prepare
+
+
+def written_out(sizes, device):
+    params = list(shapes.tree(sizes, device).values())
+    mus, nus = ([torch.zeros_like(p) for p in params] for _ in range(2))
+    count, gradients = torch.zeros((), device=device), fresh_gradients(sizes, device)
+
+    @torch.compile(fullgraph=True)
+    def work(grads):
+        norm = torch.stack([g.square().sum() for g in grads]).sum().sqrt() / SCALE
+        ok, factor = norm.isfinite(), (1 / norm).clamp(max=1) / SCALE
+        count.add_(ok)
+        first, second = 1 / (1 - 0.9**count), 1 / (1 - 0.999**count)
+        for p, g, m, v in zip(params, grads, mus, nus, strict=True):
+            g = g * factor
+            mu, nu = 0.9 * m + 0.1 * g, 0.999 * v + 0.001 * g * g
+            new = p - RATE * (mu * first / ((nu * second).sqrt() + 1e-8) + DECAY * p)
+            for old, value in ((p, new), (m, mu), (v, nu)):
+                old.copy_(torch.where(ok, value, old))
+
+    return lambda: partial(work, list(gradients().values()))
+
+
+def optax(sizes, device):
+    import jax
+    import optax
+
+    if (jax.default_backend() == "cpu") != (device == "cpu"):
+        raise ImportError("this jax does not run on the device")
+    inner = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(RATE, weight_decay=DECAY))
+    tx = optax.chain(optax.scale(1 / SCALE), optax.apply_if_finite(inner, 10))
+    params, master = (
+        {k: jax.numpy.array(v.numpy()) for k, v in shapes.tree(sizes, "cpu", scale=s).items()}
+        for s in (0.02, 1e-3 * SCALE)
+    )
+    carried = [params, tx.init(params)]
+
+    @partial(jax.jit, donate_argnums=(0, 1))
+    def step(params, state, grads):
+        updates, state = tx.update(grads, state, params)
+        return optax.apply_updates(params, updates), state
+
+    def work(grads):
+        carried[:] = jax.block_until_ready(step(*carried, grads))
+
+    return lambda: partial(work, jax.block_until_ready(jax.tree.map(jax.numpy.copy, master)))
+
+
+def torchopt(sizes, device):
+    """It has no loss scale and no check, so it does less than the others."""
+    import torchopt
+
+    fast = torchopt.accelerated_op_available(torch.device(device))
+    adamw = torchopt.adamw(RATE, weight_decay=DECAY, use_accelerated_op=fast)
+    tx, gradients = (
+        torchopt.chain(torchopt.clip_grad_norm(1.0), adamw),
+        fresh_gradients(sizes, device, 1),
+    )
+    carried = [shapes.tree(sizes, device)]
+    carried.append(tx.init(carried[0]))
+
+    def work(grads):
+        updates, state = tx.update(grads, carried[1], params=carried[0], inplace=False)
+        carried[:] = torchopt.apply_updates(carried[0], updates, inplace=False), state
+
+    return lambda: partial(work, gradients())
+
+
+def streaming(sizes, device):
+    """The step's 32 bytes a parameter with next to no arithmetic: five reads and three writes."""
+    elements = sum(torch.Size(shape).numel() for shape in sizes.values())
+    g, p, m, v = (torch.ones(elements, device=device) for _ in range(4))
+    return lambda: lambda: (g.sum(), p.add_(g), m.neg_(), v.neg_())
