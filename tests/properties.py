@@ -1,0 +1,16 @@
+"""Settings for property tests: seeded and quick, unless GRADTX_EXAMPLES multiplies them."""
+
+import os
+
+from hypothesis import HealthCheck, settings
+
+
+def quick(examples, **more):
+    return settings(
+        max_examples=examples * int(os.environ.get("GRADTX_EXAMPLES", 1)),
+        derandomize=True,
+        deadline=None,
+        database=None,
+        suppress_health_check=list(HealthCheck),
+        **more,
+    )

@@ -1,0 +1,133 @@
+"""What holds for every transform."""
+
+import inspect
+import math
+import pickle
+
+import pytest
+import torch
+from torch.utils import _pytree as pytree
+
+import gradtx as gx
+from tests.checks import assert_close, assert_same_bits, copy_of
+from tests.transforms.catalogue import CATALOGUE
+
+STEPS = 4
+
+
+@pytest.fixture(params=CATALOGUE)
+def tx(request):
+    return CATALOGUE[request.param]
+
+
+def tree(seed):
+    draw = torch.Generator().manual_seed(seed)
+    w, b, h = (torch.randn(s, generator=draw, device="cpu") for s in [(4, 3), (), (5,)])
+    device = torch.get_default_device()
+    return {"w": w.T.to(device), "b": b.to(device), "h": h.to(device, torch.bfloat16)}
+
+
+def train(step, tx, params=None, state=None, steps=range(STEPS), **options):
+    params = tree(0) if params is None else params
+    state = tx.init(params) if state is None else state
+    for i in steps:
+        params, state = step(tree(1 + i), state, params, **options)
+    return params, state
+
+
+def assert_alike(a, b):
+    """To float32's rounding, which bfloat16 parameters magnify to one of their own places."""
+    for x, y in zip(pytree.tree_leaves(a), pytree.tree_leaves(b), strict=True):
+        assert_close(x, y, rtol=2**-7 if x.dtype == torch.bfloat16 else 2e-5, atol=2e-6)
+
+
+def test_the_catalogue_is_complete():
+    returns = {name: getattr(gx, name).__annotations__.get("return") for name in gx.__all__
+               if inspect.isfunction(getattr(gx, name))}  # fmt: skip
+    factories = {
+        n for n, r in returns.items() if r in (gx.GradientTransformation, "GradientTransformation")
+    }
+    assert factories | {"GradientTransformation"} == set(CATALOGUE)
+
+
+def test_calls_are_pure_and_keep_the_states_structure(tx):
+    params, state = train(tx.step, tx, steps=[0])
+    inputs = tree(9), state, params
+    before = copy_of(inputs)
+    for call in (tx.step, tx.update):
+        result = call(*inputs)
+        assert_same_bits(inputs, before)
+        assert_same_bits(call(*inputs), result)
+        fresh, (leaves, spec) = pytree.tree_flatten(tx.init(params)), pytree.tree_flatten(result[1])
+        assert spec == fresh[1]
+        assert [(x.shape, x.dtype) for x in leaves] == [(x.shape, x.dtype) for x in fresh[0]]
+
+
+def test_donated_equals_pure(tx):
+    params = tree(0)
+    donated = train(tx.step, tx, params, donate=True)
+    assert_same_bits(donated, train(tx.step, tx))
+    assert all(donated[0][name] is params[name] for name in params)
+
+
+def test_step_equals_update_then_apply(tx):
+    params, state = train(tx.step, tx, steps=[0])
+    updates, after = tx.update(tree(2), state, params)
+    stepped, expected = tx.step(tree(2), state, params)
+    applied = gx.apply_updates(params, updates)
+    assert_same_bits(after, expected)
+    # A bfloat16 update is rounded once more than a step is.
+    slack = 2**-8 * updates["h"].abs().max().item()
+    assert_close(applied.pop("h"), stepped.pop("h"), rtol=2**-7, atol=slack)
+    assert_same_bits(applied, stepped)
+
+
+@pytest.mark.parametrize("donate", [False, True])
+def test_a_skip_changes_no_bit(tx, donate):
+    tx = tx if "scale_loss" in repr(tx) else gx.chain(gx.check_finite(), tx)
+    params, state = train(tx.step, tx)
+    before, bad = (copy_of(params), gx.state_dict(state)), tree(7) | {"b": torch.tensor(math.nan)}
+    assert not any(u.any() for u in tx.update(bad, state, params, flush=True)[0].values())
+    params, state = tx.step(bad, state, params, flush=True, donate=donate)
+    assert_same_bits(params, before[0])
+    for key, value in gx.state_dict(state).items():
+        if not key.startswith(("report/", "scale_loss/")):
+            assert_same_bits(value, before[1][key])
+
+
+def test_back_ends_agree(tx, backend, monkeypatch):
+    found = train(tx.step, tx, donate=True)
+    monkeypatch.setenv("GRADTX_BACKEND", "torch")
+    assert_alike(found, train(tx.step, tx))
+
+
+def test_save_and_load(tx):
+    params, state = train(tx.step, tx, steps=range(3))
+    loaded = gx.load_state_dict(tx.init(tree(5)), gx.state_dict(state))
+    assert gx.report(loaded) == gx.report(state)
+    assert_same_bits(*(train(tx.step, tx, params, s, steps=[3, 4, 5]) for s in (loaded, state)))
+
+
+def test_pickling(tx):
+    if "running_sum" in repr(tx):
+        tx = gx.trace(0.5)  # A local function cannot be pickled, here or anywhere.
+    params, state = train(tx.step, tx, steps=[0])
+    twin, twins = pickle.loads(pickle.dumps((tx, state)))
+    assert_same_bits(twin.step(tree(2), twins, params), tx.step(tree(2), state, params))
+
+
+def test_vmap(tx):
+    def stacked(*trees):
+        return pytree.tree_map(lambda *leaves: torch.stack(leaves), *trees)
+
+    params = stacked(tree(0), tree(20))
+    state = torch.func.vmap(tx.init)(params)
+    for i in range(STEPS):
+        params, state = torch.func.vmap(tx.step)(stacked(tree(1 + i), tree(21 + i)), state, params)
+    members = train(tx.step, tx), train(tx.step, tx, tree(20), steps=range(20, 20 + STEPS))
+    assert_alike((params, state), stacked(*members))
+
+
+def test_fullgraph(tx, fresh_compiler):
+    step = torch.compile(tx.step, fullgraph=True, backend="aot_eager")
+    assert_same_bits(train(step, tx, donate=True), train(tx.step, tx))
