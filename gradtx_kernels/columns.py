@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -51,6 +52,14 @@ class Packing:
             starts.append(min(max(index * width - offset, 0), size))
         lengths = tuple(n // slices for n in self.lengths)
         return Packing(tuple(sizes), self.homes, tuple(offsets), lengths), tuple(starts)
+
+    def part(self, chunks: slice) -> tuple[slice, Packing]:
+        """The leaves that lie in a range of chunks, and their packing."""
+        leaves = slice(*(bisect_left(self.homes, end) for end in (chunks.start, chunks.stop)))
+        homes = tuple(home - chunks.start for home in self.homes[leaves])
+        return leaves, Packing(
+            self.sizes[leaves], homes, self.offsets[leaves], self.lengths[chunks]
+        )
 
     @cached_property
     def cuts(self) -> list[list[int]]:

@@ -228,7 +228,7 @@ class Optimizer(torch.optim.Optimizer):
         shared = {
             k.removeprefix(_SHARED): first.pop(k) for k in list(first) if k.startswith(_SHARED)
         }
-        state = load_local(self._tx.init(self._params()), shared, by_name)
+        state = load_local(self._state, shared, by_name)
         # torch would cast the moments to the parameters' dtype, so it gets the groups alone.
         super().load_state_dict({"state": {}, "param_groups": saved})
         self._adopt(state)

@@ -9,7 +9,6 @@ from gradtx.core.lane import Lane
 from gradtx.core.run import Run
 from gradtx.layout.layout import Layout
 from gradtx.layout.match import Given
-from gradtx.ranks import slices
 from gradtx.ranks.dtensors import DTensorForm, local
 from gradtx_kernels import Blank, Column, Expr, Packed, evaluate, read, where
 
@@ -24,9 +23,13 @@ def _store(run: Run, lane: Lane, value: Expr, target: Column | Blank) -> list[Te
         return run.flush(lane, (value, target))[0].tensors
     group = lane.group
     (mine,) = run.flush(lane, (value, Blank(group.slice, target.dtype)))
-    assert isinstance(mine, Packed)
-    chunks = slices.join(group, mine, run.plan.layout.topology)
-    return evaluate([(read(chunks), target)], group.compute, group.device)[0].tensors
+    team = run.plan.layout.topology.along(group.spread.reduce)
+    assert team
+    leaves = target.allocate(group.device) if isinstance(target, Blank) else target
+    for wave in group.waves:
+        chunks = Packed(team.all_gather(mine.tensors[wave.chunks]), wave.packing)
+        evaluate([(read(chunks), wave.of(leaves))], group.compute, group.device)
+    return leaves.tensors
 
 
 def new_params(run: Run, lane: Lane) -> list[Tensor]:

@@ -7,7 +7,7 @@ from gradtx.core.hyperparams import as_scalar
 from gradtx.core.lane import Lane
 from gradtx.core.run import Run
 from gradtx.ranks.parts import add_up_parts
-from gradtx_kernels import Expr, Packed, statistics, where
+from gradtx_kernels import Column, Expr, statistics, where
 
 
 def numerator(run: Run, lane: Lane, divisor: Tensor | None = None) -> Expr:
@@ -26,10 +26,11 @@ def inverse(total: Tensor) -> Tensor:
     return 1 / torch.where(total == 0, 1, total)
 
 
-def note_own_faults(run: Run, lane: Lane, column: Packed) -> None:
+def note_own_faults(run: Run, lane: Lane, column: Column) -> None:
     """Once ranks have been summed, nobody can tell whose gradient was bad."""
-    if run.checks_left and lane.own_faults is None:
-        lane.own_faults = statistics(column)[1:].sum().to(run.plan.layout.home)
+    if run.checks_left:
+        found = statistics(column)[1:].sum().to(run.plan.layout.home)
+        lane.own_faults = found if lane.own_faults is None else lane.own_faults + found
 
 
 def settle(run: Run) -> None:

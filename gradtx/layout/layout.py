@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,8 +17,9 @@ from torch import Tensor
 from gradtx.layout.paths import Tree
 from gradtx.layout.placements import Spread
 from gradtx.ranks.dtensors import DTensorForm
+from gradtx.ranks.team import IN_FLIGHT
 from gradtx.ranks.topology import Topology
-from gradtx_kernels import Packing, Recogniser
+from gradtx_kernels import Column, Leaves, Packed, Packing, Recogniser
 
 CHUNK_BYTES = 256 << 20
 
@@ -40,6 +41,19 @@ class Leaf:
     def wrap(self, piece: Tensor) -> Tensor:
         """This rank's piece as the kind of tensor that the parameter is."""
         return self.form.wrap(piece) if self.form else piece
+
+
+class Wave(NamedTuple):
+    """Some of a group's chunks, and the leaves in them."""
+
+    chunks: slice
+    leaves: slice
+    packing: Packing
+
+    def of(self, column: Column) -> Column:
+        if isinstance(column, Packed):
+            return Packed(column.tensors[self.chunks], self.packing)
+        return Leaves(column.tensors[self.leaves], self.packing.sizes)
 
 
 @dataclass(frozen=True)
@@ -74,6 +88,15 @@ class Group:
     @cached_property
     def recognisers(self) -> dict[str, Recogniser]:
         return defaultdict(Recogniser)
+
+    @cached_property
+    def waves(self) -> list[Wave]:
+        """Exchanges go a few chunks at a time, so that no buffer is the size of the model."""
+        count = len(self.packing.lengths)
+        spans = [
+            slice(first, min(first + IN_FLIGHT, count)) for first in range(0, count, IN_FLIGHT)
+        ]
+        return [Wave(chunks, *self.packing.part(chunks)) for chunks in spans]
 
     def packed(self, sliced: bool) -> Packing:
         return self.slice if sliced else self.packing

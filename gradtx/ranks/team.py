@@ -19,6 +19,7 @@ from torch import Tensor
 from gradtx_kernels import CUDAGRAPH_UNSAFE, empty, observed
 
 IN_FLIGHT = 4
+BULKY = 1 << 18  # Bytes from which bandwidth counts for more than latency.
 _teams: WeakValueDictionary[str, Team] = WeakValueDictionary()
 
 
@@ -41,9 +42,9 @@ class Team:
         team = Team(group)
         return _teams.setdefault(team.key, team)
 
-    def all_reduce(self, tensors: Sequence[Tensor]) -> None:
+    def all_reduce(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Sum in place."""
-        self._exchange("all_reduce", [], list(tensors))
+        return self._exchange("all_reduce", [], list(tensors))
 
     def reduce_scatter(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """This rank's slice of the sum of each flat tensor."""
@@ -75,12 +76,19 @@ def _exchange(
     team = _teams[key]
     sent, received = ([_carried(team, t) for t in tensors] for tensors in (sources, targets))
     flight: deque[Pending] = deque()
-    for pending in _STARTERS[kind](team, sent, received, peers):
-        flight.append(pending)
-        if len(flight) >= IN_FLIGHT:
+    try:
+        for pending in _STARTERS[kind](team, sent, received, peers):
+            flight.append(pending)
+            if len(flight) >= IN_FLIGHT:
+                _land(flight.popleft())
+        while flight:
             _land(flight.popleft())
-    while flight:
-        _land(flight.popleft())
+    except RuntimeError as error:
+        error.args = (
+            f"gradtx's {kind} failed on rank {team.ranks[team.rank]}. Most likely another rank has "
+            f"died, raised or left out this call; see its log. The back end said: {error}",
+        )
+        raise
     for target, result in zip(targets, received, strict=True):
         if not target.is_meta and result.device != target.device:
             target.copy_(result.view(torch.uint8).view(target.dtype).view(target.shape))
@@ -111,7 +119,7 @@ def _nothing() -> None:
 
 def _slow_native(team: Team, tensor: Tensor) -> bool:
     """gloo's reduce-scatter and all-gather take twice as long as the same work spelled out."""
-    return tensor.is_cpu and team.backends["cpu"] == "gloo"
+    return tensor.is_cpu and team.backends["cpu"] == "gloo" and tensor.nbytes >= BULKY
 
 
 def _all_reduce(team: Team, _: list[Tensor], targets: list[Tensor], __: Any) -> Iterator[Pending]:

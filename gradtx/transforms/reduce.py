@@ -1,15 +1,19 @@
 """`shard_reduce`."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from gradtx.core.hyperparams import as_scalar, check_count
-from gradtx.core.run import Turn
+from gradtx.core.lane import Lane
+from gradtx.core.run import Run, Turn
 from gradtx.core.stage import Stage, Trait
 from gradtx.core.sums import inverse, note_own_faults, numerator
 from gradtx.core.transformation import GradientTransformation, of_stages
+from gradtx.ranks.team import Team
 from gradtx_kernels import Blank, Packed
 
 
@@ -26,25 +30,29 @@ class ShardReduce(Stage):
         total = as_scalar(1, layout.home) if run.weight is None else run.weight.clone()
         ranks.all_reduce([total])
         for lane in turn.lanes:
-            group = lane.group
-            if team := topology.along(group.spread.reduce):
-                wire = self.settings["dtype"] if group.compute.is_floating_point else None
-                store = numerator(run, lane, total), Blank(group.packing, wire or group.compute)
-                (buckets,) = run.flush(lane, store)
-                assert isinstance(buckets, Packed)
-                note_own_faults(run, lane, buckets)
-                if topology.scatter:
-                    buckets = Packed(team.reduce_scatter(buckets.tensors), group.slice)
-                else:
-                    team.all_reduce(buckets.tensors)
-                run.restart(lane, buckets)
-                lane.sliced = topology.scatter
+            if team := topology.along(lane.group.spread.reduce):
+                self._exchange(run, lane, team, total)
             else:
-                items = as_scalar(group.spread.pooled, layout.home)
+                items = as_scalar(lane.group.spread.pooled, layout.home)
                 run.multiply([lane], items * run.once(inverse, total))
             lane.reduced = True
         run.reduced, run.fresh, run.measured = True, True, None
         run.reweigh(total)
+
+    def _exchange(self, run: Run, lane: Lane, team: Team, total: Tensor) -> None:
+        group, scatter = lane.group, self.settings["scatter"]
+        wire = (group.compute.is_floating_point and self.settings["dtype"]) or group.compute
+        if lane.expr is not None:
+            run.materialise(lane)
+        chunks: list[Tensor] = []
+        for wave in group.waves:
+            part = replace(lane, source=wave.of(lane.source))
+            (buckets,) = run.flush(part, (numerator(run, part, total), Blank(wave.packing, wire)))
+            if not group.spread.unsettled:  # Otherwise it was noted before the first sum.
+                note_own_faults(run, lane, buckets)
+            chunks += (team.reduce_scatter if scatter else team.all_reduce)(buckets.tensors)
+        lane.sliced = scatter
+        run.restart(lane, Packed(chunks, lane.packing))
 
 
 def shard_reduce(

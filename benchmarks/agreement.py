@@ -1,0 +1,29 @@
+"""How far each way of splitting a training run ends from one process in float64."""
+
+import torch
+
+from benchmarks import harness
+from tests.ranks.splits import SPLITS, STEPS, WINDOW, Training, largest_differences
+
+
+def differences(name, experts, dtype):
+    if name in SPLITS:
+        return largest_differences(name, experts, dtype)
+    training = Training(experts, dtype, {})
+    return training.differences(training.train(range(STEPS * WINDOW)))
+
+
+def main():
+    rows = []
+    for name in ("one process", *SPLITS):
+        row = {"row": name}
+        for model in ("experts",) if "EP" in name else ("dense", "experts"):
+            for bits, dtype in ((32, torch.float32), (64, torch.float64)):
+                norm, params = differences(name, model == "experts", dtype)
+                row |= {f"{model} {bits} norm": norm, f"{model} {bits} params": params}
+        rows.append(harness.show(row))
+    harness.save("agreement", "cpu", rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,187 @@
+"""One training run under each way of splitting it, against torch.optim on one big float64 batch."""
+
+import fnmatch
+import functools
+import math
+
+import torch
+import torch.distributed as dist
+from torch.distributed.fsdp import fully_shard
+
+import gradtx as gx
+from tests.ranks import transformer as net
+from tests.ranks.pool import mesh_of, run
+
+STEPS, WINDOW, BAD_STEP, MAX_NORM = 20, 2, 7, 0.5
+ADAMW = {"eps": 1e-6, "weight_decay": 0.1}
+SPLITS = {
+    "DP=2": ({"dp": 2}, {"scatter": False}),
+    "DP=4": ({"dp": 4}, {"scatter": False}),
+    "ZeRO=2": ({"dp": 2}, {}),
+    "ZeRO=4": ({"dp": 4}, {}),
+    "TP=2": ({"tp": 2}, {}),
+    "TP=4": ({"tp": 4}, {}),
+    "DP=2 x TP=2": ({"dp": 2, "tp": 2}, {}),
+    "PP=2": ({"pp": 2}, {}),
+    "PP=2 x DP=2": ({"pp": 2, "dp": 2}, {}),
+    "EP=2": ({"ep": 2}, {}),
+    "DP=2 x EP=2": ({"dp": 2, "ep": 2}, {}),
+    "FSDP2=2": ({"dp": 2}, {"fsdp": True}),
+    "FSDP2=4": ({"dp": 4}, {"fsdp": True}),
+}
+CASES = [
+    (name, experts) for name in SPLITS for experts in (False, True) if experts or "EP" not in name
+]
+
+
+@functools.cache
+def reference(experts):
+    params = {
+        k: v.requires_grad_()
+        for k, v in net.parameters(experts, torch.float64).items()
+        if k != "head"
+    }
+    optimizer, norms = torch.optim.AdamW(params.values(), 1e-2, **ADAMW), []
+    for step in sorted(set(range(STEPS)) - {BAD_STEP}):
+        calls = [net.batch(WINDOW * step + i) for i in range(WINDOW)]
+        tokens, targets = map(torch.cat, zip(*calls, strict=True))
+        optimizer.zero_grad()
+        loss = net.forward(params | {"head": params["embed"]}, tokens, targets)
+        (loss / (targets >= 0).sum()).backward()
+        norm = torch.cat([p.grad.flatten() for p in params.values()]).norm().item()
+        for param in params.values():
+            param.grad *= min(1, MAX_NORM / norm)
+        optimizer.step()
+        norms.append(norm)
+    assert min(norms) > MAX_NORM
+    return {k: v.detach() for k, v in params.items()} | {"head": params["embed"].detach()}, norms
+
+
+class Sharded(torch.nn.Module):
+    def __init__(self, params):
+        super().__init__()
+        self.names = [name for name in params if name != "head"]
+        self.values = torch.nn.ParameterList(params[name].clone() for name in self.names)
+
+    def named(self):
+        return dict(zip(self.names, self.values, strict=True))
+
+    def forward(self, tokens, targets):
+        return net.forward(self.named() | {"head": self.values[0]}, tokens, targets)
+
+
+class Training:
+    """This rank's part of the run."""
+
+    def __init__(self, experts, dtype, sizes, scatter=True, fsdp=False):
+        self.experts, self.sizes, self.mesh = experts, sizes, mesh_of(**sizes) if sizes else None
+        self.dtype = dtype
+        self.data = [dim for dim in sizes if dim in ("dp", "ep")]
+        self.groups = {dim: self.mesh.get_group(dim) for dim in ("tp", "ep") if dim in sizes}
+        self.placements = net.placements(experts, sizes)
+        self.tx = gx.chain(
+            gx.scale_loss(1024.0),
+            gx.accumulate(WINDOW),
+            gx.shard_reduce(self.data, scatter=scatter, bucket_bytes=4096)
+            if self.data
+            else gx.chain(),
+            gx.unscale(),
+            gx.check_finite(),
+            gx.clip_by_global_norm(MAX_NORM),
+            gx.adamw(1e-2, **ADAMW),
+        )
+        self.module = (
+            fully_shard(Sharded(net.parameters(experts, dtype)), mesh=self.mesh) if fsdp else None
+        )
+        self.params = self.module.named() if fsdp else self.local(net.parameters(experts, dtype))
+        options = {"pipeline": "pp", "ties": [("embed", "head")]} if "pp" in sizes else {}
+        self.state = self.tx.init(
+            self.params, mesh=self.mesh, placements=self.placements, **options
+        )
+
+    def local(self, whole):
+        pieces = dict(whole)
+        if "pp" in self.sizes:
+            own = ("embed", "0.") if self.mesh.get_local_rank("pp") == 0 else ("head", "1.")
+            pieces = {name: value for name, value in pieces.items() if name.startswith(own)}
+        for glob, by_dim in self.placements.items():
+            ((dim, placement),) = by_dim.items()
+            for name in fnmatch.filter(pieces, glob) if placement.is_shard() else ():
+                parts = pieces[name].tensor_split(self.sizes[dim], placement.dim)
+                pieces[name] = parts[self.mesh.get_local_rank(dim)].clone()
+        return pieces
+
+    def gradients(self, tokens, targets):
+        if self.module:
+            self.module.zero_grad()
+            gx.scaled(self.module(tokens, targets), self.state).backward()
+            return {name: param.grad for name, param in self.params.items()}
+        if "pp" not in self.sizes:
+            differentiate = gx.grad_and_value(net.forward, self.state)
+            return differentiate(self.params, tokens, targets, **self.groups)[0]
+        params = {name: value.detach().requires_grad_() for name, value in self.params.items()}
+        group, x = (
+            self.mesh.get_group("pp"),
+            torch.empty(*tokens.shape, net.WIDTH, dtype=self.dtype),
+        )
+        if group.rank() == 0:
+            out = net.block(params, 0, params["embed"][tokens])
+            dist.send(out.detach(), group=group, group_dst=1)
+            dist.recv(x, group=group, group_src=1)
+            out.backward(x)
+        else:
+            dist.recv(x, group=group, group_src=0)
+            loss = net.summed_loss(params, net.block(params, 1, x.requires_grad_()), targets)
+            gx.scaled(loss, self.state).backward()
+            dist.send(x.grad, group=group, group_dst=0)
+        return {name: param.grad for name, param in params.items()}
+
+    def train(self, calls):
+        norms = []
+        for call in calls:
+            tokens, targets = net.batch(call)
+            for dim in self.data:
+                rank = self.mesh.get_local_rank(dim)
+                tokens, targets = (x.chunk(self.sizes[dim])[rank] for x in (tokens, targets))
+            grads = self.gradients(tokens, targets)
+            if call == WINDOW * BAD_STEP and (not self.sizes or dist.get_rank() == 1):
+                grad = grads[min(name for name in grads if name.endswith("qkv"))]
+                (grad.to_local() if self.module else grad)[0, 0, 0, 0] = math.nan
+            count = (targets >= 0).sum()
+            self.params, self.state = self.tx.step(
+                grads, self.state, self.params, count=count, donate=True
+            )
+            if (report := gx.report(self.state)).applied:
+                norms.append(report.grad_norm)
+        return norms
+
+    def differences(self, norms):
+        """The largest relative difference in the last norms, and absolute one in the parameters."""
+        params, expected = reference(self.experts)
+        found = {k: v.full_tensor() if self.module else v for k, v in self.params.items()}
+        params = self.local(params)
+        return (
+            max(abs(a / b - 1) for a, b in zip(norms, expected[-len(norms) :], strict=True)),
+            max((found[name] - params[name]).abs().max().item() for name in found),
+        )
+
+
+def train_split(name, experts, dtype):
+    training = Training(experts, dtype, SPLITS[name][0], **SPLITS[name][1])
+    norms = training.train(range(STEPS * WINDOW))
+    report = gx.report(training.state)
+    assert (report.step, report.skipped, report.loss_scale, report.bad_ranks) == (19, 1, 512, (1,))
+    copies = [
+        training.params[name].tolist()
+        for name in ("embed", "head")
+        if name in training.params and not training.module
+    ]
+    return training.differences(norms), norms, copies
+
+
+def largest_differences(name, experts, dtype):
+    results = run(math.prod(SPLITS[name][0].values()), train_split, name, experts, dtype)
+    assert all(norms == results[0][1] for _, norms, _ in results), "ranks differ in their norms"
+    copies = [copy for _, _, found in results for copy in found]
+    assert all(copy == copies[0] for copy in copies), "copies of the tied weight differ"
+    return tuple(map(max, zip(*(differences for differences, _, _ in results), strict=True)))

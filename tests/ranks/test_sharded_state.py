@@ -1,0 +1,206 @@
+"""Every transform under ZeRO and on DTensors, what each rank holds, and what it sends."""
+
+import math
+from contextlib import contextmanager
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Partial, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.utils import _pytree as pytree
+
+import gradtx as gx
+from tests.checks import assert_close, assert_same_bits, copy_of, t
+from tests.ranks.pool import mesh_of, mine, on_ranks
+from tests.transforms.catalogue import CATALOGUE
+from tests.transforms.test_contract import assert_alike, train, tree
+
+every_transform = pytest.mark.parametrize("name", sorted(CATALOGUE.keys() - {"shard_reduce"}))
+
+
+def stage_entries(state):
+    saved = gx.state_dict(state, full=True)
+    return {key: saved[key] for key in sorted(saved) if not key.startswith("report/")}
+
+
+@every_transform
+@on_ranks(2)
+def test_zero_equals_one_process(name):
+    alone = CATALOGUE[name]
+    tx, expected = (
+        gx.chain(gx.shard_reduce(bucket_bytes=64), alone),
+        train(alone.step, alone, steps=range(3)),
+    )
+    params, state = train(tx.step, tx, steps=range(3), donate=True, weight=0.5)
+    assert_alike((params, stage_entries(state)), (expected[0], stage_entries(expected[1])))
+    state = gx.load_state_dict(tx.init(params), gx.state_dict(state))
+    assert_alike(
+        tx.update(tree(9), state, params, weight=0.5)[0],
+        alone.update(tree(9), expected[1], expected[0])[0],
+    )
+    if name == "track_ema":
+        assert_alike(gx.ema_params(state), gx.ema_params(expected[1]))
+
+
+@every_transform
+@on_ranks(2)
+def test_dtensors_equal_one_process(name):
+    def spread(tree):
+        return {
+            k: distribute_tensor(v.contiguous(), mesh_of(dp=2), [Shard(0)]) if v.ndim else v
+            for k, v in tree.items()
+        }
+
+    def step(grads, *rest, **options):
+        return tx.step(spread(grads), *rest, **options)
+
+    tx = CATALOGUE[name]
+    params, state = train(step, tx, spread(tree(0)), steps=range(3), donate=True)
+    state = gx.load_state_dict(tx.init(params), gx.state_dict(state))
+    params, state = train(step, tx, params, state, steps=[3])
+    expected = train(tx.step, tx)
+    params = {k: v.full_tensor() if v.ndim else v for k, v in params.items()}
+    assert_alike((params, stage_entries(state)), (expected[0], stage_entries(expected[1])))
+
+
+@on_ranks(2)
+def test_declared_pieces_and_whole_leaf_rules():
+    layout = {"mesh": mesh_of(tp=2), "placements": {"w": {"tp": Shard(0)}}}
+    params = {"w": mine(t(1), t(2, 3))}
+    for tx in (gx.lamb(0.1), gx.adafactor(), gx.adaptive_grad_clip(0.1)):
+        with pytest.raises(ValueError, match="needs whole leaves, and 'w'"):
+            tx.init(params, **layout)
+    tx = CATALOGUE["GradientTransformation"]
+    state = tx.update(params, tx.init(params, **layout))[1]
+    assert gx.state_dict(state, full=True)["running_sum/sum.w"].tolist() == [1, 2, 3]
+    assert_same_bits(gx.load_state_dict(tx.init(params, **layout), gx.state_dict(state)), state)
+
+
+@on_ranks(2, 4)
+def test_each_rank_holds_its_share_of_the_moments():
+    params = {"embed": torch.ones(1, 301, 48), "tiny": torch.ones(3)}
+    params |= {f"layer{i}": torch.ones(48, 50) for i in range(9)}
+    state = gx.chain(gx.shard_reduce(bucket_bytes=20_000), gx.adamw(0.1)).init(params)
+    held = sum(leaf.untyped_storage().nbytes() for leaf in pytree.tree_leaves(state))
+    assert held <= 1.05 * 2 * sum(p.nbytes for p in params.values()) / dist.get_world_size()
+
+
+@contextmanager
+def collectives():
+    """The names of the real collectives that run in the block."""
+    seen = []
+    with torch.profiler.profile() as profile:
+        yield seen
+    seen += [event.name for event in profile.events() if event.name.startswith("c10d::")]
+
+
+@on_ranks(4)
+def test_held_calls_send_nothing_and_skips_send_the_same():
+    tx = gx.chain(gx.scale_loss(), gx.accumulate(2), gx.shard_reduce("dp"), gx.unscale())
+    tx, params = (
+        gx.chain(tx, gx.check_finite(), gx.clip_by_global_norm(1.0), gx.adamw(0.1)),
+        {"w": t(1), "n": t(1)},
+    )
+    placements = {"w": {"tp": Shard(0)}, "n": {"tp": Partial()}}
+    state, sent = tx.init(params, mesh=mesh_of(dp=2, tp=2), placements=placements), []
+    for value in (1, 1, mine(1, 1, math.nan, 1), 1):
+        with collectives() as seen:
+            params, state = tx.step({"w": t(1), "n": t(value)}, state, params)
+            report = gx.report(state)
+        sent.append(seen)
+    assert sent[0] == sent[2] == [] and sent[1] == sent[3] != []
+    assert report.bad_ranks == (2,)
+
+
+@pytest.mark.parametrize("ord", [2, math.inf])
+@on_ranks(2)
+def test_one_collective_serves_the_check_and_the_norm(ord):
+    tx, params = gx.chain(gx.check_finite(), gx.clip_by_global_norm(1.0, ord=ord)), {"w": t(1)}
+    with collectives() as seen:
+        tx.update(params, tx.init(params))
+    assert seen == []
+    state = tx.init(params, mesh=mesh_of(tp=2), placements={"w": {"tp": Shard(0)}})
+    with collectives() as seen:
+        tx.update(params, state)
+    assert len(seen) == 1
+
+
+@on_ranks(2, 4)
+def test_gloos_stand_ins_agree_with_the_native_collectives():
+    from gradtx.ranks import team
+
+    tx = gx.chain(gx.shard_reduce(bucket_bytes=64), gx.adamw(0.1))
+    expected, quirk = train(tx.step, tx), team.BULKY
+    team.BULKY = 0
+    try:
+        assert_same_bits(train(tx.step, tx), expected)
+    finally:
+        team.BULKY = quirk
+
+
+@pytest.mark.parametrize(("scatter", "backend"), [(False, "aot_eager"), (True, "inductor")])
+@on_ranks(2)
+def test_data_parallelism_compiles(scatter, backend):
+    torch.compiler.reset()
+    tx = gx.chain(
+        gx.shard_reduce(scatter=scatter),
+        gx.check_finite(),
+        gx.clip_by_global_norm(1.0),
+        gx.adamw(0.1),
+    )
+    results = []
+    for step in (tx.step, torch.compile(tx.step, fullgraph=True, backend=backend)):
+        params = tree(0)
+        state = tx.init(params)
+        for i in range(4):
+            grads = tree(10 * i + dist.get_rank()) | (
+                {"b": torch.tensor(mine(1.0, math.nan))} if i == 1 else {}
+            )
+            params, state = step(grads, state, params, donate=True, weight=torch.tensor(mine(1, 2)))
+        results.append((params, state))
+    assert_alike(*results)
+    assert gx.report(state).bad_ranks == (1,)
+
+
+@on_ranks(4)
+def test_the_optimizer_on_fsdp2_with_tensor_parallelism():
+    def model():
+        torch.manual_seed(1)
+        return torch.nn.Sequential(torch.nn.Linear(5, 6), torch.nn.Tanh(), torch.nn.Linear(6, 3))
+
+    mesh, whole, split = mesh_of(dp=2, tp=2), model(), model()
+    parallelize_module(split, mesh["tp"], {"0": ColwiseParallel(), "2": RowwiseParallel()})
+    fully_shard(split, mesh=mesh["dp"])
+    tx = gx.chain(gx.check_finite(), gx.clip_by_global_norm(0.1), gx.adamw(0.01))
+    optimizers = gx.Optimizer(whole, tx), gx.Optimizer(split, tx)
+    for x in torch.randn(4, 8, 5):
+        whole(x).square().mean().backward()
+        split(x.chunk(2)[mesh.get_local_rank("dp")]).square().mean().backward()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+        with collectives() as seen:
+            saved = optimizers[1].state_dict()
+        assert seen == []
+        optimizers[1].load_state_dict(saved)
+        assert gx.report(optimizers[1]).grad_norm == pytest.approx(
+            gx.report(optimizers[0]).grad_norm
+        )
+    assert_close([p.full_tensor() for p in split.parameters()], list(whole.parameters()), atol=1e-6)
+    portable = gx.load_state_dict(tx.init(gx.params(split)), gx.state_dict(optimizers[1]._state))
+    assert_close(*(gx.state_dict(s, full=True) for s in (portable, optimizers[1]._state)))
+
+
+@on_ranks(2)
+def test_an_optimizers_slice_does_not_load_on_another_rank():
+    optimizer = gx.Optimizer(
+        torch.nn.Linear(4, 4), gx.chain(gx.shard_reduce(), gx.adam(0.1)), own_loop=True
+    )
+    saved = [optimizer.state_dict()]
+    optimizer.load_state_dict(copy_of(saved[0]))
+    dist.broadcast_object_list(saved, 0)
+    if dist.get_rank() == 1:
+        with pytest.raises(ValueError, match="that of rank 0 of 2"):
+            optimizer.load_state_dict(saved[0])
