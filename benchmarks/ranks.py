@@ -1,6 +1,5 @@
 """Reduce + clip + AdamW on 2 gloo ranks, GPT-2's shapes, against stock torch."""
 
-import gc
 from functools import partial
 
 import torch
@@ -10,7 +9,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 import gradtx as gx
 from benchmarks import contestants as c
 from benchmarks import harness, shapes
-from tests.ranks.pool import run
+from tests.ranks.pool import Pool
 
 
 def gradtx(scatter):
@@ -78,12 +77,22 @@ def race(name, rounds):
         dist.barrier()
         return lambda: (work(), dist.barrier())
 
-    gc.collect()
     pair = ENTRIES[name](), stock(False)
     ours, base = harness.in_turns([partial(together, entry) for entry in pair], "cpu", rounds)
     return {"row": name, "ms": ours, "all-reduce + fused AdamW ms": base, "speed-up": base / ours}
 
 
+def in_fresh_processes(*args):
+    pool = Pool(2)
+    try:
+        pool.start(race, *args)
+        return pool.results()[0]
+    finally:
+        pool.close()
+
+
 if __name__ == "__main__":
     rounds = harness.options(__doc__).rounds
-    harness.save("ranks", "cpu", [harness.show(run(2, race, name, rounds)[0]) for name in ENTRIES])
+    harness.save(
+        "ranks", "cpu", [harness.show(in_fresh_processes(name, rounds)) for name in ENTRIES]
+    )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from operator import attrgetter
@@ -220,6 +220,7 @@ class Blank:
 
     form: Packing | Leaves | Sequence[Sequence[int]]
     dtype: torch.dtype
+    chunks: Callable[[int, torch.dtype, torch.device], Tensor] | None = None  # Where to get them.
 
     @property
     def sizes(self) -> tuple[int, ...]:
@@ -231,6 +232,8 @@ class Blank:
         form, dtype = self.form, self.dtype
         if isinstance(form, Leaves):
             return Leaves([torch.empty_like(leaf, dtype=dtype) for leaf in form.tensors])
+        if isinstance(form, Packing) and self.chunks:
+            return Packed([self.chunks(n, dtype, device) for n in form.lengths], form)
         if isinstance(form, Packing):
             return Packed([torch.empty(n, dtype=dtype, device=device) for n in form.lengths], form)
         return Leaves([torch.empty(shape, dtype=dtype, device=device) for shape in form])

@@ -9,6 +9,7 @@ from gradtx.core.lane import Lane
 from gradtx.core.run import Run
 from gradtx.layout.layout import Layout
 from gradtx.layout.match import Given
+from gradtx.ranks import slices
 from gradtx.ranks.dtensors import DTensorForm, local
 from gradtx_kernels import Blank, Column, Expr, Packed, evaluate, read, where
 
@@ -19,13 +20,20 @@ def _update_dtype(dtype: torch.dtype) -> torch.dtype:
 
 def _store(run: Run, lane: Lane, value: Expr, target: Column | Blank) -> list[Tensor]:
     """Write whole leaves. Under ZeRO each rank computes its slice, and the slices are gathered."""
-    if not lane.sliced:
-        return run.flush(lane, (value, target))[0].tensors
     group = lane.group
-    (mine,) = run.flush(lane, (value, Blank(group.slice, target.dtype)))
     team = run.plan.layout.topology.along(group.spread.reduce)
-    assert team
+    if not (lane.sliced and team):
+        return run.flush(lane, (value, target))[0].tensors
     leaves = target.allocate(group.device) if isinstance(target, Blank) else target
+    if team.spells_out(
+        group.device, sum(leaves.sizes) * leaves.dtype.itemsize // len(leaves.sizes)
+    ):
+        # Large leaves on gloo: sending each piece where it lies saves two passes.
+        pieces = lane.param_pieces if leaves is lane.params else slices.Pieces(group, leaves)
+        run.flush(lane, (value, pieces.mine))
+        pieces.share(team)
+        return leaves.tensors
+    (mine,) = run.flush(lane, (value, Blank(group.slice, target.dtype, team.buffers.take)))
     for wave in group.waves:
         chunks = Packed(team.all_gather(mine.tensors[wave.chunks]), wave.packing)
         evaluate([(read(chunks), wave.of(leaves))], group.compute, group.device)

@@ -1,12 +1,14 @@
 """One group's share of the gradient in flight."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from gradtx.core.plan import Buffer
 from gradtx.layout.layout import Group
+from gradtx.ranks.slices import Pieces
 from gradtx_kernels import Column, Expr, Leaves, Packing
 
 
@@ -26,6 +28,7 @@ class Lane:
     writes: dict[str, tuple[Buffer, Column, Expr]] = field(default_factory=dict)
     reduced: bool = False
     sliced: bool = False  # It covers this rank's ZeRO slice only.
+    part: Column | None = None  # Of a source that all data ranks have: the share to measure.
     own_faults: Tensor | None = None  # This rank's NaNs and infs before any sum over ranks.
     master: Expr | None = None  # A wider stand-in for the parameters.
     updated: Expr | None = None  # The new parameters, before rounding.
@@ -33,6 +36,11 @@ class Lane:
     @property
     def packing(self) -> Packing:
         return self.group.packed(self.sliced)
+
+    @cached_property
+    def param_pieces(self) -> Pieces:
+        assert self.params is not None
+        return Pieces(self.group, self.params)
 
     @property
     def pooled(self) -> bool:

@@ -52,7 +52,7 @@ def measure(run: Run, lanes: Sequence[Lane], ord: float, *, reported: bool) -> M
     table = torch.zeros((3, len(layout.paths)), dtype=widest(home), device=home)
     own_faults = []
     for lane in lanes:
-        part = statistics(lane.source, ord).to(table)
+        part = statistics(lane.part or lane.source, ord).to(table)
         if not lane.pooled and run.live is not None:
             part = torch.where(run.live, part, 0)
         norms, faults = part[:1], part[1:]
@@ -60,7 +60,8 @@ def measure(run: Run, lanes: Sequence[Lane], ord: float, *, reported: bool) -> M
             norms = norms * lane.multiplier
         if topology.team:
             own_faults.append(faults.sum() if lane.own_faults is None else lane.own_faults)
-            share = share_of(lane.group.spread, topology, distinct=lane.sliced or not lane.reduced)
+            distinct = lane.sliced or lane.part is not None or not lane.reduced
+            share = share_of(lane.group.spread, topology, distinct=distinct)
             norms, faults = norms * share ** (1 / ord), faults * share
         table = table.index_add(1, upload(lane.group.numbers, home), torch.cat([norms, faults]))
 

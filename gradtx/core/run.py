@@ -87,12 +87,13 @@ class Run:
         lane.expr, lane.multiplier, self.measured = value, None, None
 
     def restart(self, lane: Lane, source: Column) -> None:
-        lane.source, lane.expr, lane.multiplier, self.measured = source, None, None, None
+        lane.source, lane.part, lane.expr, lane.multiplier = source, None, None, None
+        self.measured = None
 
     def raw_param(self, lane: Lane) -> Expr:
         """The parameters of the elements that the lane covers."""
         assert lane.params is not None
-        return read(slices.cut(lane.group, lane.params) if lane.sliced else lane.params)
+        return read(lane.param_pieces.mine if lane.sliced else lane.params)
 
     def param(self, lane: Lane) -> Expr:
         """The same, from the master weights if there are any for those elements."""

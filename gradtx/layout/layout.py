@@ -66,7 +66,8 @@ class Group:
     stages: frozenset[int]  # The places in the chain whose masks select it.
     spread: Spread
     packing: Packing
-    slice: Packing  # This rank's part of each chunk, under ZeRO.
+    part: Packing  # This data rank's share of each chunk.
+    slice: Packing  # What it updates: that share under ZeRO, and otherwise all.
     starts: tuple[int, ...]  # Where each piece of that slice starts in its leaf.
 
     @cached_property
@@ -109,12 +110,13 @@ class Group:
         topology: Topology,
     ) -> Group:
         _, dtype, _, spread = kind
-        team = topology.along(spread.reduce) if topology.scatter else None
+        team = topology.along(spread.reduce)
         index, slices = (team.rank, team.size) if team else (0, 1)
         capacity = chunk_bytes // max(dtype.itemsize, 4)
         packing = Packing.plan([math.prod(leaf.shape) for leaf in leaves], capacity, slices)
-        mine = packing.sliced(index, slices) if team else (packing, (0,) * len(leaves))
-        return Group(tuple(leaves), *kind, packing, *mine)
+        whole = packing, (0,) * len(leaves)
+        part = packing.sliced(index, slices) if team else whole
+        return Group(tuple(leaves), *kind, packing, part[0], *(part if topology.scatter else whole))
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""A process group, and the four exchanges that steps make over one.
+"""A process group, and the exchanges that steps make over one.
 
 Each takes a list of tensors, keeps several of them in flight, and returns when all are done (on
 NCCL: when the current stream is ordered after them).
@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -16,7 +16,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from gradtx_kernels import CUDAGRAPH_UNSAFE, empty, observed
+from gradtx.ranks.recycler import Recycler
+from gradtx_kernels import CUDAGRAPH_UNSAFE, observed
 
 IN_FLIGHT = 4
 BULKY = 1 << 18  # Bytes from which bandwidth counts for more than latency.
@@ -29,6 +30,8 @@ class Team:
         self.ranks = dist.get_process_group_ranks(group)
         self.key = f"{group.group_name}@{id(group)}"
         pairs = (pair.split(":") for pair in dist.get_backend_config(group).split(","))
+        self.peers = [rank for rank in range(self.size) if rank != self.rank]
+        self.buffers = Recycler()
         self.backends = dict(pairs)
 
     def __repr__(self) -> str:
@@ -42,18 +45,26 @@ class Team:
         team = Team(group)
         return _teams.setdefault(team.key, team)
 
+    def spells_out(self, device: torch.device, nbytes: int) -> bool:
+        """gloo's reduce-scatter and all-gather take twice as long as the same work spelled out."""
+        return device.type == "cpu" and self.backends.get("cpu") == "gloo" and nbytes >= BULKY
+
+    def broadcast(self, tensors: Sequence[Tensor], owners: Sequence[int]) -> None:
+        """In place, each from its owner."""
+        self._exchange("broadcast", [], list(tensors), owners)
+
     def all_reduce(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Sum in place."""
         return self._exchange("all_reduce", [], list(tensors))
 
     def reduce_scatter(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """This rank's slice of the sum of each flat tensor."""
-        slices = [empty(len(t) // self.size, t.dtype, t.device) for t in tensors]
+        slices = [self.buffers.take(len(t) // self.size, t.dtype, t.device) for t in tensors]
         return self._exchange("reduce_scatter", list(tensors), slices)
 
     def all_gather(self, slices: Sequence[Tensor]) -> list[Tensor]:
         """All ranks' flat slices, end to end."""
-        tensors = [empty(len(t) * self.size, t.dtype, t.device) for t in slices]
+        tensors = [self.buffers.take(len(t) * self.size, t.dtype, t.device) for t in slices]
         return self._exchange("all_gather", list(slices), tensors)
 
     def swap(self, tensors: Sequence[Tensor], peers: Sequence[int]) -> list[Tensor]:
@@ -117,11 +128,6 @@ def _nothing() -> None:
     pass
 
 
-def _slow_native(team: Team, tensor: Tensor) -> bool:
-    """gloo's reduce-scatter and all-gather take twice as long as the same work spelled out."""
-    return tensor.is_cpu and team.backends["cpu"] == "gloo" and tensor.nbytes >= BULKY
-
-
 def _all_reduce(team: Team, _: list[Tensor], targets: list[Tensor], __: Any) -> Iterator[Pending]:
     for tensor in targets:
         yield [dist.all_reduce(tensor, group=team.group, async_op=True)], _nothing
@@ -131,10 +137,11 @@ def _reduce_scatter(
     team: Team, sources: list[Tensor], targets: list[Tensor], _: Any
 ) -> Iterator[Pending]:
     for source, target in zip(sources, targets, strict=True):
-        if _slow_native(team, source):
-            parts = empty(len(source), source.dtype, source.device)
-            work = dist.all_to_all_single(parts, source, group=team.group, async_op=True)
-            yield [work], partial(torch.sum, parts.view(team.size, len(target)), 0, out=target)
+        if team.spells_out(source.device, source.nbytes):
+            parts, peers = source.view(team.size, len(target)), team.peers
+            more = [team.buffers.take(len(target), target.dtype, target.device) for _ in peers[1:]]
+            ((works, _),) = _swap(team, [parts[peer] for peer in peers], [target, *more], peers)
+            yield works, partial(reduce, Tensor.add_, [target, *more, parts[team.rank]])
         else:
             work = _reduce_scatter_single(target, source, group=team.group, async_op=True)
             yield [work], _nothing
@@ -144,13 +151,17 @@ def _all_gather(
     team: Team, sources: list[Tensor], targets: list[Tensor], _: Any
 ) -> Iterator[Pending]:
     for source, target in zip(sources, targets, strict=True):
-        if _slow_native(team, source):
+        if team.spells_out(source.device, source.nbytes):
             parts = target.view(team.size, len(source))
             parts[team.rank] = source
-            pairs = zip(parts, team.ranks, strict=True)
-            yield [dist.broadcast(p, r, team.group, async_op=True) for p, r in pairs], _nothing
+            yield from _broadcast(team, [], list(parts), list(range(team.size)))
         else:
             yield [_all_gather_single(target, source, group=team.group, async_op=True)], _nothing
+
+
+def _broadcast(team: Team, _: Any, targets: list[Tensor], owners: list[int]) -> Iterator[Pending]:
+    for tensor, owner in zip(targets, owners, strict=True):
+        yield [dist.broadcast(tensor, team.ranks[owner], team.group, async_op=True)], _nothing
 
 
 def _swap(
@@ -178,4 +189,5 @@ _STARTERS = {
     "reduce_scatter": _reduce_scatter,
     "all_gather": _all_gather,
     "swap": _swap,
+    "broadcast": _broadcast,
 }

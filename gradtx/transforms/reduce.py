@@ -47,12 +47,16 @@ class ShardReduce(Stage):
         chunks: list[Tensor] = []
         for wave in group.waves:
             part = replace(lane, source=wave.of(lane.source))
-            (buckets,) = run.flush(part, (numerator(run, part, total), Blank(wave.packing, wire)))
+            blank = Blank(wave.packing, wire, team.buffers.take)
+            (buckets,) = run.flush(part, (numerator(run, part, total), blank))
             if not group.spread.unsettled:  # Otherwise it was noted before the first sum.
                 note_own_faults(run, lane, buckets)
             chunks += (team.reduce_scatter if scatter else team.all_reduce)(buckets.tensors)
         lane.sliced = scatter
         run.restart(lane, Packed(chunks, lane.packing))
+        if not scatter:
+            parts = [c.view(team.size, len(c) // team.size)[team.rank] for c in chunks]
+            lane.part = Packed(parts, group.part)
 
 
 def shard_reduce(

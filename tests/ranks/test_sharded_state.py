@@ -1,7 +1,7 @@
 """Every transform under ZeRO and on DTensors, what each rank holds, and what it sends."""
 
 import math
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import pytest
 import torch
@@ -12,6 +12,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.utils import _pytree as pytree
 
 import gradtx as gx
+from gradtx.ranks import team
 from tests.checks import assert_close, assert_same_bits, copy_of, t
 from tests.ranks.pool import mesh_of, mine, on_ranks
 from tests.transforms.catalogue import CATALOGUE
@@ -127,22 +128,35 @@ def test_one_collective_serves_the_check_and_the_norm(ord):
     assert len(seen) == 1
 
 
+@contextmanager
+def treated_as_large():
+    """Makes gloo use its stand-ins for the native collectives, whatever the size."""
+    threshold, team.BULKY = team.BULKY, 0
+    try:
+        yield
+    finally:
+        team.BULKY = threshold
+
+
 @on_ranks(2, 4)
 def test_gloos_stand_ins_agree_with_the_native_collectives():
-    from gradtx.ranks import team
-
-    tx = gx.chain(gx.shard_reduce(bucket_bytes=64), gx.adamw(0.1))
-    expected, quirk = train(tx.step, tx), team.BULKY
-    team.BULKY = 0
-    try:
-        assert_same_bits(train(tx.step, tx), expected)
-    finally:
-        team.BULKY = quirk
+    tx = gx.chain(
+        gx.shard_reduce(bucket_bytes=64), CATALOGUE["GradientTransformation"], gx.adamw(0.1)
+    )
+    expected = train(tx.step, tx)
+    with treated_as_large():
+        for donate in (False, True):
+            assert_same_bits(train(tx.step, tx, donate=donate), expected)
 
 
-@pytest.mark.parametrize(("scatter", "backend"), [(False, "aot_eager"), (True, "inductor")])
+@pytest.mark.parametrize(("scatter", "large"), [(False, False), (True, False), (True, True)])
 @on_ranks(2)
-def test_data_parallelism_compiles(scatter, backend):
+def test_data_parallelism_compiles(scatter, large):
+    with treated_as_large() if large else nullcontext():
+        _compiled_equals_eager(scatter, "inductor" if scatter else "aot_eager")
+
+
+def _compiled_equals_eager(scatter, backend):
     torch.compiler.reset()
     tx = gx.chain(
         gx.shard_reduce(scatter=scatter),
