@@ -14,7 +14,7 @@ def transformed() -> bool:
 
 def observed() -> bool:
     """Whether a dispatch mode, such as the compiler's tracer, has to see every operation."""
-    return torch._C._len_torch_dispatch_stack() > 0
+    return torch.compiler.is_dynamo_compiling() or torch._C._len_torch_dispatch_stack() > 0
 
 
 def is_virtual_zero(tensor: torch.Tensor) -> bool:

@@ -2,7 +2,7 @@
 
 import os
 
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 
 def quick(examples, **more):
@@ -10,6 +10,7 @@ def quick(examples, **more):
         max_examples=examples * int(os.environ.get("GRADTX_EXAMPLES", 1)),
         derandomize=True,
         deadline=None,
+        phases=[Phase.generate],  # Shrinking takes minutes under Triton's interpreter.
         database=None,
         suppress_health_check=list(HealthCheck),
         **more,

@@ -27,10 +27,9 @@ def small_entries(state: State, tensors: Mapping[str, Tensor]) -> dict[str, Tens
     overrides = torch.stack([entries.pop(IS_SET).to(entries[VALUES]), entries.pop(VALUES)], dim=1)
     for name, override in zip(declared_hyperparams(state._stages), overrides, strict=True):
         entries[f"hyperparams/{name}"] = override
-    ranks = entries[ledger.BAD_RANKS].cpu().nonzero()[:RANKS_KEPT, 0].int()
-    entries[ledger.BAD_RANKS] = torch.nn.functional.pad(
-        ranks, (0, RANKS_KEPT - len(ranks)), value=-1
-    )
+    flags = torch.nn.functional.pad(entries[ledger.BAD_RANKS].int(), (0, RANKS_KEPT))
+    flags, ranks = flags.sort(descending=True, stable=True)
+    entries[ledger.BAD_RANKS] = torch.where(flags > 0, ranks, -1)[:RANKS_KEPT].int()
     if state._plan.windowed:
         entries[POSITION] = torch.tensor(state._position)
     return entries

@@ -45,7 +45,7 @@ BELOW_ONE = _limit("at least 0 and below 1", lambda x: 0 <= x < 1)
 def check_value(what: str, value: Any, limit: Limit) -> None:
     """Refuse anything but a number or a 0-d tensor, and a wrong value where it is at hand."""
     if isinstance(value, Tensor) and value.ndim == 0 and not value.is_complex():
-        if not value.is_cpu or not visible(value) or observed():
+        if observed() or not value.is_cpu or not visible(value):
             return
         value = value.item()
     elif not isinstance(value, Real):

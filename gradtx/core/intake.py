@@ -112,7 +112,8 @@ def _gradient(
     for value in found:
         if value.layout != torch.strided or (leaf.form and form_of(value) != leaf.form):
             value = value.to(group.compute)  # What follows adds, and must not round.
-        parts.append(leaf.form.piece_of(value) if leaf.form else value.to_dense())
+        value = value if value.layout == torch.strided else value.to_dense()
+        parts.append(leaf.form.piece_of(value) if leaf.form else value)
     if len(parts) < 2:
         return parts[0] if parts else None
     total = reduce(torch.add, parts[1:], parts[0].to(group.compute))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
@@ -24,12 +23,12 @@ plans: WeakValueDictionary[str, Plan] = WeakValueDictionary()
 
 def stage_names(stages: Sequence[Stage]) -> list[str]:
     """Each stage's factory; repeats get `_1`, `_2`."""
-    names, repeats = list(_RESERVED), Counter[str]()
+    names = list(_RESERVED)
     for stage in stages:
-        name = stage.factory
+        name, repeat = stage.factory, 0
         while name in names:
-            repeats[stage.factory] += 1
-            name = f"{stage.factory}_{repeats[stage.factory]}"
+            repeat += 1
+            name = f"{stage.factory}_{repeat}"
         names.append(name)
     return names[len(_RESERVED) :]
 

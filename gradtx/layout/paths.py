@@ -28,9 +28,12 @@ def dotted(entries: Iterable[Any]) -> str:
 
 
 def paths_of(spec: optree.PyTreeSpec) -> list[str]:
-    """Fields of named tuples and dataclasses go by name."""
+    """Fields of named tuples go by name."""
     paths = [
-        dotted(getattr(step, "field", step.entry) for step in accessor)
+        dotted(
+            step.field if isinstance(step, optree.NamedTupleEntry) else step.entry
+            for step in accessor
+        )
         for accessor in spec.accessors()
     ]
     if len(set(paths)) < len(paths):
