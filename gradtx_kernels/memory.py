@@ -21,7 +21,7 @@ if sys.platform == "linux":
 def upload(table: np.ndarray, device: torch.device) -> Tensor:
     """A host table on `device`. Pinned memory lets the copy queue behind running work."""
     if observed():  # Becomes a constant of the graph.
-        return torch.tensor(table, device=device)
+        return torch.as_tensor(table, device=device)
     tensor = torch.from_numpy(table)
     if device.type == "cuda":
         tensor = tensor.pin_memory()

@@ -8,7 +8,7 @@ class Model:
 
     def __init__(self, order, params, every, max_norm, ord):
         self.order, self.params, self.every = order, params, every
-        self.max_norm, self.ord = max_norm, ord
+        self.max_norm, self.ord = max_norm, ord if "clip" in order else 2
         self.scale = 16.0 if "scale" in order else 1.0
         self.window, self.mu, self.nu = [], 0 * params, 0 * params
         self.count = self.step = self.skipped = self.streak = self.good = 0

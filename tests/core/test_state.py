@@ -5,7 +5,6 @@ import gc
 import math
 import sys
 
-import psutil
 import pytest
 import torch
 from torch.utils import _pytree as pytree
@@ -127,6 +126,7 @@ def test_a_state_is_immutable_and_keeps_no_graph():
 
 
 def test_ten_thousand_steps_leave_memory_flat():
+    psutil = pytest.importorskip("psutil")
     tx, param = (
         gx.chain(gx.scale_loss(), gx.accumulate(2), gx.unscale(), gx.check_finite(), gx.adamw(0.1)),
         torch.ones(999),

@@ -1,0 +1,45 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test test-slow test-notebooks lint notebooks bench gpu docs
+
+demo: $(VENV)/.run
+	$(BIN)/python examples/train_lm.py $(ARGS)
+
+test: $(VENV)/.dev
+	$(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
+
+test-slow: $(VENV)/.dev
+	$(BIN)/pytest -m slow $(ARGS)
+
+test-notebooks: $(VENV)/.dev
+	$(BIN)/pytest -m slow tests/project/test_notebooks.py
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+notebooks: $(VENV)/.dev
+	$(BIN)/jupyter lab notebooks
+
+bench: $(VENV)/.dev
+	set -e; for name in norm step costs ranks agreement simulated backward; do \
+		$(BIN)/python -m benchmarks.$$name; done
+	$(MAKE) docs
+
+gpu: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.gpu
+
+docs: $(VENV)/.dev
+	$(BIN)/python -m docs.build
+
+$(VENV)/.run: requirements/run.txt pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet -r requirements/run.txt -e .
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.run requirements/dev.txt
+	$(BIN)/pip install --quiet -r requirements/dev.txt
+	touch $@

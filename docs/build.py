@@ -1,0 +1,168 @@
+"""Writes the API reference from the docstrings, and the figures from the benchmarks' results."""
+
+import inspect
+import json
+import re
+from pathlib import Path
+
+import gradtx as gx
+
+ROOT = Path(__file__).parent.parent
+SECTIONS = {
+    "core": "The protocol",
+    "bridge": "Modules, autograd and torch.optim",
+    "transforms": "Transforms",
+    "optimizers": "Optimizers",
+    "schedules": "Schedules",
+    "reporting": "Reporting",
+    "checkpoint": "Checkpoints",
+}
+
+
+def _entry(name, thing, level):
+    text = [f"{'#' * level} {name}"]
+    if thing not in (gx.State, gx.Report):  # Users do not construct these.
+        arguments = inspect.signature(thing).parameters.values()
+        bare = [a.replace(annotation=a.empty) for a in arguments if a.name != "self"]
+        call = re.sub(r"<function (\w+) at \w+>", r"\1", str(inspect.Signature(bare)))
+        text.append(f"`{name}{call}`")
+    for paragraph in inspect.getdoc(thing).split("\n\n"):
+        if paragraph.startswith(">>>"):
+            paragraph = f"```pycon\n{paragraph}\n```"
+        elif paragraph.startswith(("Args:", "Attributes:")):
+            items = re.sub(r"\n {8}", " ", paragraph.partition("\n")[2])
+            paragraph = re.sub(r"^ {4}([*\w]+):", r"- `\1`:", items, flags=re.MULTILINE)
+        text.append(paragraph)
+    for key, member in vars(thing).items() if inspect.isclass(thing) else ():
+        if inspect.isfunction(member) and not key.startswith("_"):
+            text += _entry(f"{name}.{key}", member, level + 1)
+    return text
+
+
+def api():
+    text = [
+        "# API reference",
+        "Built from the docstrings by `make docs`. Examples assume `import torch` and `import gradtx as gx`.",
+    ]
+    for package, title in SECTIONS.items():
+        text.append(f"## {title}")
+        for name in gx.__all__:
+            if getattr(gx, name).__module__.split(".")[1] == package:
+                text += _entry(name, getattr(gx, name), 3)
+    return "\n\n".join(text) + "\n"
+
+
+def record(name):
+    return json.loads((ROOT / "benchmarks" / "results" / f"{name}-cpu.json").read_text())
+
+
+def _cell(value):
+    if isinstance(value, float):
+        return (
+            f"{value:,.0f}"
+            if value >= 100
+            else f"{value:.1e}"
+            if 0 < value < 0.01
+            else f"{value:.3g}"
+        )
+    return f"{value:,}" if isinstance(value, int) else value
+
+
+def table(rows):
+    keys = list(dict.fromkeys(key for row in rows for key in row))
+    lines = [
+        ["", *keys[1:]],
+        ["---"] * len(keys),
+        *([_cell(row.get(k, "")) for k in keys] for row in rows),
+    ]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def _listed(rows):
+    """Rows that share no columns."""
+    return table(
+        [
+            {
+                "row": r["row"],
+                "result": ", ".join(f"{k}: {_cell(v)}" for k, v in r.items() if k != "row"),
+            }
+            for r in rows
+        ]
+    )
+
+
+def figures():
+    step, costs = record("step"), record("costs")["rows"]
+    ratio = {row["row"]: row["speed-up"] for row in step["rows"] + record("norm")["rows"]}
+    headline = {
+        "GradScaler + `clip_grad_norm_` + fused AdamW": "GradScaler + clip + fused AdamW",
+        "The same, on 1,000 small leaves": "the same, 1,000 small leaves",
+        "optax under `jit`": "optax under jit, donated",
+        "torchopt, against the pure step": "torchopt, against the pure step",
+        "`get_total_norm`, against `global_norm`": "GPT-2, float32",
+    }
+    agreement = [
+        {"row": row["row"]}
+        | {
+            f"{model}, float{bits}": f"{row[f'{model} {bits} norm']:.0e} / {row[f'{model} {bits} params']:.0e}"
+            for model in ("dense", "experts")
+            for bits in (32, 64)
+            if f"{model} {bits} norm" in row
+        }
+        for row in record("agreement")["rows"]
+    ]
+    (simulated,) = record("simulated")["rows"]
+    layout = simulated.pop("row")
+    versions = ", ".join(f"{name} {version}" for name, version in step["versions"].items())
+    return {
+        "headline": f"On a CPU ({step['hardware']}), with GPT-2's shapes:\n\n"
+        + table(
+            [
+                {"row": name, "gradtx is": f"{ratio[key]:.1f}x as fast"}
+                for name, key in headline.items()
+            ]
+        ),
+        "machine": f"Hardware: {step['hardware']}. Versions: {versions}.",
+        "agreement": table(agreement),
+        "simulated": table([{"row": key, layout: value} for key, value in simulated.items()]),
+        "split": table([row for row in costs if "ms" in row]),
+        "costs": _listed([row for row in costs if "ms" not in row] + record("backward")["rows"]),
+        **{name: table(record(name)["rows"]) for name in ("step", "norm", "ranks")},
+    }
+
+
+def pages():
+    """What each generated or partly generated page should hold."""
+    tables, result = figures(), {ROOT / "docs" / "api.md": api()}
+    for name in ("README.md", "docs/benchmarks.md", "docs/ranks.md"):
+        result[ROOT / name] = re.sub(
+            r"<!-- (\w+) -->\n.*?<!-- end -->",
+            lambda match: f"<!-- {match[1]} -->\n{tables[match[1]]}\n<!-- end -->",
+            (ROOT / name).read_text(),
+            flags=re.DOTALL,
+        )
+    return result
+
+
+def chart(path):
+    import matplotlib.pyplot as plt
+
+    rows = [
+        row for row in record("step")["rows"] if not re.search("against (AdamW|eager)", row["row"])
+    ]
+    figure, axes = plt.subplots(figsize=(8, 3.4), layout="constrained")
+    colours = ["tab:blue" if row["speed-up"] > 1.05 else "grey" for row in rows]
+    bars = axes.barh([row["row"] for row in rows], [row["speed-up"] for row in rows], color=colours)
+    axes.bar_label(bars, fmt="%.2f", padding=3)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.invert_yaxis()
+    axes.set_xlabel("the peer's time over gradtx's")
+    axes.spines[["top", "right"]].set_visible(False)
+    with plt.rc_context({"svg.hashsalt": "gradtx", "svg.fonttype": "none"}):
+        figure.savefig(path, metadata={"Date": None})
+
+
+if __name__ == "__main__":
+    for path, text in pages().items():
+        path.write_text(text)
+    chart(ROOT / "docs" / "step.svg")
