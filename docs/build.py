@@ -42,7 +42,8 @@ def _entry(name, thing, level):
 def api():
     text = [
         "# API reference",
-        "Built from the docstrings by `make docs`. Examples assume `import torch` and `import gradtx as gx`.",
+        "Built from the docstrings by `make docs`.",
+        "Examples assume `import torch` and `import gradtx as gx`.",
     ]
     for package, title in SECTIONS.items():
         text.append(f"## {title}")
@@ -104,7 +105,9 @@ def figures():
     agreement = [
         {"row": row["row"]}
         | {
-            f"{model}, float{bits}": f"{row[f'{model} {bits} norm']:.0e} / {row[f'{model} {bits} params']:.0e}"
+            f"{model}, float{bits}": " / ".join(
+                f"{row[f'{model} {bits} {what}']:.0e}" for what in ("norm", "params")
+            )
             for model in ("dense", "experts")
             for bits in (32, 64)
             if f"{model} {bits} norm" in row

@@ -55,7 +55,7 @@ class Program(NamedTuple):
                 value = f"cast(from_{self.columns[args[0]]}({load.format(args[0])}))"
             else:
                 named = args if op in ("constant", "scalar") else [f"v{arg}" for arg in args]
-                value = _SPELLING[op].format(*named)
+                value = _SPELLING[op].format(*named).replace("(nan)", "(inf - inf)")
             lines.append(f"v{i} = {value}")
         return lines + [store.format(c, f"to_{self.columns[c]}(v{i})") for i, c in self.stores]
 

@@ -4,13 +4,13 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-import optree
 import torch
 from torch import Tensor
 
 from gradtx.core.state import State, usable
-from gradtx.internals import NAMESPACE, reparametrize
-from gradtx.layout.paths import Tree, dotted
+from gradtx.internals import reparametrize
+from gradtx.layout.paths import Tree
+from gradtx.layout.walk import by_path, filled, mapped
 from gradtx.transforms.loss_scale import scaled
 from gradtx_kernels import transformed
 
@@ -51,37 +51,28 @@ def grad_and_value(
     layout = usable(state)._plan.layout
 
     def differentiate(params: Tree, *args: Any, **kwargs: Any) -> tuple[Tree, Any]:
-        paths, leaves, spec = optree.tree_flatten_with_path(
-            params, none_is_leaf=True, namespace=NAMESPACE
-        )
-        names = [dotted(path) for path in paths]
-        names = [
-            name if name in layout.owners else layout.numbered.get(name, name) for name in names
-        ]
-        owners = [layout.owners.get(name) for name in names]
-        places: dict[int, int] = {}
-        for place, (name, owner) in enumerate(zip(names, owners, strict=True)):
-            if owner is not None and isinstance(leaves[place], Tensor):
-                places.setdefault(owner, place)
-            elif name not in layout.frozen:
+        leaves = by_path(params)
+        weights, aliases = {}, {}
+        for name, leaf in leaves.items():
+            if name not in layout.frozen and not (
+                name in layout.owners and isinstance(leaf, Tensor)
+            ):
                 raise ValueError(
                     f"{name!r} is not a tensor that init saw; pass the parameters given to init"
                 )
-        weights = {names[place]: leaves[place] for place in places.values()}
+            if layout.aliases.get(name) in leaves:
+                aliases[name] = layout.aliases[name]
+            elif name in layout.owners:
+                weights[name] = leaf
 
-        def filled(weights: dict[str, Tensor]) -> list[Any]:
-            pairs = zip(owners, leaves, strict=True)
-            return [
-                leaf if owner is None else weights[names[places[owner]]] for owner, leaf in pairs
-            ]
+        def everywhere(weights: dict[str, Tensor]) -> dict[str, Any]:
+            return {**leaves, **weights, **{name: weights[to] for name, to in aliases.items()}}
 
         def installed(weights: dict[str, Tensor]) -> AbstractContextManager[Any]:
-            if module is None:
-                return nullcontext()
-            return _installed(module, dict(zip(names, filled(weights), strict=True)))
+            return nullcontext() if module is None else _installed(module, everywhere(weights))
 
         def forward(weights: dict[str, Tensor]) -> tuple[Tensor, Any]:
-            result = fn(optree.tree_unflatten(spec, filled(weights)), *args, **kwargs)
+            result = fn(filled(params, everywhere(weights)), *args, **kwargs)
             return scaled(_loss_of(result, has_aux), state), result
 
         if torch.compiler.is_dynamo_compiling() or transformed():
@@ -90,7 +81,7 @@ def grad_and_value(
             grads, result = _with_autograd(
                 weights, forward, installed, create_graph, module is None
             )
-        return optree.tree_unflatten(spec, [grads.get(name) for name in names]), result
+        return filled(params, grads), result
 
     return differentiate
 
@@ -109,18 +100,34 @@ def _loss_of(result: Any, has_aux: bool) -> Tensor:
 
 def _installed(module: torch.nn.Module, tensors: dict[str, Any]) -> AbstractContextManager[Any]:
     known = module.named_parameters(remove_duplicate=False)
-    own = {name: tensors[name] for name, _ in known if tensors.get(name) is not None}
+    values = {id(param): tensors[name] for name, param in known if tensors.get(name) is not None}
+    # Each slot once: one of a reused submodule would otherwise be restored wrongly.
+    own = {
+        f"{prefix}.{name}" if prefix else name: values[id(param)]
+        for prefix, part in module.named_modules()
+        for name, param in part.named_parameters(recurse=False, remove_duplicate=False)
+        if id(param) in values
+    }
     if not own:
         raise ValueError(
             "module= has no parameter with any of these paths; pass the module that they came from"
         )
-    return reparametrize(module, own, tie_weights=True)
+    return reparametrize(module, own, tie_weights=False)
 
 
 def _detached(tree: Any) -> Any:
-    return optree.tree_map(
-        lambda x: x.detach() if isinstance(x, Tensor) else x, tree, namespace=NAMESPACE
-    )
+    return mapped(lambda _, x: x.detach() if isinstance(x, Tensor) else x, tree)
+
+
+def _refuse_reentrant(loss: Tensor) -> None:
+    """A reentrant checkpoint hides its weights from autograd.grad, as if they were unused."""
+    seen, waiting = set(), [loss.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            if node.name() == "CheckpointFunctionBackward":
+                raise RuntimeError("checkpoint with use_reentrant=False, and pass module=model")
+            seen.add(node)
+            waiting += [child for child, _ in node.next_functions]
 
 
 def _with_func(
@@ -162,4 +169,6 @@ def _with_autograd(
                 grads = torch.autograd.grad(
                     loss, list(inputs.values()), create_graph=bool(create_graph), allow_unused=True
                 )
+    if any(grad is None for grad in grads):
+        _refuse_reentrant(loss)
     return dict(zip(inputs, grads, strict=True)), result if create_graph else _detached(result)

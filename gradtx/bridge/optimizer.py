@@ -101,6 +101,8 @@ class Optimizer(torch.optim.Optimizer):
         grads = {name: param.grad for name, param in params.items()}
         absent = {name for name, grad in grads.items() if grad is None}
         if len(absent) == len(grads) and not self._zero_for_none:
+            empty = torch.full_like(state._tensors[ledger.OUTCOME], ledger.EMPTY)
+            self._state = replace(state, _tensors=state._tensors | {ledger.OUTCOME: empty})
             return
         if state._plan.scale and not self._loss_scaled and len(absent) < len(grads):
             raise RuntimeError(

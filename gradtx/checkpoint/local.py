@@ -5,11 +5,10 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from gradtx.checkpoint.portable import copy_like
 from gradtx.checkpoint.schema import check_entries, outline, small_entries, small_tensors
 from gradtx.checkpoint.window import Window
 from gradtx.core.state import State
-from gradtx.ranks.dtensors import local
+from gradtx.ranks.dtensors import copy_like, local
 
 RANK = "rank"
 

@@ -1,7 +1,6 @@
 """Between this rank's piece of a leaf's state and the entry that a checkpoint holds for it."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,7 +8,7 @@ from torch import Tensor
 from gradtx.core.plan import Buffer, Plan
 from gradtx.layout.layout import Leaf
 from gradtx.ranks import slices
-from gradtx.ranks.dtensors import DTensorForm, form_of, is_dtensor, whole
+from gradtx.ranks.dtensors import DTensorForm, form_of, whole
 from gradtx.ranks.topology import Topology
 from gradtx_kernels import Leaves, Packed
 
@@ -57,15 +56,10 @@ def entry_of(leaf: Leaf, piece: Tensor, topology: Topology, *, spread: bool, ful
 def piece_of(leaf: Leaf, entry: Tensor, device: torch.device) -> Tensor:
     """This rank's piece of an entry, however the entry is spread."""
     if leaf.form:
-        return conform(entry, leaf.form, device)
+        same_mesh = (form := form_of(entry)) and form.mesh == leaf.form.mesh
+        return leaf.form.piece_of(entry if same_mesh else whole(entry).to(device)).to(device)
     values = whole(entry).detach()
     return (_window(leaf, values) if leaf.cuts else values).to(device)
-
-
-def conform(entry: Any, form: DTensorForm, device: torch.device) -> Tensor:
-    if not (is_dtensor(entry) and form_of(entry) == form):
-        entry = whole(entry).to(device)
-    return form.piece_of(entry.detach()).to(device)
 
 
 def _window(leaf: Leaf, values: Tensor) -> Tensor:

@@ -5,13 +5,13 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from gradtx.checkpoint.pieces import conform, entry_of, local_leaves, pack_leaves, piece_of
+from gradtx.checkpoint.pieces import entry_of, local_leaves, pack_leaves, piece_of
 from gradtx.checkpoint.schema import check_entries, outline, small_entries, small_tensors
 from gradtx.checkpoint.window import Window
 from gradtx.core.state import State, check_slots, usable
 from gradtx.layout.layout import Leaf
 from gradtx.ranks.agreement import gather, together
-from gradtx.ranks.dtensors import form_of, whole
+from gradtx.ranks.dtensors import copy_like, whole
 
 
 @torch.no_grad()
@@ -87,12 +87,6 @@ def load_state_dict(state: State, saved: Mapping[str, Tensor]) -> State:
     if plan.windowed:
         Window(state).share_out(tensors)
     return State(state._stages, plan, {key: tensors[key] for key in plan.slots}, position)
-
-
-def copy_like(entry: Tensor, like: Tensor) -> Tensor:
-    if form := form_of(like):
-        return form.wrap(conform(entry, form, like.device).clone())
-    return whole(entry).detach().to(like.device, copy=True)
 
 
 def _users_pieces(state: State) -> dict[str, Leaf]:

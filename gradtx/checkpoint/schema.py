@@ -40,7 +40,7 @@ def small_tensors(state: State, entries: Mapping[str, Tensor]) -> tuple[dict[str
     like, plan = state._tensors, state._plan
     overrides = [entries[f"hyperparams/{name}"] for name in declared_hyperparams(state._stages)]
     is_set, values = torch.stack(overrides, dim=1) if overrides else torch.zeros(2, 0)
-    ranks = torch.arange(len(like[ledger.BAD_RANKS]))
+    ranks = torch.arange(len(like[ledger.BAD_RANKS]), device="cpu")
     tensors = {IS_SET: is_set != 0, VALUES: values}
     tensors[ledger.BAD_RANKS] = torch.isin(ranks, entries[ledger.BAD_RANKS].cpu())
     position = int(entries[POSITION]) if plan.every else 0

@@ -51,7 +51,13 @@ def execute(call: Call) -> tuple[list[Any], dict[str, Tensor]]:
     held = call.plan.windowed and not call.closes
     if held:
         del stages[1 + next(i for i, s in enumerate(stages) if s.traits & Trait.WINDOW) :]
-    wanted = list(call.declared)[: sum(len(stage.hyper) for stage in stages)]
+    # A held call reaches no later stage, but a given scale says what its norm means.
+    wanted = {
+        f"{name}.{key}": limit
+        for place, (name, stage) in enumerate(zip(call.plan.names, call.stages, strict=True))
+        for key, limit in stage.limits.items()
+        if place < len(stages) or stage.traits & Trait.GIVEN
+    }
     hyper = resolve(call.declared, call.tensors, call.tensors[ledger.STEP], wanted)
     tracked = _tracked(call, hyper.values())
     if tracked and call.donate:
@@ -65,7 +71,7 @@ def execute(call: Call) -> tuple[list[Any], dict[str, Tensor]]:
         )
     with torch.set_grad_enabled(tracked and torch.is_grad_enabled()):
         run = _start(call, stages)
-        turns = _turns(call, run, hyper.values())
+        turns = _turns(call, run, hyper)
         for stage, turn in zip(call.stages, turns, strict=True):
             stage.begin(turn)
         _apply(call, run, stages, turns)
@@ -141,6 +147,7 @@ def _start(call: Call, stages: Sequence[Stage]) -> Run:
             for i, group in enumerate(layout.groups)
         ],
         call.like is None,
+        call.donate,
         call.closes,
         call.extra,
         ord=next(
@@ -156,14 +163,13 @@ def _start(call: Call, stages: Sequence[Stage]) -> Run:
     return run
 
 
-def _turns(call: Call, run: Run, hyper: Iterable[Tensor]) -> list[Turn]:
-    values = iter(hyper)  # They run out at the stages that a held call does not reach.
+def _turns(call: Call, run: Run, hyper: Mapping[str, Tensor]) -> list[Turn]:
     return [
         Turn(
             run,
             name,
             [lane for lane in run.lanes if place in lane.group.stages],
-            dict(zip(stage.hyper, values, strict=False)),
+            {key: hyper[full] for key in stage.hyper if (full := f"{name}.{key}") in hyper},
         )
         for place, (name, stage) in enumerate(zip(call.plan.names, call.stages, strict=True))
     ]

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from typing import Any
 from weakref import WeakValueDictionary
 
-import optree
 import torch
 from torch import Tensor
 
@@ -16,13 +15,14 @@ from gradtx.core import ledger
 from gradtx.core.call import Call, execute
 from gradtx.core.plan import plans
 from gradtx.core.state import SPENT, State
-from gradtx.internals import NAMESPACE, closures_allowed
+from gradtx.internals import closures_allowed
 from gradtx.layout.match import Given, match_paths
-from gradtx.layout.paths import Tree, dotted
+from gradtx.layout.paths import Tree
+from gradtx.layout.walk import by_path, filled
 
 chains: WeakValueDictionary[str, Any] = WeakValueDictionary()
 
-Flat = tuple[Sequence[Sequence[Any]], Sequence[Any]]  # A tree's paths and leaves.
+Flat = tuple[Sequence[str], Sequence[Any]]  # A tree's paths and leaves.
 
 
 def enter_compiled(
@@ -36,27 +36,26 @@ def enter_compiled(
     extra: dict[str, Any],
 ) -> tuple[Tree, dict[str, Tensor]]:
     plan = state._plan
-    flat: list[Any] = [
-        _flatten(grads),
-        *[None if tree is None else _flatten(tree) for tree in (params, like)],
-    ]
+    given = None if params is None else by_path(params)
+    form = None if like is None else by_path(like)
+    trees = [by_path(grads), given, form]
     leaves, values = _traced(
         chain._key,
         plan.key,
         [state._tensors[key] for key in plan.slots],
         chain._tensors,
-        [tree and tree[:2] for tree in flat],
+        [None if tree is None else (list(tree), list(tree.values())) for tree in trees],
         (donate, closes),
         {key: _as_tensor(v) if key in ("weight", "count") else v for key, v in extra.items()},
     )
     if donate:
         setattr(state._tensors[ledger.OUTCOME], SPENT, True)
-    spec = flat[1 if like is None else 2][2]
-    return optree.tree_unflatten(spec, leaves), dict(zip(plan.slots, values, strict=True))
-
-
-def _flatten(tree: Tree) -> Any:
-    return optree.tree_flatten_with_path(tree, none_is_leaf=True, namespace=NAMESPACE)
+    results = dict(zip(form or given or (), leaves, strict=True))
+    for name, first in plan.layout.aliases.items():  # Dynamo does not know that they are one.
+        if name in results and first in results:
+            results[name] = results[first]
+    tensors = dict(zip(plan.slots, values, strict=True))
+    return filled(params if like is None else like, results), tensors
 
 
 def _as_tensor(n: Any) -> Any:
@@ -77,8 +76,7 @@ def _traced(
     """Only what a graph can hold comes in: chain and plan by key, and trees as lists."""
     chain, plan = chains[chain_key], plans[plan_key]
     grads, params, like = (
-        tree and Given(match_paths(plan.layout, [dotted(path) for path in tree[0]]), tree[1])
-        for tree in trees
+        tree and Given(match_paths(plan.layout, tree[0]), tree[1]) for tree in trees
     )
     tensors = dict(zip(plan.slots, state, strict=True))
     declared = chain._declared | hyper

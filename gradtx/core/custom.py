@@ -5,9 +5,11 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import optree
+import torch
 from torch import Tensor
 
 from gradtx.core import intake
+from gradtx.core.lane import Lane
 from gradtx.core.run import Turn
 from gradtx.core.setup import Setup
 from gradtx.core.stage import Stage, Trait
@@ -16,6 +18,9 @@ from gradtx.internals import NAMESPACE
 from gradtx.layout.layout import Group, Layout
 from gradtx.layout.match import match_tree
 from gradtx.layout.paths import Tree, flatten, paths_of
+from gradtx.layout.walk import filled
+from gradtx.ranks.dtensors import copy_like, summed
+from gradtx_kernels import Leaves
 
 
 def factory_name(function: Callable[..., Any], default: str) -> str:
@@ -59,7 +64,7 @@ class Custom(Stage):
                 )
             keys.append(None if leaf is None else path or "state")
             if leaf is not None:
-                setup.keep(path or "state", leaf.clone())
+                setup.keep(path or "state", _stored(leaf))
         setup.trees[setup.name] = spec, keys
 
     def apply(self, turn: Turn) -> None:
@@ -82,6 +87,9 @@ class Custom(Stage):
         columns = intake.gradients(layout, given, None, groups, f"{turn.name} update")
         for lane, column in zip(lanes, columns, strict=True):
             run.resume(lane, column)
+        if run.donates and _borrows(columns, run.lanes):
+            for lane in lanes:
+                run.materialise(lane)
         for key, value in self._new_state(turn, result[1], keys):
             turn.propose(key, value)
 
@@ -93,12 +101,31 @@ class Custom(Stage):
         found = {path or "state": leaf for path, leaf in pairs if leaf is not None}
         for key in sorted(found.keys() | set(filter(None, keys))):
             new = found.get(key)
-            if key not in keys or not isinstance(new, Tensor) or new.shape != turn.get(key).shape:
+            old = turn.get(key) if key in keys else None
+            if not (
+                isinstance(new, Tensor)
+                and old is not None
+                and new.shape == old.shape
+                and torch.can_cast(new.dtype, old.dtype)
+            ):
                 raise ValueError(
                     f"the state of {turn.name} changed its structure or shape at {key!r}; return "
-                    "tensors of the shapes that its init made"
+                    "tensors of the shapes and dtypes that its init made"
                 )
-        return [(key, new.to(turn.get(key).dtype)) for key, new in found.items()]
+        # Copies, as one may be a parameter that this step goes on to overwrite.
+        return [(key, copy_like(new, turn.get(key))) for key, new in found.items()]
+
+
+def _stored(leaf: Tensor) -> Tensor:
+    """A copy for the state: no narrower than float32, and with no sum left pending."""
+    half = leaf.dtype in (torch.float16, torch.bfloat16)
+    return summed(leaf.to(torch.float32 if half else leaf.dtype, copy=True))
+
+
+def _borrows(columns: Sequence[Leaves], lanes: Sequence[Lane]) -> bool:
+    """Whether any of these updates lies in a parameter's memory."""
+    held = {t.untyped_storage() for lane in lanes if lane.params for t in lane.params.tensors}
+    return any(t.untyped_storage() in held for column in columns for t in column.tensors)
 
 
 def _tree(layout: Layout, groups: Iterable[tuple[Group, Sequence[Tensor]]]) -> Tree:
@@ -108,4 +135,4 @@ def _tree(layout: Layout, groups: Iterable[tuple[Group, Sequence[Tensor]]]) -> T
         for group, pieces in groups
         for leaf, piece in zip(group.leaves, pieces, strict=True)
     }
-    return optree.tree_map(values.get, layout.skeleton, namespace=NAMESPACE)
+    return filled(layout.skeleton, values)

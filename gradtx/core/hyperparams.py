@@ -1,7 +1,7 @@
 """Hyperparameters: a float, a 0-d tensor or a schedule, unless the state overrides it."""
 
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
@@ -81,9 +81,9 @@ def resolve(
     declared: Mapping[str, Hyperparam],
     tensors: Mapping[str, Tensor],
     step: Tensor,
-    wanted: Collection[str],
+    wanted: Mapping[str, Limit],
 ) -> dict[str, Tensor]:
-    """The current values of the `wanted` hyperparameters."""
+    """The current values of the `wanted` hyperparameters, with schedules held to their limits."""
     if not wanted:
         return {}
     device, is_set = step.device, tensors[IS_SET]
@@ -97,9 +97,13 @@ def resolve(
         if isinstance(value, Tensor):
             result[name] = torch.where(is_set[..., i], values[i], as_scalar(value, device))
         elif callable(value):
-            scheduled = value(step)
+            # Indexing a table with a 0-d tensor reads it, which a trace cannot do.
+            traced = observed() and step.ndim == 0
+            scheduled = value(step[None] if traced else step)
+            if traced and isinstance(scheduled, Tensor):
+                scheduled = scheduled.reshape(())
             if step.ndim == 0:  # Not so in the metrics of a batch of states.
-                check_value(f"the schedule of {name}", scheduled, NUMBER)
+                check_value(f"the schedule of {name}", scheduled, wanted[name])
             result[name] = as_scalar(scheduled, device)
         else:
             result[name] = values[i]

@@ -57,5 +57,5 @@ def factors(multiplier: Tensor, gate: Tensor | None) -> tuple[Tensor, Tensor]:
     """The multiplier as two factors: clipping a huge gradient takes it below float32's range."""
     if gate is not None:
         multiplier = torch.where(gate, multiplier, 0)
-    coarse = torch.where(multiplier.detach() < 2.0**-64, 2.0**-64, 1.0).to(multiplier.dtype)
+    coarse = torch.ones_like(multiplier).where(multiplier >= 2.0**-64, 2.0**-64)
     return coarse, multiplier / coarse

@@ -80,7 +80,10 @@ def measure(run: Run, lanes: Sequence[Lane], ord: float, *, reported: bool) -> M
         bad_ranks = run.old[ledger.BAD_RANKS]
     extreme = any(lane.source.dtype in (torch.float64, torch.complex128) for lane in lanes)
     norm = combine(norms, ord, extreme=extreme) if layout.paths else table.sum()
-    result = Measurement(ord, norm, faults.sum() + spoiled == 0, judged, faults, bad_ranks)
+    finite = faults.sum() + spoiled == 0
+    if topology.team and judged is not None:  # Experts are measured even where n is 0.
+        finite = finite | ~judged
+    result = Measurement(ord, norm, finite, judged, faults, bad_ranks)
     if reported:
         run.measured = result
         if run.fresh:

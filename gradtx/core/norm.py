@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from gradtx.layout.paths import Tree, flatten, is_flat, named
-from gradtx.ranks.dtensors import is_dtensor, local
+from gradtx.layout.walk import by_path
+from gradtx.ranks.dtensors import is_dtensor, local, summed
 from gradtx.ranks.team import Team
 from gradtx_kernels import Leaves, Recogniser, combine, statistics, widest
 
@@ -30,7 +31,7 @@ def global_norm(tree: Tree, ord: float = 2) -> Tensor:
     tensor(5., dtype=torch.float64)
     """
     if torch.compiler.is_dynamo_compiling():
-        return _norm_in_graph(flatten(tree)[0], ord)
+        return _norm_in_graph(list(by_path(tree).values()), ord)
     try:
         return _norm(list(tree.values()) if is_flat(tree) else flatten(tree)[0], ord)
     except _NotATensor:
@@ -95,11 +96,6 @@ def _columns(leaves: list[Any]) -> list[tuple[Any, Leaves]]:
 
 
 def _piece(tensor: Any) -> tuple[Any, Tensor]:
-    from torch.distributed.tensor import Replicate
-
-    placements = [Replicate() if p.is_partial() else p for p in tensor.placements]
-    if placements != list(tensor.placements):
-        wide = tensor.to(torch.promote_types(tensor.dtype, torch.float32))
-        tensor = wide.redistribute(placements=placements)
-    cut = [dim for dim, placement in enumerate(placements) if not placement.is_replicate()]
+    tensor = summed(tensor)
+    cut = [dim for dim, placement in enumerate(tensor.placements) if not placement.is_replicate()]
     return tuple((tensor.device_mesh, dim) for dim in cut), local(tensor)

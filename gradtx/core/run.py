@@ -26,6 +26,7 @@ class Run:
     new: dict[str, Tensor]
     lanes: list[Lane]
     steps: bool  # Whether the result is new parameters, not updates.
+    donates: bool
     closes: bool  # Whether this call closes the window.
     keywords: Mapping[str, Any]  # For users' transforms.
     ord: float  # The norm that a check measures, for a later clip to use.
@@ -136,7 +137,8 @@ class Run:
     def whole_params(self, lane: Lane) -> list[Tensor]:
         assert lane.params is not None
         if lane.master is not None and lane.packing is lane.group.slice:
-            return self.whole(lane, lane.master.args[0])
+            group, store = lane.group, (self.param(lane), Blank(lane.packing, lane.group.compute))
+            return self.whole(lane, evaluate([store], group.compute, group.device)[0])
         return lane.params.tensors
 
     def resume(self, lane: Lane, leaves: Leaves) -> None:
@@ -151,7 +153,7 @@ class Run:
         for key, value, live in self._pending:
             gate, form = self.once(both, self.gate, live), form_of(value)
             value, old = local(value), local(self.old[key])
-            kept = value.clone() if gate is None else torch.where(gate.to(value.device), value, old)
+            kept = value if gate is None else torch.where(gate.to(value.device), value, old)
             self.new[key] = form.wrap(kept) if form else kept
         self._pending.clear()
 

@@ -6,7 +6,6 @@ import uuid
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-import optree
 import torch
 from torch import Tensor
 
@@ -17,11 +16,11 @@ from gradtx.core.plan import declared_hyperparams
 from gradtx.core.setup import initialise
 from gradtx.core.stage import Stage
 from gradtx.core.state import State, usable
-from gradtx.internals import NAMESPACE
 from gradtx.layout.match import match_tree
 from gradtx.layout.paths import Tree
 from gradtx.layout.placements import Placements
 from gradtx.layout.selectors import Selector
+from gradtx.layout.walk import by_path
 
 
 class GradientTransformation:
@@ -145,11 +144,8 @@ def _enter(
 
 def _fullest(grads: Tree, skeleton: Tree) -> Tree:
     """Updates take the form of the gradients, unless those leave positions out."""
-    sizes = [
-        len(optree.tree_leaves(tree, none_is_leaf=True, namespace=NAMESPACE))
-        for tree in (grads, skeleton)
-    ]
-    return grads if sizes[0] == sizes[1] and grads is not None else skeleton
+    given = by_path(grads)
+    return grads if grads is not None and set(given) == set(by_path(skeleton)) else skeleton
 
 
 def of_stages(*stages: Stage) -> GradientTransformation:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from gradtx.core import ledger
-from gradtx.core.hyperparams import IS_SET, VALUES, as_scalar, check_value, resolve
+from gradtx.core.hyperparams import IS_SET, NUMBER, VALUES, as_scalar, check_value, resolve
 from gradtx.core.plan import declared_hyperparams
 from gradtx.core.state import State, usable
 from gradtx.layout.paths import listed
@@ -48,6 +48,6 @@ def set_hyperparams(state: State, **values: float | Tensor) -> State:
 def current(state: State, name: str) -> dict[str, Tensor]:
     """By stage, the value that each hyperparameter of this name has for the next update."""
     declared = declared_hyperparams(state._stages)
-    wanted = [key for key in declared if key.partition(".")[2] == name]
+    wanted = {key: NUMBER for key in declared if key.partition(".")[2] == name}
     values = resolve(declared, state._tensors, state._tensors[ledger.STEP], wanted)
     return {key.partition(".")[0]: value.detach() for key, value in values.items()}

@@ -32,10 +32,11 @@ def identity(tensor: Tensor) -> Hashable:
         return identity(piece) if piece.numel() else id(piece.untyped_storage())
     if tensor.numel() == 0:
         return object()
-    if not visible(tensor):
-        return id(torch.func.debug_unwrap(tensor))
+    seen_as, tensor = tensor.shape, torch.func.debug_unwrap(tensor)
+    if type(tensor) not in PLAIN or tensor.layout != torch.strided or tensor.is_meta:
+        return id(tensor)
     strides = tuple(s for s, n in zip(tensor.stride(), tensor.shape, strict=True) if n > 1)
-    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, strides
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, strides, seen_as
 
 
 def first_overlap(written: Sequence[Leaves], read: Sequence[Leaves] = ()) -> tuple[int, int] | None:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gradtx.layout.aliasing import identity
 from gradtx.layout.layout import CHUNK_BYTES, Group, Layout, Leaf
-from gradtx.layout.paths import Tree, dotted, flatten, listed, paths_of
+from gradtx.layout.paths import Tree, flatten, listed, paths_of
 from gradtx.layout.placements import Placements, cuts_of, declared, dtensor_spread, plain_spread
 from gradtx.layout.selectors import Scope, Selector
 from gradtx.layout.ties import checked_ties, found_ties, refuse_overlaps, weights
@@ -88,7 +88,7 @@ def build_layout(params: Tree, request: Request, topology: Topology) -> Layout:
     names = {name for leaf, _ in survey.leaves for name in leaf.names}
     return Layout(
         skeleton=optree.tree_unflatten(spec, paths),
-        numbered={n: p for n, p in zip(map(dotted, spec.paths()), paths, strict=True) if n != p},
+        aliases={name: leaf.names[0] for leaf, _ in survey.leaves for name in leaf.names[1:]},
         groups=groups,
         frozen={path: _outline(tensors.get(path)) for path in paths if path not in names},
         paths=tuple(numbers),

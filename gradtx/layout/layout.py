@@ -124,7 +124,7 @@ class Layout:
     """All that `init` learns about the parameters."""
 
     skeleton: Tree  # The parameters' containers, holding each position's path.
-    numbered: dict[str, str]  # Paths with fields as numbers, the way the compiler sees them.
+    aliases: dict[str, str]  # From a tied weight's other names to its first.
     groups: tuple[Group, ...]
     frozen: dict[str, tuple[tuple[int, ...], torch.dtype, torch.device, DTensorForm | None] | None]
     paths: tuple[str, ...]  # Of the trained weights on all pipeline stages.

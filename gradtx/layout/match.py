@@ -14,7 +14,7 @@ from gradtx.layout.paths import Tree, flatten, is_flat, listed, nearest, paths_o
 class Match:
     """Where a tree of one structure holds each of `Layout.leaves`."""
 
-    paths: list[str]
+    paths: Sequence[str]
     owners: list[int | None]  # For each position, its leaf.
     places: list[list[int]]  # For each leaf, its positions.
     first: list[int]  # Only the first of them, or -1.
@@ -31,7 +31,6 @@ class Given(NamedTuple):
 
 
 def match_paths(layout: Layout, paths: Sequence[str]) -> Match:
-    paths = [p if p in layout.owners else layout.numbered.get(p, p) for p in paths]
     owners = [layout.owners.get(path) for path in paths]
     places: list[list[int]] = [[] for _ in layout.leaves]
     # In the order of a leaf's names, so that a sum over them does not depend on the containers.

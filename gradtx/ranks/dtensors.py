@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -60,6 +61,7 @@ def form_of(tensor: Any) -> DTensorForm | None:
     return DTensorForm(mesh, ranks_of(mesh), tuple(tensor.placements), tuple(tensor.shape))
 
 
+@lru_cache(maxsize=64)  # Also because a trace cannot read a mesh's tensor.
 def ranks_of(mesh: Any) -> tuple[int, ...]:
     return tuple(mesh.mesh.flatten().tolist())
 
@@ -67,3 +69,25 @@ def ranks_of(mesh: Any) -> tuple[int, ...]:
 def whole(tensor: Any) -> Tensor:
     """All of the values, as a plain tensor."""
     return tensor.full_tensor() if is_dtensor(tensor) else tensor
+
+
+def summed(tensor: Any) -> Tensor:
+    """With `Partial` placements added up."""
+    if not is_dtensor(tensor) or not any(p.is_partial() for p in tensor.placements):
+        return tensor
+    from torch.distributed.tensor import Replicate
+
+    wide = tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+    return wide.redistribute(
+        placements=[Replicate() if p.is_partial() else p for p in wide.placements]
+    )
+
+
+def copy_like(value: Any, like: Tensor) -> Tensor:
+    """A copy of `value` with the dtype, device and placements of `like`."""
+    form = form_of(like)
+    if form is None:
+        return whole(value).to(like.device, like.dtype, copy=True)
+    if not is_dtensor(value) or value.device_mesh != form.mesh:
+        value = whole(value).to(like.device)
+    return form.wrap(form.piece_of(value).to(like.device, like.dtype, copy=True))

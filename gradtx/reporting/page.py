@@ -6,7 +6,7 @@ from html import escape
 
 ROWS = 10
 # Greys with transparency and inherited text colour read well on light and dark themes alike.
-_CELL = "padding:2px 12px 2px 0;text-align:left;vertical-align:top;overflow-wrap:anywhere"
+_CELL = "padding:2px 12px 2px 0;text-align:left;vertical-align:top;overflow-wrap:break-word"
 _RULE = "border-bottom:1px solid rgba(128,128,128,.4)"
 _TONES = {"plain": "#8a8f98", "good": "#2e9e5b", "warn": "#d99a1c", "bad": "#e0524d"}
 

@@ -58,6 +58,6 @@ def _growth(axes: Any, calls: np.ndarray, paths: Sequence[str], norms: np.ndarra
     growth = np.divide(late, early, out=np.where(late > 0, np.inf, 0), where=early > 0)
     top = np.argsort(-growth, kind="stable")[:_LEAVES]
     lines = [axes.plot(calls, norms[:, i], linewidth=1)[0] for i in top]
-    labels = [f"{paths[i][-48:]} (x{growth[i]:.2g})" for i in top]
+    labels = [f"{paths[i][-48:]} (x{growth[i]:,.{int(growth[i] < 10) * 2}f})" for i in top]
     for text in axes.legend(lines, labels, fontsize="small").get_texts():
         text.set_parse_math(False)

@@ -43,7 +43,8 @@ def sentences(report: Report) -> Iterator[str]:
         if report.loss_scale is not None:
             before, after = number(rejection.scale_before), number(rejection.scale_after)
             moved = f"went from {before} to {after}" if before != after else f"stayed at {before}"
-            yield f"The loss scale {moved}."
+            when = "" if report.reason == rejection.reason else " at that step"
+            yield f"The loss scale {moved}{when}."
     if rejection and report.skipped_in_a_row:
         yield _advice(report, rejection)
 

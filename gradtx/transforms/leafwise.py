@@ -1,6 +1,7 @@
 """Rules that need one whole leaf at a time: its norm, its rows, or the matrix that it is."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -65,12 +66,19 @@ class Leafwise(RuleStage):
                 keys = [f"{name}/{leaf.path}" for name in self._moments(leaf)]
                 update = whole(leaf.wrap(grads[i]))
                 if update.numel():
-                    result = self.rule(update, *map(turn.get, keys), **here)
+                    with _without_autocast(group.device.type):
+                        result = self.rule(update, *map(turn.get, keys), **here)
                     update, *moments = result if keys else (result,)
                     for key, moment in zip(keys, moments, strict=True):
                         turn.propose(key, moment)
                 results.append(leaf.form.piece_of(update) if leaf.form else update)
             run.resume(lane, Leaves([result.to(group.compute) for result in results]))
+
+
+def _without_autocast(device: str) -> AbstractContextManager[Any]:
+    """A step inside the model's autocast block must still multiply matrices in float32."""
+    active = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    return torch.autocast(device, enabled=False) if active else nullcontext()
 
 
 def leafwise(

@@ -1,7 +1,5 @@
 """Wide copies of the parameters: master weights, and a moving average."""
 
-import optree
-
 from gradtx.checkpoint.pieces import local_leaves
 from gradtx.core.hyperparams import FRACTION, Hyperparam
 from gradtx.core.run import Turn
@@ -9,8 +7,8 @@ from gradtx.core.setup import Setup
 from gradtx.core.stage import Stage, Trait
 from gradtx.core.state import State, usable
 from gradtx.core.transformation import GradientTransformation, of_stages
-from gradtx.internals import NAMESPACE
 from gradtx.layout.paths import Tree
+from gradtx.layout.walk import filled
 
 
 class MasterWeights(Stage):
@@ -93,4 +91,4 @@ def ema_params(state: State) -> Tree:
                         f"two track_ema stages follow {leaf.path!r}; read them with state_dict"
                     )
                 values.update(dict.fromkeys(leaf.names, leaf.wrap(piece.clone())))
-    return optree.tree_map(values.get, plan.layout.skeleton, namespace=NAMESPACE)
+    return filled(plan.layout.skeleton, values)

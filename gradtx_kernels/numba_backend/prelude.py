@@ -65,7 +65,7 @@ from_float64 = to_float64 = np.float64
 float16 = bfloat16 = np.int16
 float32, float64 = np.float32, np.float64
 int64 = np.int64
-absolute, root, inf, nan = abs, np.sqrt, np.inf, np.nan
+absolute, root, inf = abs, np.sqrt, np.inf
 
 
 @inline

@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
+# NaN cannot be a global: Triton compares globals before each launch, and would find it changed.
 inf = tl.constexpr(float("inf"))
-nan = tl.constexpr(float("nan"))
 # bfloat16 travels as bits: the interpreter's conversion truncates where the hardware rounds.
 bfloat16 = tl.constexpr(tl.uint16)
 float16 = tl.constexpr(tl.float16)

@@ -10,7 +10,7 @@ from gradtx_kernels.memory import upload
 from gradtx_kernels.program import name_of
 from gradtx_kernels.triton_backend import prelude
 from gradtx_kernels.triton_backend.launch import launch, tables
-from gradtx_kernels.triton_backend.prelude import from_bfloat16, inf, nan, pointer, vectors
+from gradtx_kernels.triton_backend.prelude import from_bfloat16, inf, pointer, vectors
 
 BLOCK = 1 << 14
 TILE = tl.constexpr(2048)
@@ -59,7 +59,7 @@ def _careful(values, n, ORD: tl.constexpr):
                 x = _magnitude(tl.load(values + i + at, mask=i + at < n, other=0)).to(tl.float64)
                 lanes += tl.exp(power * tl.log(x / norm))
             norm *= tl.exp(tl.log(tl.sum(lanes)) / power)
-    return tl.where(nans > 0, nan, norm), nans, tl.sum(inf_lanes)
+    return tl.where(nans > 0, float("nan"), norm), nans, tl.sum(inf_lanes)
 
 
 @triton.jit

@@ -95,3 +95,21 @@ def test_params_share_memory_and_assign_is_all_or_nothing():
     assert model.unused == 1
     gx.assign(model, {"a.weight": torch.eye(3), "unused": None})
     assert_close(model.b.weight, torch.eye(3))
+
+
+def test_a_reused_submodule_gets_its_own_weights_back():
+    layer = torch.nn.Linear(2, 2)
+    model, weight = torch.nn.Sequential(layer, layer), layer.weight
+    params = gx.params(model)
+    gx.grad_and_value(lambda _: model(t(1, 2)).sum(), SCALED.init(params), module=model)(params)
+    assert layer.weight is weight
+
+
+def test_reentrant_checkpointing_is_refused():
+    model = torch.nn.Linear(2, 1)
+    params, x = gx.params(model), t(1, 2).requires_grad_()
+    differentiate = gx.grad_and_value(
+        lambda _: checkpoint(model, x, use_reentrant=True).sum(), SCALED.init(params), module=model
+    )
+    with pytest.raises(RuntimeError, match="use_reentrant=False"):
+        differentiate(params)

@@ -92,7 +92,7 @@ def test_a_parameter_without_a_gradient_keeps_its_value_and_moments(tx):
     assert before[1] and not torch.equal(model[2].weight, other)
     optimizer.zero_grad()
     optimizer.step()
-    assert gx.report(optimizer).step == 2
+    assert (gx.report(optimizer).step, gx.report(optimizer).reason) == (2, "empty")
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import gradtx as gx
 from tests.checks import assert_close, copy_of, t
+from tests.core.test_inputs import Layer
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
@@ -77,7 +78,7 @@ def test_graphs_do_not_grow_with_windows_weights_flushes_or_new_states(call, don
 
 def test_update_without_parameters_then_apply_and_norm():
     rates, params = t(0.1, 0.2), {"a": t(1), "b": [t(2)]}
-    tx = gx.adam(lambda step: rates[step.clamp(max=1)[None]][0])
+    tx = gx.adam(lambda step: rates[step])
 
     def train(grads, state):
         updates, state = tx.update(grads, state)
@@ -124,3 +125,15 @@ def test_the_operators_pass_opcheck_and_stay_out_of_cuda_graphs(backend):
     for op, args in calls:
         assert torch.Tag.cudagraph_unsafe in op.tags
         torch.library.opcheck(op, args)
+
+
+def test_ties_and_named_tuples_survive_update_then_apply():
+    def train(grads, state, params):
+        return gx.apply_updates(params, tx.update(grads, state, params)[0])
+
+    tx, weight = gx.sgd(1.0), t(0)
+    params = Layer(weight, weight)
+    new = torch.compile(train, fullgraph=True, backend="aot_eager")(
+        Layer(t(1), t(2)), tx.init(params), params
+    )
+    assert new.weight is new.bias and new.bias.item() == -3

@@ -120,5 +120,7 @@ def test_per_sample_clipping():
 def test_ties_are_found_under_vmap():
     tx, weight = gx.sgd(1.0), torch.zeros(2, 1)
     grads = {"a": torch.ones(2, 1), "b": 2 * torch.ones(2, 1)}
-    new = vmap(lambda g, p: tx.step(g, tx.init(p), p)[0])(grads, {"a": weight, "b": weight})
+    new = vmap(lambda g, p: tx.step(g, tx.init(p), p)[0])(
+        grads, {"a": weight, "b": weight.detach()}
+    )
     assert new["a"].tolist() == new["b"].tolist() == [[-3], [-3]]

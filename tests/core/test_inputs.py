@@ -100,6 +100,9 @@ REFUSED = {
     "learning_rate must be a number or a 0-d tensor": lambda: gx.sgd(t(1, 2)),
     "backoff_factor": lambda: gx.scale_loss(backoff_factor=2),
     "schedule of .*learning_rate": lambda: feed(gx.sgd(lambda n: math.nan), [W]),
+    "schedule of .*max_norm must be at least 0": lambda: feed(
+        gx.clip_by_global_norm(lambda n: n - 1), [W]
+    ),
     "call it first": lambda: gx.chain(gx.unscale),
     "use gx.params": lambda: ADAMW.init(torch.nn.Linear(1, 1)),
     "two leaves have the path 'a.b'": lambda: ADAMW.init({"a.b": t(1), "a": {"b": t(1)}}),

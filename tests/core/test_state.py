@@ -252,3 +252,34 @@ def test_spikes_are_skipped_but_cannot_lock_training_out():
         1,
         (),
     )
+
+
+@pytest.mark.parametrize("donate", [False, True])
+def test_a_users_results_may_be_the_parameters(donate):
+    def swap(updates, state, params):
+        return {"a": params["b"], "b": params["a"]}, {"previous": params["a"]}
+
+    tx = gx.GradientTransformation(lambda p: {"previous": t(0)}, swap)
+    params = {"a": t(1), "b": t(10)}
+    params, state = tx.step(copy_of(params), tx.init(params), params, donate=donate)
+    assert_close(params, {"a": t(11), "b": t(11)})
+    assert [v.item() for k, v in gx.state_dict(state).items() if k.endswith("previous")] == [1]
+
+
+def test_a_users_state_is_never_narrowed():
+    def adding(init):
+        return gx.GradientTransformation(init, lambda u, s, p: (s + u * u, s + u * u))
+
+    assert feed(adding(torch.zeros_like), [t(2**-14, dtype=torch.float16)] * 2)[0][1] == 2**-27
+    with pytest.raises(ValueError, match="dtypes"):
+        feed(adding(lambda p: torch.tensor([0])), [t(0.5)])
+
+
+def test_whole_leaf_rules_notice_a_new_value_behind_master_weights():
+    tx, one = gx.chain(gx.lamb(0.1), gx.master_weights()), t(1, dtype=torch.bfloat16)
+    assert tx.step(one, tx.init(one), 100 * one)[0].item() == 90
+
+
+def test_a_held_call_reports_its_norm_without_a_given_scale():
+    tx = gx.chain(gx.check_finite(), gx.accumulate(2), gx.unscale(8.0))
+    assert gx.report(feed(tx, [t(8)])[1]).grad_norm == 1

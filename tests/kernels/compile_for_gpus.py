@@ -34,6 +34,10 @@ def accesses(kernel, signature, constants, target):
     source = ASTSource(kernel, signature | dict.fromkeys(constants, "constexpr"), constants)
     built = triton.compile(source, target=target, options=options(target.warp_size))
     assert built.asm.get("cubin") or built.asm["hsaco"]
+    # A real launch makes this check, which the interpreter does not.
+    assert all(
+        scope[name] == value for (name, _), (value, scope) in kernel.used_global_vals.items()
+    )
     code = built.asm.get("ptx") or built.asm["amdgcn"]
     blocks = [re.findall(_ACCESS, part) for part in re.split(r"\n[$.]\w+:|\bbra\b|s_cbranch", code)]
     main = [name for block in blocks if any(re.search(_WIDE, n) for n in block) for name in block]
@@ -55,7 +59,11 @@ def programs():
     front = gx.chain(gx.scale_loss(), gx.accumulate(2), gx.unscale(), gx.check_finite())
     for dtype, optimizer, donate in [
         (torch.float32, gx.adamw(1e-3), True),
-        (torch.float64, gx.lion(1e-3), False),
+        (
+            torch.float64,
+            gx.chain(gx.lion(1e-3), gx.elementwise(lambda g: g.where(g < 9, float("nan")))),
+            False,
+        ),
         (torch.bfloat16, gx.chain(gx.adamw(1e-3), gx.master_weights(), gx.track_ema(0.9)), True),
         (torch.float16, gx.rmsprop(1e-3, centered=True), False),
     ]:

@@ -16,6 +16,7 @@ RULES = {
         (a > 0) & (b <= s) | (a == b), a.sign(), torch.lerp(a, b, s)
     ),
     "bounds": lambda a, b, s: torch.maximum(a, b) + a.minimum(s) + b.clamp(-0.5, 0.25) * (a != b),
+    "constants": lambda a, b, s: a.where(a > 0, math.nan).where(b > 0, -math.inf) + 1e-30,
     "unfused": lambda a, b, s: torch.tanh(a) + b.exp() + s**a + a.abs() ** 1.7,
 }
 

@@ -131,6 +131,8 @@ def test_an_expert_is_divided_but_not_summed(scatter):
     grads = {"expert": mine(t(2 + 4), t(0))}
     for extra in ({}, {"count": 1}, {"count": mine(0, 2)}):
         assert once(tx, grads, extra, **layout)[0]["expert"].item() == mine(3, 0)
+    checked = gx.chain(gx.check_finite(), tx)
+    assert once(checked, {"expert": t(math.nan)}, {"count": 0}, **layout)[1].reason == "empty"
     with pytest.raises(ValueError, match="count="):
         once(tx, grads, {"weight": 1}, **layout)
     with pytest.raises(ValueError, match="right order is: shard_reduce, clip"):

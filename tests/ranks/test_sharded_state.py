@@ -218,3 +218,33 @@ def test_an_optimizers_slice_does_not_load_on_another_rank():
     if dist.get_rank() == 1:
         with pytest.raises(ValueError, match="that of rank 0 of 2"):
             optimizer.load_state_dict(saved[0])
+
+
+@on_ranks(2)
+def test_a_users_state_keeps_its_placements_through_a_skip():
+    def init(params):
+        return {"plain": torch.ones(()), "pending": params.sum()}
+
+    tx = gx.GradientTransformation(init, lambda u, s, p: (u, dict.fromkeys(s, u.sum())))
+    tx, param = (
+        gx.chain(gx.check_finite(), tx),
+        distribute_tensor(t(1, 2), mesh_of(dp=2), [Shard(0)]),
+    )
+    state = tx.init(param)
+    for grad, expected in ((param * math.nan, [1, 3]), (2 * param, [6, 6])):
+        state = gx.load_state_dict(state, gx.state_dict(tx.update(grad, state)[1]))
+        saved = gx.state_dict(state, full=True)
+        assert [v.item() for k, v in saved.items() if k.endswith(("plain", "pending"))] == expected
+
+
+@on_ranks(2)
+def test_a_step_on_dtensors_compiles():
+    torch.compiler.reset()
+    tx, param = (
+        gx.chain(gx.clip_by_global_norm(1.0), gx.sgd(5.0)),
+        distribute_tensor(t(3, 4), mesh_of(dp=2), [Shard(0)]),
+    )
+    step = torch.compile(tx.step, fullgraph=True, backend="aot_eager")
+    for donate in (False, True):
+        new, _ = step(2 * param, tx.init(param), param.clone(), donate=donate)
+        assert_close(new.full_tensor(), t(0, 0), atol=1e-6)

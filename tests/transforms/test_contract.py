@@ -63,6 +63,19 @@ def test_calls_are_pure_and_keep_the_states_structure(tx):
         assert [(x.shape, x.dtype) for x in leaves] == [(x.shape, x.dtype) for x in fresh[0]]
 
 
+def test_autocast_and_the_default_dtype_change_nothing(tx):
+    inputs, expected = (
+        (tree(1), tx.init(tree(0)), tree(0)),
+        tx.step(tree(1), tx.init(tree(0)), tree(0)),
+    )
+    torch.set_default_dtype(torch.float16)
+    try:
+        with torch.autocast("cpu"):
+            assert_same_bits(tx.step(*inputs), expected)
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
 def test_donated_equals_pure(tx):
     params = tree(0)
     donated = train(tx.step, tx, params, donate=True)

@@ -92,6 +92,7 @@ def test_the_edges_of_clipping():
         assert_same_bits(clipped(t(3, 4), limit)[0], t(3, 4))
 
 
+@pytest.mark.filterwarnings("ignore:Sparse invariant checks")
 def test_sparse_duplicates_add_before_squaring():
     grad = torch.sparse_coo_tensor([[0, 0, 1]], [1.0, 2.0, 4.0], (2,), check_invariants=True)
     assert gx.global_norm([grad]).item() == 5

@@ -106,7 +106,7 @@ def test_a_clip_before_the_check_does_not_spread_the_blame():
 
 
 def test_a_multiplier_that_is_not_finite_is_caught():
-    (update,), state = feed(gx.chain(gx.unscale(lambda n: 0.0 * n), gx.check_finite()), [t(1)])
+    (update,), state = feed(gx.chain(gx.unscale(5e-324), gx.check_finite()), [t(1)])
     assert (update.item(), gx.report(state).reason) == (0, "nonfinite")
 
 
