@@ -18,9 +18,14 @@ def combine(parts: Tensor, ord: float, *, extreme: bool = True) -> Tensor:
     of float64. Otherwise the values are scaled first.
     """
     if ord in (1, math.inf) or (ord == 2 and not extreme and parts.dtype == torch.float64):
-        return torch.linalg.vector_norm(parts, ord, dim=-1)
+        return _norm(parts, ord)
     peak = parts.detach().abs().amax(-1, keepdim=True)
     # Scaling rounds, so squares that are in range go without.
     needed = (peak > 1e18) | (peak < 1e-18) | (ord != 2)
     unit = torch.where(needed & (peak > 0) & (peak < math.inf), peak, 1)
-    return torch.linalg.vector_norm(parts / unit, ord, dim=-1) * unit.squeeze(-1)
+    return _norm(parts / unit, ord) * unit.squeeze(-1)
+
+
+def _norm(parts: Tensor, ord: float) -> Tensor:
+    # torch 2.11's tracer keeps a reduced dim of length 1 if it is counted from the end.
+    return torch.linalg.vector_norm(parts, ord, dim=parts.ndim - 1)

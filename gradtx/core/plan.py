@@ -53,7 +53,7 @@ class Buffer:
         return Packed([tensors[key] for key in self.keys], self.packing)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)  # Not frozen, or Dynamo would walk all of it.
 class Plan:
     layout: Layout
     names: tuple[str, ...]  # Of the stages.

@@ -27,7 +27,7 @@ def apply_updates(params: Tree, updates: Tree) -> Tree:
     for name, update in by_name.items():
         if values[name] is not None and update is not None:
             # A tied weight has one update under all its names.
-            key = identity(values[name]), id(update)
+            key = identity(values[name]), update
             if key not in done:
                 done[key] = _add(name, values[name], update)
             values[name] = done[key]

@@ -25,7 +25,7 @@ def visible(tensor: Tensor) -> bool:
 def identity(tensor: Tensor) -> Hashable:
     """Equal for the same view of the same memory; where that cannot be seen, the same object."""
     if torch.compiler.is_dynamo_compiling():
-        return id(tensor)
+        return tensor  # Tensors hash by identity.
     if is_dtensor(tensor):
         # A shard may be empty on some ranks only, and all ranks must find the same ties.
         piece = local(tensor)

@@ -119,7 +119,7 @@ class Group:
         return Group(tuple(leaves), *kind, packing, part[0], *(part if topology.scatter else whole))
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)  # Not frozen, or Dynamo would walk all of it.
 class Layout:
     """All that `init` learns about the parameters."""
 

@@ -21,8 +21,8 @@ def mapped(function: Callable[[str, Any], Any], tree: Tree, path: tuple[Any, ...
         return kind([(key, mapped(function, child, (*path, key))) for key, child in tree.items()])
     if kind is list or kind is tuple:
         return kind([mapped(function, child, (*path, i)) for i, child in enumerate(tree)])
-    if isinstance(tree, tuple) and hasattr(kind, "_fields"):
-        pairs = zip(kind._fields, tree, strict=True)
+    if isinstance(tree, tuple) and hasattr(tree, "_fields"):
+        pairs = zip(tree._fields, tree, strict=True)
         return kind(*[mapped(function, child, (*path, field)) for field, child in pairs])
     simple = tree is None or isinstance(tree, (Tensor, str, int, float))
     if simple or optree.tree_is_leaf(tree, namespace=NAMESPACE):

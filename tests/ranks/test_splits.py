@@ -9,15 +9,14 @@ import gradtx as gx
 from tests.ranks.pool import run
 from tests.ranks.splits import CASES, SPLITS, STEPS, WINDOW, Training, largest_differences
 
-# Rounding, as twenty steps of the model amplify it. The model with experts runs in float64: in
-# float32 it strays by 1e-4 in one process too, which would hide a fault of that size.
-TOLERANCE = {torch.float32: 2e-5, torch.float64: 1e-10}
+# The runs are in float64. In float32 the model strays by 1e-4 in one process too, which would hide
+# a fault of that size; benchmarks/agreement.py measures both.
+TOLERANCE = 1e-10
 
 
 @pytest.mark.parametrize(("name", "experts"), CASES)
 def test_training_equals_one_process(name, experts):
-    dtype = torch.float64 if experts else torch.float32
-    assert max(largest_differences(name, experts, dtype)) < TOLERANCE[dtype]
+    assert max(largest_differences(name, experts, torch.float64)) < TOLERANCE
 
 
 def _save(name, calls, folder):
@@ -76,4 +75,4 @@ def _resume(name, calls, folder):
 def test_save_on_four_ranks_and_resume_on_two_and_one(saver, calls, loader, tmp_path):
     run(4, _save, saver, calls, tmp_path)
     for norm, params in [*run(2, _resume, loader, calls, tmp_path), _resume(None, calls, tmp_path)]:
-        assert max(norm, params) < TOLERANCE[torch.float64]
+        assert max(norm, params) < TOLERANCE
