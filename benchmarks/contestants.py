@@ -68,22 +68,29 @@ def stock(sizes, device, scaling=True):
 
 
 def written_out(sizes, device):
+    """As two graphs. In one, Inductor puts the powers inside the loops, and is 3 times slower."""
     params = list(shapes.tree(sizes, device).values())
     mus, nus = ([torch.zeros_like(p) for p in params] for _ in range(2))
     count, gradients = torch.zeros((), device=device), fresh_gradients(sizes, device)
 
     @torch.compile(fullgraph=True)
-    def work(grads):
+    def measure(grads):
         norm = torch.stack([g.square().sum() for g in grads]).sum().sqrt() / SCALE
-        ok, factor = norm.isfinite(), (1 / norm).clamp(max=1) / SCALE
-        count.add_(ok)
+        count.add_(norm.isfinite())
         first, second = 1 / (1 - 0.9**count), 1 / (1 - 0.999**count)
+        return norm.isfinite(), (1 / norm).clamp(max=1) / SCALE, first, second
+
+    @torch.compile(fullgraph=True)
+    def update(grads, ok, factor, first, second):
         for p, g, m, v in zip(params, grads, mus, nus, strict=True):
             g = g * factor
-            mu, nu = 0.9 * m + 0.1 * g, 0.999 * v + 0.001 * g * g
-            new = p - RATE * (mu * first / ((nu * second).sqrt() + 1e-8) + DECAY * p)
-            for old, value in ((p, new), (m, mu), (v, nu)):
-                old.copy_(torch.where(ok, value, old))
+            m.copy_(torch.where(ok, 0.9 * m + 0.1 * g, m))
+            v.copy_(torch.where(ok, 0.999 * v + 0.001 * g * g, v))
+            new = p - RATE * (m * first / ((v * second).sqrt() + 1e-8) + DECAY * p)
+            p.copy_(torch.where(ok, new, p))
+
+    def work(grads):
+        update(grads, *measure(grads))
 
     return lambda: partial(work, list(gradients().values()))
 

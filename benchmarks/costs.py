@@ -95,13 +95,16 @@ def split(device, rounds):
     threads._parallel = lambda *args: inside.append(harness.timed(partial(real, *args), device))
     entries = [c.stock(shapes.small(), device), c.gradtx(shapes.small(), device)]
     entries += [entries[0], c.gradtx(shapes.small(1), device)]
-    _, whole, _, fixed = harness.in_turns(entries, device, 5 * rounds)
+    entries += [entries[0], c.streaming(shapes.small(), device)]
+    stock, whole, _, fixed, _, streaming = harness.in_turns(entries, device, 5 * rounds)
     threads._parallel = real
     passes = [statistics.median(inside[i::2]) for i in range(2)]
     parts = {"the statistics kernel": passes[0], "the update kernel": passes[1]}
     parts |= {
         "host, fixed (a step of one leaf)": fixed,
         "host, for the leaves": whole - fixed - sum(passes),
+        "beside them: streaming the same bytes": streaming,
+        "beside them: the stock step": stock,
     }
     yield from ({"row": name, "ms": ms} for name, ms in parts.items())
 

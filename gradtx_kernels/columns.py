@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradtx_kernels.internals import is_virtual_zero
+from gradtx_kernels.internals import any_requires_grad, is_virtual_zero
 
 PLAIN = {Tensor, torch.nn.Parameter}
 ALIGN = 8  # Elements: 16 bytes in the narrowest dtype.
@@ -101,6 +101,10 @@ class Leaves:
         return PLAIN.issuperset(map(type, self.tensors))
 
     @cached_property
+    def requires_grad(self) -> bool:
+        return any_requires_grad(self.tensors)
+
+    @cached_property
     def ordered(self) -> bool:
         tensors = self.tensors
         return all(map(Tensor.is_contiguous, tensors)) and not any(map(Tensor.is_neg, tensors))
@@ -180,6 +184,10 @@ class Packed:
     @property
     def plain(self) -> bool:
         return self._chunks.plain
+
+    @property
+    def requires_grad(self) -> bool:
+        return self._chunks.requires_grad
 
     @property
     def uniform(self) -> bool:

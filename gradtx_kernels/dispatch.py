@@ -28,7 +28,7 @@ def needs_autograd(columns: Iterable[Column], scalars: Sequence[Tensor] = ()) ->
     """Whether the work has to be done in operations that torch can differentiate and batch."""
     return transformed() or (
         torch.is_grad_enabled()
-        and any(map(any_requires_grad, (scalars, *(c.tensors for c in columns))))
+        and (any_requires_grad(scalars) or any(c.requires_grad for c in columns))
     )
 
 

@@ -28,8 +28,8 @@ def any_requires_grad(values: Sequence[Any]) -> bool:
 
 
 def lookalike_test(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
-    """A native test of whether as many tensors have these types, dtypes, devices, shapes, strides
-    and dispatch keys. It is the compiler's guard, and keeps none of the tensors."""
+    """A native test of whether as many tensors have these types, dtypes, devices, shapes, strides,
+    dispatch keys and `requires_grad`. It is the compiler's guard, and keeps none of the tensors."""
     guards: Any = torch._C._dynamo.guards
     return guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 

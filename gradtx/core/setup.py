@@ -1,6 +1,8 @@
 """`init`: from a chain and parameters to the first state."""
 
-from collections.abc import Iterable, Sequence
+import gc
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -80,6 +82,19 @@ class Setup:
         self.tensors.update(zip(keys, column.tensors, strict=True))
 
 
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """A large tree's lasting objects set off passes over the whole heap, which free nothing."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+@_without_collection()
 def initialise(
     stages: tuple[Stage, ...],
     params: Tree,

@@ -92,11 +92,13 @@ class Group:
 
     @cached_property
     def waves(self) -> list[Wave]:
-        """Exchanges go a few chunks at a time, so that no buffer is the size of the model."""
+        """ZeRO exchanges a few chunks at a time, so that no buffer is the size of the model.
+
+        An all-reduce keeps every chunk anyway, and is faster without the pauses between waves.
+        """
         count = len(self.packing.lengths)
-        spans = [
-            slice(first, min(first + IN_FLIGHT, count)) for first in range(0, count, IN_FLIGHT)
-        ]
+        width = count if self.slice is self.packing else IN_FLIGHT
+        spans = [slice(first, min(first + width, count)) for first in range(0, count, width)]
         return [Wave(chunks, *self.packing.part(chunks)) for chunks in spans]
 
     def packed(self, sliced: bool) -> Packing:

@@ -124,3 +124,13 @@ def test_ties_are_found_under_vmap():
         grads, {"a": weight, "b": weight.detach()}
     )
     assert new["a"].tolist() == new["b"].tolist() == [[-3], [-3]]
+
+
+def test_leaves_that_come_to_require_grad_are_noticed():
+    x = t(3, 4)
+    assert not gx.global_norm([x]).requires_grad
+    x.requires_grad_()
+    for _ in range(2):
+        with torch.no_grad():
+            assert not gx.global_norm([x]).requires_grad
+        assert_close(torch.autograd.grad(gx.global_norm([x]), x)[0], t(0.6, 0.8))
