@@ -81,15 +81,12 @@ def table(rows):
 
 def _listed(rows):
     """Rows that share no columns."""
-    return table(
-        [
-            {
-                "row": r["row"],
-                "result": ", ".join(f"{k}: {_cell(v)}" for k, v in r.items() if k != "row"),
-            }
-            for r in rows
-        ]
-    )
+
+    def result(row):
+        numbers = {key: round(value, 2) for key, value in row.items() if key != "row"}
+        return ", ".join(f"{_cell(value)} ({key})" for key, value in numbers.items())
+
+    return table([{"row": row["row"], "result": result(row)} for row in rows])
 
 
 def figures():

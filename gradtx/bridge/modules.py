@@ -17,7 +17,9 @@ def params(model: torch.nn.Module) -> dict[str, Tensor]:
 
 def trainable(model: torch.nn.Module) -> dict[str, torch.nn.Parameter]:
     if not isinstance(model, torch.nn.Module):
-        raise TypeError(f"expected a torch.nn.Module, not {type(model).__name__}")
+        raise TypeError(
+            f"expected a torch.nn.Module, not {type(model).__name__}; pass the model itself"
+        )
     return {name: p for name, p in model.named_parameters() if p.requires_grad}
 
 

@@ -1,7 +1,7 @@
 """Building the layout from the parameters, together with the other ranks."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -101,7 +101,8 @@ def build_layout(params: Tree, request: Request, topology: Topology) -> Layout:
 def _tensors(values: Mapping[str, Any]) -> dict[str, Tensor]:
     for path, value in values.items():
         if value is not None and not isinstance(value, Tensor):
-            cure = "use gx.params(model)" if isinstance(value, torch.nn.Module) else "use a tensor"
+            of_model = isinstance(value, torch.nn.Module | Iterator)
+            cure = "use gx.params(model)" if of_model else "use a tensor"
             raise TypeError(f"the parameter {path!r} is a {type(value).__name__}; {cure}")
     return {path: value for path, value in values.items() if value is not None}
 
