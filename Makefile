@@ -25,8 +25,9 @@ notebooks: $(VENV)/.dev
 	$(BIN)/jupyter lab notebooks
 
 bench: $(VENV)/.dev
-	set -e; for name in norm step costs ranks agreement simulated backward; do \
+	set -e; for name in step costs agreement simulated backward; do \
 		$(BIN)/python -m benchmarks.$$name; done
+	set -e; for name in norm ranks; do $(BIN)/python -m benchmarks.$$name --rounds 51; done
 	$(MAKE) docs
 
 gpu: $(VENV)/.dev
