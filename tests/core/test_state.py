@@ -283,3 +283,15 @@ def test_whole_leaf_rules_notice_a_new_value_behind_master_weights():
 def test_a_held_call_reports_its_norm_without_a_given_scale():
     tx = gx.chain(gx.check_finite(), gx.accumulate(2), gx.unscale(8.0))
     assert gx.report(feed(tx, [t(8)])[1]).grad_norm == 1
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+def test_init_leaves_the_garbage_collector_as_it_was(enabled):
+    (gc.enable if enabled else gc.disable)()
+    try:
+        gx.sgd(0.1).init(t(1))
+        with pytest.raises(TypeError, match=r"gx\.params"):
+            gx.sgd(0.1).init(torch.nn.Linear(1, 1).parameters())
+        assert gc.isenabled() == enabled
+    finally:
+        gc.enable()
