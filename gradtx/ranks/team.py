@@ -129,7 +129,8 @@ def _nothing() -> None:
 
 
 def _all_reduce(team: Team, _: list[Tensor], targets: list[Tensor], __: Any) -> Iterator[Pending]:
-    for tensor in targets:
+    # The longest first, so that it does not travel alone at the end. Every rank sorts alike.
+    for tensor in sorted(targets, key=len, reverse=True):
         yield [dist.all_reduce(tensor, group=team.group, async_op=True)], _nothing
 
 
