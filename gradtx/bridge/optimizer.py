@@ -181,7 +181,7 @@ class Optimizer(torch.optim.Optimizer):
         for tensor, copy in zip(live, copies, strict=True):
             tensor.copy_(copy)
         if names:
-            chunks = {key for buffer in self._state._plan.buffers.values() for key in buffer.keys}
+            chunks = set(self._state._plan.chunks)
             own = [key for key in before if key not in chunks and not key.startswith("report/")]
             kept = [key for key in own if (x := layout.leaf_named_by(key)) and x.names[0] in names]
             self._state = replace(

@@ -46,8 +46,7 @@ def save_local(state: State) -> tuple[dict[str, Tensor], dict[str, dict[str, Ten
 def load_local(
     state: State, shared: Mapping[str, Tensor], by_leaf: Mapping[str, Mapping[str, Tensor]]
 ) -> State:
-    chunks = [key for buffer in state._plan.buffers.values() for key in buffer.keys]
-    tensors = {key: torch.zeros_like(state._tensors[key]) for key in chunks}
+    tensors = {key: torch.zeros_like(state._tensors[key]) for key in state._plan.chunks}
     mine, targets, saved = shared_entries(state), _flat(views(state, tensors)), _flat(by_leaf)
     if RANK in mine and RANK in shared and mine[RANK].tolist() != shared[RANK].tolist():
         raise ValueError(

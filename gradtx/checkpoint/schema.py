@@ -21,7 +21,7 @@ Outline = dict[str, tuple[tuple[int, ...], torch.dtype]]
 
 def small_entries(state: State, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """All that does not lie in chunks. These are not copies."""
-    chunks = {key for buffer in state._plan.buffers.values() for key in buffer.keys}
+    chunks = set(state._plan.chunks)
     entries = {VERSION_KEY: torch.tensor(VERSION)}
     entries |= {key: tensor.detach() for key, tensor in tensors.items() if key not in chunks}
     overrides = torch.stack([entries.pop(IS_SET).to(entries[VALUES]), entries.pop(VALUES)], dim=1)

@@ -220,13 +220,13 @@ def _land(call: Call, run: Run, turns: Sequence[Turn]) -> list[Any]:
 
 def _donated(plan: Plan) -> list[str]:
     """The buffers, and one tensor that every call replaces, for states that have no buffers."""
-    return [ledger.OUTCOME, *(key for buffer in plan.buffers.values() for key in buffer.keys)]
+    return [ledger.OUTCOME, *plan.chunks]
 
 
 def _hand_over(run: Run) -> None:
     """The new state gets the old one's memory, under tensor objects that are not marked."""
     run.before_write()
-    for key in _donated(run.plan)[1:]:
+    for key in run.plan.chunks:
         if run.new[key] is not run.old[key]:
             run.old[key].copy_(run.new[key])
         run.new[key] = run.old[key] if observed() else run.old[key].detach()

@@ -66,6 +66,11 @@ class Plan:
     scale: str | None  # The key of the loss scale.
     key: str = field(default="", repr=False)
 
+    @property
+    def chunks(self) -> list[str]:
+        """The keys of all buffers' chunks."""
+        return [key for buffer in self.buffers.values() for key in buffer.keys]
+
     def __deepcopy__(self, _: Any) -> Plan:
         return self
 

@@ -11,7 +11,7 @@ import optree
 from torch import Tensor
 
 from gradtx.internals import NAMESPACE
-from gradtx.layout.paths import Tree
+from gradtx.layout.paths import Tree, dotted
 
 
 def mapped(function: Callable[[str, Any], Any], tree: Tree, path: tuple[Any, ...] = ()) -> Tree:
@@ -26,7 +26,7 @@ def mapped(function: Callable[[str, Any], Any], tree: Tree, path: tuple[Any, ...
         return kind(*[mapped(function, child, (*path, field)) for field, child in pairs])
     simple = tree is None or isinstance(tree, (Tensor, str, int, float))
     if simple or optree.tree_is_leaf(tree, namespace=NAMESPACE):
-        return function(".".join([str(entry) for entry in path]), tree)
+        return function(dotted(path), tree)
     children, metadata, entries, rebuild = optree.tree_flatten_one_level(tree, namespace=NAMESPACE)
     pairs = zip(entries, children, strict=True)
     return rebuild(metadata, [mapped(function, child, (*path, entry)) for entry, child in pairs])
