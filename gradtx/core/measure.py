@@ -63,7 +63,10 @@ def measure(run: Run, lanes: Sequence[Lane], ord: float, *, reported: bool) -> M
             distinct = lane.sliced or lane.part is not None or not lane.reduced
             share = share_of(lane.group.spread, topology, distinct=distinct)
             norms, faults = norms * share ** (1 / ord), faults * share
-        table = table.index_add(1, upload(lane.group.numbers, home), torch.cat([norms, faults]))
+        # Under vmap, Inductor mixes the members if they are added to zeros that are not batched.
+        rows = torch.cat([norms, faults])
+        numbers = upload(lane.group.numbers, home)
+        table = table + rows.new_zeros(table.shape).index_add(1, numbers, rows)
 
     # A multiplier that is not finite spoils a gradient that is. Times zero, it is NaN.
     multipliers = {id(m): m for lane in lanes if (m := lane.multiplier) is not None}

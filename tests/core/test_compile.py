@@ -108,6 +108,16 @@ def test_an_ensemble_compiles():
     )
 
 
+def test_inductor_keeps_the_members_of_a_batch_apart():
+    tx = gx.chain(gx.check_finite(), gx.clip_by_global_norm(1.0))
+    grads = torch.tensor([[3, 4], [6, 8], [math.nan, 0]])
+    update = torch.compile(torch.func.vmap(tx.update), fullgraph=True)
+    updates, state = update(grads, torch.func.vmap(tx.init)(torch.zeros(3, 2)))
+    assert_close(updates, torch.tensor([[0.6, 0.8], [0.6, 0.8], [0, 0]]))
+    assert_close(gx.metrics(state)["grad_norm"], t(5, 10, math.nan))
+    assert gx.metrics(state)["applied"].tolist() == [True, True, False]
+
+
 def test_the_operators_pass_opcheck_and_stay_out_of_cuda_graphs(backend):
     calls = []
 
