@@ -1,0 +1,104 @@
+"""The chains behind the release's checkpoints. They must never change, so they are copies."""
+
+import optree
+import torch
+
+import gradtx as gx
+
+
+def running_sum():
+    def init(params):
+        return {"sum": optree.tree_map(lambda p: torch.zeros_like(p, dtype=torch.float32), params)}
+
+    def update(updates, state, params):
+        total = optree.tree_map(torch.add, state["sum"], updates)
+        return total, {"sum": total}
+
+    return gx.GradientTransformation(init, update)
+
+
+def _signum(g, m, *, beta, count, param):
+    m = beta * m + (1 - beta) * g
+    return m.sign() / count + 0.1 * param, m
+
+
+def _scaled(*middle):
+    return gx.chain(gx.scale_loss(4.0, growth_interval=2), *middle, gx.unscale(), gx.check_finite())
+
+
+RATE = gx.cosine_decay_schedule(0.1, 10)
+CATALOGUE = {
+    "scale_loss": _scaled(),
+    "unscale": gx.unscale(4.0),
+    "check_finite": gx.check_finite(),
+    "skip_spikes": gx.skip_spikes(1.01, warmup=1),
+    "clip_by_global_norm": gx.clip_by_global_norm(1.0),
+    "accumulate": gx.accumulate(2),
+    "shard_reduce": gx.shard_reduce(bucket_bytes=32),
+    "chain": gx.chain(_scaled(gx.accumulate(2)), gx.clip_by_global_norm(1.0), gx.adamw(RATE)),
+    "GradientTransformation": gx.chain(gx.trace(0.5), running_sum()),
+    "elementwise": gx.elementwise(_signum, {"m": 0.5}, beta=0.9),
+    "identity": gx.identity(),
+    "set_to_zero": gx.set_to_zero(),
+    "scale": gx.scale(-2.0),
+    "scale_by_schedule": gx.scale_by_schedule(RATE),
+    "scale_by_learning_rate": gx.scale_by_learning_rate(torch.tensor(0.25)),
+    "add_decayed_weights": gx.add_decayed_weights(0.1, "w"),
+    "trace": gx.trace(0.9, nesterov=True),
+    "ema": gx.ema(0.9),
+    "clip": gx.clip(0.5),
+    "adaptive_grad_clip": gx.adaptive_grad_clip(0.1),
+    "masked": gx.masked(gx.chain(gx.clip_by_global_norm(0.5), gx.adam(0.1)), ["w", "h"]),
+    "partition": gx.partition({0: gx.adam(0.1), 1: gx.sgd(0.2, 0.5)}, {"w": 0, "b": 1, "h": 1}),
+    "master_weights": gx.chain(gx.master_weights(), gx.adamw(0.01)),
+    "track_ema": gx.chain(gx.sgd(0.1), gx.track_ema(0.9)),
+    "scale_by_adam": gx.scale_by_adam(nesterov=True),
+    "scale_by_lion": gx.scale_by_lion(mode="smooth"),
+    "scale_by_rms": gx.scale_by_rms(initial_scale=0.1),
+    "scale_by_stddev": gx.scale_by_stddev(),
+    "scale_by_rss": gx.scale_by_rss(),
+    "scale_by_trust_ratio": gx.scale_by_trust_ratio(trust_coefficient=0.1),
+    "scale_by_factored_rms": gx.scale_by_factored_rms(min_dim_size_to_factor=2),
+    "scale_by_param_block_rms": gx.scale_by_param_block_rms(),
+    "scale_by_muon": gx.masked(gx.scale_by_muon(), "w"),
+    "sgd": gx.sgd(0.1, momentum=0.9),
+    "adam": gx.adam(0.1),
+    "adamw": gx.adamw(RATE, mask="w"),
+    "lion": gx.lion(0.1),
+    "rmsprop": gx.rmsprop(0.1, momentum=0.5),
+    "adagrad": gx.adagrad(0.1),
+    "lamb": gx.lamb(0.1),
+    "adafactor": gx.adafactor(0.1, 2, momentum=0.9, weight_decay_rate=0.01),
+    "muon": gx.muon(0.1),
+}
+
+
+def guarded(*rest, every=3, **reduce):
+    return gx.chain(
+        gx.scale_loss(64.0, growth_interval=2, hysteresis=2),
+        gx.accumulate(every),
+        gx.shard_reduce(**reduce),
+        gx.unscale(),
+        gx.check_finite(),
+        gx.clip_by_global_norm(1.0),
+        *rest,
+    )
+
+
+def three_rates():
+    def labels(params):
+        kinds = {4: "fast", 2: "scheduled"}
+        return {name: kinds.get(leaf.ndim, "slow") for name, leaf in params.items()}
+
+    rules = {"fast": gx.adamw(0.1), "scheduled": gx.adam(RATE), "slow": gx.sgd(0.01, 0.9)}
+    return gx.partition(rules, labels)
+
+
+def belief():
+    def adabelief(g, mean, variance, *, b1, b2, count):
+        mean = b1 * mean + (1 - b1) * g
+        variance = b2 * variance + (1 - b2) * (g - mean).square()
+        size = (variance / (1 - b2**count)).sqrt() + 1e-3
+        return mean / (1 - b1**count) / size, mean, variance
+
+    return gx.elementwise(adabelief, ["mean", "variance"], b1=0.9, b2=0.99)
