@@ -1,4 +1,4 @@
-"""Random valid chains, trees and calls against the plain model."""
+"""Random valid chains, trees and calls against the plain model, on every executor."""
 
 import itertools
 import math
@@ -6,30 +6,46 @@ import math
 import pytest
 import torch
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 
-import gradtx as gx
-from tests.checks import DTYPES, assert_close
-from tests.core.model import Model, is_valid
+from tests.checks import DTYPES
+from tests.conftest import GPU
+from tests.core.model import is_valid
+from tests.core.trial import BLOCKS, STAGES, TILES, Leaf, Trial, around, build
 from tests.properties import quick
 
-STAGES = ("scale", "accumulate", "reduce", "unscale", "check", "clip", "adam")
 ORDERS = [order for n in range(1, 8) for order in itertools.permutations(STAGES, n)]
 VALID = [order for order in ORDERS if is_valid(order)]
-SHAPES = st.sampled_from([(), (0,), (1,), (9,), (3, 5), (2, 3, 2, 2), (1030,)])
+MICRO_BATCHES = ("scale", "unscale", "check", "clip", "accumulate", "reduce", "adam")
+NO_WINDOW = ("scale", "reduce", "unscale", "check", "clip", "adam")
+
+SMALL = [(), (0,), (1,), (9,), (3, 5), (2, 3, 2, 2), (1030,)]
+LARGE = [leaf.shape for leaf in around(*TILES, *BLOCKS)]
+LARGE += [(23, 89), (91, 91), (257, 256), (5, 7, 8, 8), (17, 11, 9, 10), (2**17 + 3,)]
+LAYOUTS = ["contiguous", "transposed", "channels_last"]
+LEAVES = st.builds(
+    Leaf,
+    st.sampled_from(SMALL) | st.sampled_from(LARGE),
+    st.sampled_from(DTYPES),
+    st.booleans(),
+    st.sampled_from(LAYOUTS),
+)
+BUCKETS = st.sampled_from([4, 100, 4 * 2**11, 4 * 2**14 + 4, 10**6])
+STRIDED = [
+    Leaf((17, 11, 9, 10), layout="channels_last"),
+    Leaf((257, 256), layout="transposed"),
+    Leaf((23, 89), torch.bfloat16, tied=True, layout="transposed"),
+]
 
 
-def build(order, every=2, max_norm=1.0, ord=2, bucket_bytes=64):
-    stages = {
-        "scale": lambda: gx.scale_loss(16.0, growth_interval=2, min_scale=1.0, max_scale=64.0),
-        "accumulate": lambda: gx.accumulate(every),
-        "reduce": lambda: gx.shard_reduce(bucket_bytes=bucket_bytes),
-        "unscale": gx.unscale,
-        "check": gx.check_finite,
-        "clip": lambda: gx.clip_by_global_norm(max_norm, ord=ord),
-        "adam": lambda: gx.adamw(0.1, eps=1e-2, weight_decay=0.5),
-    }
-    return gx.chain(*(stages[name]() for name in order))
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def test_exactly_the_valid_orders_are_accepted():
@@ -45,31 +61,19 @@ def test_exactly_the_valid_orders_are_accepted():
                 check_order(chain)
 
 
-def flat(leaves):
-    return torch.cat([leaf.double().flatten() for leaf in leaves])
-
-
 class Training(RuleBasedStateMachine):
+    members = None
+
     @initialize(
         order=st.sampled_from([o for o in VALID if len(o) > 5]) | st.sampled_from(VALID),
-        leaves=st.lists(st.tuples(SHAPES, st.sampled_from(DTYPES), st.booleans()), max_size=3),
+        leaves=st.lists(LEAVES, max_size=3),
         every=st.sampled_from([2, 1, 3, None]),
         max_norm=st.sampled_from([1.0, 30.0, math.inf]),
         ord=st.sampled_from([2, 1, 3, math.inf]),
-        bucket_bytes=st.sampled_from([4, 100, 10**6]),
+        bucket_bytes=BUCKETS,
     )
-    def start(self, order, leaves, bucket_bytes, **settings):
-        torch.manual_seed(0)
-        self.order, self.settings, self.params, self.names = order, settings, {}, []
-        for i, (shape, dtype, tied) in enumerate([((4,), torch.float32, False), *leaves]):
-            self.names.append([f"w{i}", f"w{i}_tied"][: 1 + tied])
-            self.params |= dict.fromkeys(self.names[-1], torch.randn(shape).to(dtype))
-        self.tx = build(order, bucket_bytes=bucket_bytes, **settings)
-        self.state = self.tx.init(self.params)
-        self.model = Model(order, flat(self.weights()), **settings)
-
-    def weights(self):
-        return [self.params[names[0]] for names in self.names]
+    def start(self, **settings):
+        self.trial = Trial(members=self.members, **settings)
 
     @rule(
         fault=st.sampled_from([None, None, None, math.nan, math.inf]),
@@ -78,43 +82,73 @@ class Training(RuleBasedStateMachine):
         flush=st.sampled_from([False, False, True]),
         donate=st.booleans(),
         missing=st.booleans(),
+        layout=st.sampled_from([None, None, *LAYOUTS]),
     )
-    def call(self, fault, n, keyword, flush, donate, missing):
-        model = self.model
-        grads = {
-            k: (torch.randn(p.shape) * model.scale).to(p.dtype) for k, p in self.params.items()
-        }
-        # Without a check, a fault would only fill both sides with NaN.
-        if fault is not None and ("check" in self.order or n == 0):
-            grads["w0"][2] = fault
-        last = self.names[-1][-1]
-        grads[last] = grads[last] * 0 if missing and last != "w0" else grads[last]
-        g = flat(sum(grads[name].double() for name in names) for names in self.names)
-        if missing and last != "w0":
-            grads[last] = None
-        extra = {} if n is None else {keyword: n}
-        self.params, self.state = self.tx.step(
-            grads, self.state, self.params, donate=donate, flush=flush, **extra
-        )
-        reason = model.call(g / (extra.get("count") or 1), 1 if n is None else n, flush)
+    def call(self, **options):
+        self.trial.call(**options)
 
-        report = gx.report(self.state)
-        found = report.reason, report.step, report.skipped, report.skipped_in_a_row
-        assert found == (reason, model.step, model.skipped, model.streak)
-        assert report.loss_scale == (model.scale if "scale" in self.order else None)
-        assert report.grad_norm == (model.norm and pytest.approx(model.norm, rel=2e-5, nan_ok=True))
-        expected = model.params.split([weight.numel() for weight in self.weights()])
-        for names, weight, values in zip(self.names, self.weights(), expected, strict=True):
-            assert all(self.params[name] is weight for name in names) or not weight.numel()
-            assert_close(weight.flatten().double(), values, torch.finfo(weight.dtype).eps, 2e-5)
-        model.params = flat(self.weights())  # Both go on from the rounded parameters.
-
-    @rule(bucket_bytes=st.sampled_from([4, 10**6]))
+    @precondition(lambda self: not self.members)
+    @rule(bucket_bytes=BUCKETS)
     def save_and_load(self, bucket_bytes):
-        self.tx = build(self.order, bucket_bytes=bucket_bytes, **self.settings)
-        self.state = gx.load_state_dict(self.tx.init(self.params), gx.state_dict(self.state))
+        self.trial.save_and_load(bucket_bytes)
 
 
-def test_random_runs(backend):
-    examples = {"torch": 60, "numba": 12, "triton": 8}[backend]
+class Ensemble(Training):
+    members = 2
+
+
+@pytest.mark.parametrize("times", [1, slow(8)])
+def test_random_runs(backend, times):
+    examples = {"torch": 60, "numba": 6, "triton": 4}[backend] * times
     run_state_machine_as_test(Training, settings=quick(examples, stateful_step_count=12))
+
+
+@pytest.mark.parametrize("examples", [15, slow(200)])
+def test_random_runs_under_vmap(examples):
+    run_state_machine_as_test(Ensemble, settings=quick(examples, stateful_step_count=8))
+
+
+# The few random examples of a slow executor may all be small. The trees below never are.
+
+
+@pytest.mark.parametrize(
+    ("order", "ord", "bucket_bytes"),
+    [
+        (STAGES, 2, 4 * 2**14),
+        slow(STAGES, math.inf, 10**7),
+        slow(MICRO_BATCHES, 1, 4 * 2**11),
+        slow(NO_WINDOW, 3, 4 * 2**16),
+    ],
+)
+def test_leaves_at_every_edge(backend, order, ord, bucket_bytes, request):
+    leaves, calls = [*around(*TILES, *BLOCKS), *STRIDED], 6
+    if backend == "triton" and not GPU and not request.node.get_closest_marker("slow"):
+        # The interpreter's time grows with the elements.
+        leaves, calls = [Leaf((edge + 1,)) for edge in TILES + BLOCKS] + STRIDED[::2], 4
+    Trial(order, leaves, bucket_bytes, every=2, max_norm=30.0, ord=ord).drill(calls)
+
+
+def test_leaves_at_every_edge_under_vmap():
+    leaves = [*around(*TILES, *BLOCKS), *STRIDED]
+    Trial(STAGES, leaves, 4 * 2**14, members=2, every=2, max_norm=30.0, ord=2).drill()
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+@pytest.mark.parametrize(
+    ("order", "ord", "members", "donate"),
+    [
+        (NO_WINDOW, 2, None, True),
+        (("check", "clip", "adam"), 2, 2, False),
+        slow(NO_WINDOW, 2, 2, False),
+        slow(STAGES, 2, None, False),
+        slow(STAGES, math.inf, None, True),
+        slow(MICRO_BATCHES, 1, None, True),
+        slow(STAGES, 2, 2, False),
+        slow(MICRO_BATCHES, 3, 2, False),
+    ],
+)
+def test_under_inductor(order, ord, members, donate):
+    leaves, settings = [STRIDED[0], STRIDED[2], Leaf((2**16 + 1,))], {"every": 2, "max_norm": 30.0}
+    trial = Trial(order, leaves, 4 * 2**14, members=members, compiled=True, ord=ord, **settings)
+    # Each other kind of call would be one more graph to compile.
+    trial.drill(donate=donate, keyword="weight", missing=False, layout=None)
