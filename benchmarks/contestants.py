@@ -13,8 +13,8 @@ from benchmarks import shapes
 SCALE, RATE, DECAY = 2.0**16, 1e-4, 1e-2
 
 
-def fresh_gradients(sizes, device, scale=SCALE):
-    master, held = shapes.tree(sizes, device, scale=1e-3 * scale), []
+def fresh_gradients(sizes, device, scale=SCALE, **layout):
+    master, held = shapes.tree(sizes, device, scale=1e-3 * scale, **layout), []
 
     def make():
         # The last set lives until the next exists, so no address repeats from step to step.
@@ -34,9 +34,9 @@ def chain(optimizer=None):
     )
 
 
-def gradtx(sizes, device, optimizer=None, donate=True, compiled=False):
-    tx, gradients = chain(optimizer), fresh_gradients(sizes, device)
-    carried = [shapes.tree(sizes, device)]
+def gradtx(sizes, device, optimizer=None, donate=True, compiled=False, **layout):
+    tx, gradients = chain(optimizer), fresh_gradients(sizes, device, **layout)
+    carried = [shapes.tree(sizes, device, **layout)]
     carried.append(tx.init(carried[0]))
     step = torch.compile(tx.step, fullgraph=True) if compiled else tx.step
 
@@ -44,6 +44,20 @@ def gradtx(sizes, device, optimizer=None, donate=True, compiled=False):
         carried[:] = step(grads, carried[1], carried[0], donate=donate)
 
     return lambda: partial(work, gradients())
+
+
+def through_optimizer(sizes, device):
+    model = torch.nn.ParameterList(shapes.tree(sizes, device).values())
+    optimizer = gx.Optimizer(model, chain(), own_loop=True)
+    gradients, loss = fresh_gradients(sizes, device), torch.ones((), device=device)
+
+    def prepare():
+        optimizer.scaled(loss)
+        for param, grad in zip(model, gradients().values(), strict=True):
+            param.grad = grad
+        return optimizer.step
+
+    return prepare
 
 
 def stock(sizes, device, scaling=True):

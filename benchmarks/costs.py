@@ -2,7 +2,6 @@
 
 import os
 import re
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -87,28 +86,6 @@ def growth(device, rounds):
         }
 
 
-def split(device, rounds):
-    """Where a step over many small leaves goes. The peer runs in between, and cools the caches."""
-    from gradtx_kernels.numba_backend import threads
-
-    inside, real = [], threads._parallel
-    threads._parallel = lambda *args: inside.append(harness.timed(partial(real, *args), device))
-    entries = [c.stock(shapes.small(), device), c.gradtx(shapes.small(), device)]
-    entries += [entries[0], c.gradtx(shapes.small(1), device)]
-    entries += [entries[0], c.streaming(shapes.small(), device)]
-    stock, whole, _, fixed, _, streaming = harness.in_turns(entries, device, 5 * rounds)
-    threads._parallel = real
-    passes = [statistics.median(inside[i::2]) for i in range(2)]
-    parts = {"the statistics kernel": passes[0], "the update kernel": passes[1]}
-    parts |= {
-        "host, fixed (a step of one leaf)": fixed,
-        "host, for the leaves": whole - fixed - sum(passes),
-        "beside them: streaming the same bytes": streaming,
-        "beside them: the stock step": stock,
-    }
-    yield from ({"row": name, "ms": ms} for name, ms in parts.items())
-
-
 def main(args):
     trees = {"GPT-2": "gpt2()", "10,000 leaves": "small(10_000)"}
     parts = {
@@ -117,7 +94,6 @@ def main(args):
             for name, tree in trees.items()
         ),
         "memory": memory(args.device),
-        "split": split(args.device, args.rounds) if args.device == "cpu" else [],
         "growth": growth(args.device, args.rounds),
     }
     rows = [harness.show(row) for name, part in parts.items() if args.only in name for row in part]

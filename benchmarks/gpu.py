@@ -5,7 +5,21 @@ import sys
 
 import torch
 
-from benchmarks import harness, norm, step
+from benchmarks import harness, norm, small, step
+
+# The speed-ups over stock torch that gradtx aims for on a GPU.
+AIMS = {
+    "GradScaler + clip + fused AdamW": 1.4,
+    "the same, 1,000 small leaves": 5,
+    "148 leaves of 64 elements": 5,
+}
+
+
+def beside_aims(rows):
+    for row in rows:
+        if aim := AIMS.get(row["row"]):
+            verdict = "met" if row["speed-up"] >= aim else "missed"
+            print(f"{row['row']}: {row['speed-up']:.2f} times stock; the aim of {aim} is {verdict}")
 
 
 def main():
@@ -21,7 +35,7 @@ def main():
     args.quick = True
     print(harness.hardware(args.device), harness.versions())
     norm.main(args)
-    step.main(args)
+    beside_aims(step.main(args) + small.main(args))
     sys.exit(tests.returncode)
 
 

@@ -9,10 +9,14 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Partial, Shard
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import gradtx as gx
 from benchmarks import harness
+from gradtx.compiler.cache import program_for
+from gradtx.compiler.graph import Kind
+from gradtx.compiler.program import Collective
+from gradtx.core.chain import Chain
+from gradtx.reporting.explain import buffer_bytes
 
 DP, TP = 128, 8
 
@@ -25,21 +29,27 @@ def llama_70b():
     return shapes | {"embed": (128256, 8192), "head": (128256, 8192), "norm": (8192,)}
 
 
-class Traffic(TorchDispatchMode):
-    """Counts the collectives of a step, and the bytes of the larger side of each."""
-
-    def __init__(self):
-        super().__init__()
-        self.totals = Counter()
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if func is not torch.ops.gradtx.exchange.default:
-            return func(*args, **(kwargs or {}))
-        sources, targets, kind = args[:3]
-        self.totals[f"{kind} calls"] += len(targets)
-        self.totals[f"{kind} bytes"] += max(
-            sum(t.nbytes for t in side) for side in (sources, targets)
-        )
+def traffic(state):
+    """The collectives in a donated step's program, and the bytes of the larger side of each."""
+    kind = Kind(
+        held=False,
+        steps=True,
+        donates=True,
+        has_params=True,
+        weighting=None,
+        skips_missing=False,
+        dtypes=tuple(group.dtype for group in state._plan.layout.groups),
+    )
+    totals = Counter()
+    for x in program_for(Chain(state._stages), state._plan, kind).instructions:
+        if isinstance(x, Collective):
+            numbers = sum(1 if cell.length is None else cell.length for cell in x.cells)
+            tensors = sum(len(buffer.packing.lengths) for buffer in x.sent)
+            totals[f"{x.exchange.name} tensors"] += 1 if x.cells else tensors
+            totals[f"{x.exchange.name} bytes"] += max(
+                8 * numbers, buffer_bytes(x.sent), buffer_bytes(x.received)
+            )
+    return totals
 
 
 def plan():
@@ -65,12 +75,10 @@ def plan():
     }
     row["parameters"] = sum(torch.Size(shape).numel() for shape in shapes.values())
     row["moment bytes per rank"] = sum(leaf.nbytes for leaf in pytree.tree_leaves(state))
-    with Traffic() as traffic:
-        tx.step(
-            {name: torch.empty_like(p) for name, p in params.items()}, state, params, donate=True
-        )
+    row |= traffic(state)
+    tx.step({name: torch.empty_like(p) for name, p in params.items()}, state, params, donate=True)
     dist.destroy_process_group()
-    return row | traffic.totals
+    return row
 
 
 if __name__ == "__main__":

@@ -3,6 +3,8 @@
 import gc
 from functools import partial
 
+import torch
+
 import gradtx as gx
 from benchmarks import contestants as c
 from benchmarks import harness, shapes
@@ -37,6 +39,12 @@ ROWS = {
         1,
     ),
     "masked decay against AdamW": (GPT2, _with(gx.adamw(c.RATE, mask="*.weight")), c.gradtx, 1),
+    "channels-last against contiguous": (
+        shapes.resnet50(),
+        _with(order=torch.channels_last),
+        c.gradtx,
+        1,
+    ),
     "compiled against eager": (GPT2, _with(compiled=True), c.gradtx, 1),
     "written out under torch.compile": (GPT2, c.gradtx, c.written_out, 1),
 }
@@ -61,6 +69,7 @@ def main(args):
         gc.collect()
     if not args.only:
         harness.save("step", args.device, rows)
+    return rows
 
 
 if __name__ == "__main__":

@@ -3,12 +3,9 @@
 from gradtx.bridge.autograd import grad_and_value
 from gradtx.bridge.modules import assign, params
 from gradtx.bridge.optimizer import Optimizer
+from gradtx.checkpoint.averages import ema_params
 from gradtx.checkpoint.portable import load_state_dict, state_dict
-from gradtx.core.norm import global_norm
 from gradtx.core.state import State
-from gradtx.core.transformation import GradientTransformation, chain
-from gradtx.core.tuning import set_hyperparams
-from gradtx.core.updates import apply_updates
 from gradtx.optimizers.adafactor import adafactor, scale_by_factored_rms, scale_by_param_block_rms
 from gradtx.optimizers.adam import adam, adamw, scale_by_adam
 from gradtx.optimizers.lamb import lamb, scale_by_trust_ratio
@@ -16,6 +13,7 @@ from gradtx.optimizers.lion import lion, scale_by_lion
 from gradtx.optimizers.muon import muon, scale_by_muon
 from gradtx.optimizers.rmsprop import adagrad, rmsprop, scale_by_rms, scale_by_rss, scale_by_stddev
 from gradtx.optimizers.sgd import sgd
+from gradtx.reporting.explain import explain
 from gradtx.reporting.history import History
 from gradtx.reporting.metrics import metrics
 from gradtx.reporting.report import Report, report
@@ -27,6 +25,10 @@ from gradtx.schedules import (
     linear_schedule,
     warmup_cosine_decay_schedule,
 )
+from gradtx.transformation.chain import GradientTransformation, chain
+from gradtx.transformation.norm import global_norm
+from gradtx.transformation.tuning import set_hyperparams
+from gradtx.transformation.updates import apply_updates
 from gradtx.transforms.accumulate import accumulate
 from gradtx.transforms.clipping import adaptive_grad_clip, clip, clip_by_global_norm
 from gradtx.transforms.elementwise import elementwise
@@ -44,7 +46,7 @@ from gradtx.transforms.scaling import (
     set_to_zero,
 )
 from gradtx.transforms.spikes import skip_spikes
-from gradtx.transforms.weights import ema_params, master_weights, track_ema
+from gradtx.transforms.weights import master_weights, track_ema
 
 __all__ = [
     "GradientTransformation",
@@ -70,6 +72,7 @@ __all__ = [
     "elementwise",
     "ema",
     "ema_params",
+    "explain",
     "exponential_decay",
     "global_norm",
     "grad_and_value",

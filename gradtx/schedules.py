@@ -5,27 +5,13 @@ and then return a float.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gradtx.core.hyperparams import FINITE, POSITIVE, Schedule, as_scalar, check_number
-from gradtx_kernels import widest
-
-
-class _Schedule:
-    def __init__(self, curve: Callable[..., Tensor], *args: Any) -> None:
-        self.curve, self.args = curve, args
-
-    def __call__(self, count: Any) -> Any:
-        if isinstance(count, Tensor):
-            return self.curve(count.to(widest(count.device)), *self.args)
-        return self.curve(torch.as_tensor(count, dtype=torch.float64), *self.args).tolist()
-
-    def __repr__(self) -> str:
-        return f"{self.curve.__name__.strip('_')}_schedule{self.args}"
+from gradtx.core.hyperparams import FINITE, POSITIVE, Curve, Schedule, as_scalar, check_number
 
 
 def _finite(**values: Any) -> None:
@@ -41,7 +27,7 @@ def _constant(t: Tensor, value: float) -> Tensor:
 def constant_schedule(value: float) -> Schedule:
     """Always `value`."""
     _finite(value=value)
-    return _Schedule(_constant, value)
+    return Curve(_constant, (value,))
 
 
 def _linear(t: Tensor, start: float, end: float, steps: int, begin: int) -> Tensor:
@@ -59,15 +45,22 @@ def linear_schedule(
     _finite(init_value=init_value, end_value=end_value, transition_steps=transition_steps)
     if transition_steps <= 0:
         return constant_schedule(init_value)
-    return _Schedule(_linear, init_value, end_value, transition_steps, max(transition_begin, 0))
+    return Curve(_linear, (init_value, end_value, transition_steps, max(transition_begin, 0)))
 
 
 def _exponential(
-    t: Tensor, start: float, steps: int, rate: float, begin: int, staircase: bool, end: float | None
+    t: Tensor,
+    start: float,
+    steps: int,
+    rate: float,
+    begin: int,
+    shape: str,
+    low: float | None,
+    high: float | None,
 ) -> Tensor:
     power = (t - begin).clamp(min=0) / steps
-    value = start * rate ** (power.floor() if staircase else power)
-    return value if end is None else value.clamp(min=end) if rate < 1 else value.clamp(max=end)
+    value = start * rate ** (power.floor() if shape == "stairs" else power)
+    return value if low is None and high is None else value.clamp(low, high)
 
 
 def exponential_decay(
@@ -82,9 +75,12 @@ def exponential_decay(
     _finite(init_value=init_value, transition_steps=transition_steps, decay_rate=decay_rate)
     if transition_steps <= 0 or decay_rate == 0:
         return constant_schedule(init_value)
-    begin = max(transition_begin, 0)
-    return _Schedule(
-        _exponential, init_value, transition_steps, decay_rate, begin, staircase, end_value
+    begin, shape = max(transition_begin, 0), "stairs" if staircase else "smooth"
+    ends = (end_value, None) if decay_rate < 1 else (None, end_value)
+    # A negative rate changes sign from one stair to the next.
+    knots = (begin + 1, begin + transition_steps)
+    return Curve(
+        _exponential, (init_value, transition_steps, decay_rate, begin, shape, *ends), knots
     )
 
 
@@ -99,7 +95,7 @@ def cosine_decay_schedule(
     """Half a cosine wave from `init_value` down to `alpha * init_value`, which then holds."""
     _finite(init_value=init_value, alpha=alpha, exponent=exponent)
     check_number("decay_steps", decay_steps, POSITIVE)
-    return _Schedule(_cosine, init_value, decay_steps, alpha, exponent)
+    return Curve(_cosine, (init_value, decay_steps, alpha, exponent))
 
 
 def warmup_cosine_decay_schedule(
@@ -120,10 +116,13 @@ def warmup_cosine_decay_schedule(
 
 
 def _joined(t: Tensor, schedules: Sequence[Schedule], boundaries: Sequence[int]) -> Tensor:
-    value = as_scalar(schedules[0](t.long()), t.device)
+    def at(schedule: Schedule, step: Tensor) -> Tensor:
+        own = isinstance(schedule, Curve)
+        return schedule(step) if own else as_scalar(schedule(step.long()), step.device)
+
+    value = at(schedules[0], t)
     for boundary, schedule in zip(boundaries, schedules[1:], strict=True):
-        later = schedule((t.long() - boundary).clamp(min=0))
-        value = torch.where(t < boundary, value, as_scalar(later, t.device))
+        value = torch.where(t < boundary, value, at(schedule, (t - boundary).clamp(min=0)))
     return value
 
 
@@ -131,4 +130,7 @@ def join_schedules(schedules: Sequence[Schedule], boundaries: Sequence[int]) -> 
     """Switch to the next schedule at each boundary. Each counts from its own start."""
     if len(schedules) != len(boundaries) + 1:
         raise ValueError(f"{len(schedules)} schedules need {len(schedules) - 1} boundaries")
-    return _Schedule(_joined, tuple(schedules), tuple(boundaries))
+    knots = [step for boundary in boundaries for step in (max(boundary - 1, 0), boundary)]
+    for start, schedule in zip((0, *boundaries), schedules, strict=True):
+        knots += [start + knot for knot in getattr(schedule, "knots", ())]
+    return Curve(_joined, (tuple(schedules), tuple(boundaries)), tuple(knots))

@@ -3,15 +3,17 @@
 import ctypes
 import mmap
 import sys
+from collections.abc import Callable
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from gradtx_kernels.columns import Column, Packed
 from gradtx_kernels.internals import observed, transformed
+from gradtx_kernels.packing import Packing
 
-_HUGE = 4 << 20
+HUGE = 4 << 20
+_SMALL = 1 << 14  # Elements that are sooner cleared than picked from.
 
 if sys.platform == "linux":
     _madvise = ctypes.CDLL(None).madvise
@@ -28,9 +30,9 @@ def upload(table: np.ndarray, device: torch.device) -> Tensor:
     return tensor.to(device, non_blocking=True)
 
 
-def _prefer_huge_pages(tensor: Tensor) -> None:
+def prefer_huge_pages(tensor: Tensor) -> None:
     """Faulting in small pages costs several times the pass that fills them."""
-    if sys.platform == "linux" and tensor.nbytes >= _HUGE and tensor.is_cpu:
+    if sys.platform == "linux" and tensor.nbytes >= HUGE and tensor.is_cpu:
         skip = -tensor.data_ptr() % mmap.PAGESIZE
         _madvise(tensor.data_ptr() + skip, tensor.nbytes - skip, mmap.MADV_HUGEPAGE)
 
@@ -39,16 +41,20 @@ def empty(length: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     """A flat tensor that is cheap to write for the first time."""
     tensor = torch.empty(length, dtype=dtype, device=device)
     if not observed() and not transformed():
-        _prefer_huge_pages(tensor)
+        prefer_huge_pages(tensor)
     return tensor
 
 
-def prepare(fresh: Column) -> None:
-    """Ready a column that has just been allocated for its first write."""
-    if sum(fresh.sizes) * fresh.dtype.itemsize >= _HUGE:
-        for tensor in fresh.tensors:
-            _prefer_huge_pages(tensor)
-    if isinstance(fresh, Packed):
-        for chunk, gaps in zip(fresh.tensors, fresh.packing.gaps, strict=True):
+def chunks_for(
+    packing: Packing, dtype: torch.dtype, device: torch.device, make: Callable[..., Tensor] = empty
+) -> list[Tensor]:
+    """Fresh chunks with zeros in the gaps between their leaves, which no kernel writes."""
+    chunks = []
+    for length, gaps in zip(packing.lengths, packing.gaps, strict=True):
+        if length <= _SMALL:
+            chunks.append(torch.zeros(length, dtype=dtype, device=device))
+        else:
+            chunks.append(make(length, dtype, device))
             if len(gaps):
-                chunk.index_fill_(0, upload(gaps, chunk.device), 0)
+                chunks[-1].index_fill_(0, upload(gaps, device), 0)
+    return chunks

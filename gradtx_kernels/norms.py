@@ -17,6 +17,8 @@ def combine(parts: Tensor, ord: float, *, extreme: bool = True) -> Tensor:
     `extreme=False` promises values that float32 could hold, whose squares cannot leave the range
     of float64. Otherwise the values are scaled first.
     """
+    if parts.shape[-1] == 0:
+        return parts.sum(-1)
     if ord in (1, math.inf) or (ord == 2 and not extreme and parts.dtype == torch.float64):
         return _norm(parts, ord)
     peak = parts.detach().abs().amax(-1, keepdim=True)

@@ -1,53 +1,105 @@
-"""The statistics kernel: every leaf's norm, and how many NaNs and infs it holds."""
+"""The norms and fault counts of tensors that belong to no chain."""
 
-import ast
-from dataclasses import astuple
+import threading
+from collections.abc import Sequence
 from functools import lru_cache
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from gradtx_kernels import torch_backend
-from gradtx_kernels.columns import Column, Leaves, Packing, column, packing_of
-from gradtx_kernels.dispatch import choose, needs_autograd
-from gradtx_kernels.internals import CUDAGRAPH_UNSAFE, observed
+from gradtx_kernels.backend import Backend, Operands
+from gradtx_kernels.dispatch import DTYPES, capturing, choose
+from gradtx_kernels.internals import (
+    CUDAGRAPH_UNSAFE,
+    any_requires_grad,
+    lookalike_test,
+    observed,
+    transformed,
+)
+from gradtx_kernels.kernel import Kernel, Step, name_of
 from gradtx_kernels.norms import widest
+from gradtx_kernels.tensors import PLAIN, addressable, arranged, order_of
+from gradtx_kernels.torch_backend.statistics import measure
 
 
-def statistics(values: Column, ord: float = 2.0) -> Tensor:
-    """Rows of norms, NaN counts and inf counts, one entry a leaf, in float64.
+def statistics(leaves: Sequence[Tensor], ord: float = 2.0) -> Tensor:
+    """Rows of norms, NaN counts and inf counts in float64, for leaves of one dtype and device.
 
     Norms stand in for sums of powers because they stay in range for any finite input.
     """
-    if values.dtype.is_complex:
-        values = Leaves([_as_real(leaf, ord) for leaf in values.leaves()])
-    if needs_autograd([values]):
-        return torch_backend.statistics(values, ord)
-    if observed():
-        packing = packing_of(values)
-        return _statistics_op(values.tensors, repr(packing and astuple(packing)), float(ord))
-    return choose([values]).statistics(values, ord)
+    if transformed() or (torch.is_grad_enabled() and any_requires_grad(leaves)):
+        return _on_torch(leaves, ord)
+    return (_statistics_op if observed() else _statistics)(list(leaves), float(ord))
 
 
-def _as_real(leaf: Tensor, ord: float) -> Tensor:
-    if ord == 2:
-        return torch.view_as_real(leaf.resolve_conj())
-    return leaf.to(torch.complex128).abs()
+def _on_torch(leaves: Sequence[Tensor], ord: float) -> Tensor:
+    return torch.cat([measure(leaf.reshape(-1), [leaf.numel()], ord) for leaf in leaves], dim=1)
 
 
-@lru_cache(maxsize=256)
-def _parse(packing: str) -> Packing | None:
-    fields = ast.literal_eval(packing)
-    return fields and Packing(*fields)
+class _Launches:
+    """For leaves like the ones that it was made for."""
+
+    def __init__(self, backend: Backend, leaves: Sequence[Tensor], ord: float) -> None:
+        count, dtype = len(leaves), leaves[0].dtype
+        wide = name_of(torch.promote_types(dtype, torch.float32))
+        kernel = Kernel((Step("read", attr=0),), (), ((0, ord),), (name_of(dtype),), wide)
+        sizes, each = np.array([leaf.numel() for leaf in leaves]), np.arange(count)[:, None]
+        blocks = -(-sizes // backend.block(kernel))
+        head, first = 2 + count, 2 + 4 * count
+        partials = first + 3 * (np.cumsum(blocks) - blocks)[:, None]
+        self.frame = backend.frame(head, first + 3 * int(blocks.sum()), leaves[0].device)
+        operands = Operands(sizes, 2 + each, 0 * each, each[:, :0], partials)
+        rows = np.hstack([partials, blocks[:, None], head + each + count * np.arange(3)])
+        self.launches = (
+            backend.elementwise(kernel, operands, self.frame),
+            backend.fold(ord, rows, self.frame),
+        )
+        self.result, self.fits = self.frame.memory[head:first].view(3, -1), lookalike_test(leaves)
+
+    def __call__(self, leaves: Sequence[Tensor], ord: float) -> Tensor:
+        addresses = self.frame.head[2:]
+        addresses[:] = list(map(Tensor.data_ptr, leaves))
+        odd = not addresses.all() or (addresses & leaves[0].itemsize - 1).any()
+        if odd and not all(map(addressable, leaves)):
+            return _on_torch(leaves, ord)
+        self.frame.upload()
+        for launch in self.launches:
+            launch()
+        return self.result.clone()
 
 
-@torch.library.custom_op("gradtx::statistics", mutates_args=(), tags=(CUDAGRAPH_UNSAFE,))
-def _statistics_op(tensors: list[Tensor], packing: str, ord: float) -> Tensor:
-    values = column(tensors, _parse(packing))
-    return choose([values]).statistics(values, ord)
+@lru_cache(maxsize=64)
+def _recent(*key: object) -> list[_Launches]:
+    return []
+
+
+def _statistics(leaves: list[Tensor], ord: float) -> Tensor:
+    dtype, device = leaves[0].dtype, leaves[0].device
+    backend = choose(device)
+    # A CUDA graph would replay this call's table of addresses.
+    if not backend or capturing(device):
+        return _on_torch(leaves, ord)
+    place = threading.get_ident(), backend.stream(device), device
+    recent = _recent(id(backend), *place, dtype, len(leaves), ord)
+    if known := next((launches for launches in recent if launches.fits(*leaves)), None):
+        return known(leaves, ord)
+    if {(x.dtype, x.device, x.layout) for x in leaves} != {(dtype, device, torch.strided)}:
+        raise ValueError("a kernel needs dense tensors of one device and dtype")
+    if dtype not in DTYPES or not PLAIN.issuperset(map(type, leaves)):
+        return _on_torch(leaves, ord)
+    dense = [arranged(leaf, order_of(leaf)) for leaf in leaves]
+    known = next((launches for launches in recent if launches.fits(*dense)), None)
+    if known is None:
+        recent[:] = [known := _Launches(backend, dense, ord), *recent[:3]]
+    return known(dense, ord)
+
+
+_statistics_op = torch.library.custom_op(
+    "gradtx::statistics", _statistics, mutates_args=(), tags=(CUDAGRAPH_UNSAFE,)
+)
 
 
 @_statistics_op.register_fake
-def _(tensors: list[Tensor], packing: str, ord: float) -> Tensor:
-    leaves = len(column(tensors, _parse(packing)).sizes)
-    return tensors[0].new_empty((3, leaves), dtype=widest(tensors[0].device))
+def _(leaves: list[Tensor], ord: float) -> Tensor:
+    return leaves[0].new_empty((3, len(leaves)), dtype=widest(leaves[0].device))

@@ -12,7 +12,7 @@ from gradtx.internals import reparametrize
 from gradtx.layout.paths import Tree
 from gradtx.layout.walk import by_path, filled, mapped
 from gradtx.transforms.loss_scale import scaled
-from gradtx_kernels import transformed
+from gradtx_kernels.internals import transformed
 
 _CHECKPOINTING = (
     "activation checkpointing recomputes after functional_call has put the module's own weights "

@@ -1,28 +1,25 @@
 """`Optimizer`: a chain as a `torch.optim.Optimizer`."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import replace
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from gradtx.bridge.modules import trainable
-from gradtx.bridge.watch import Mailbox, SkipLog
+from gradtx.bridge.skip_log import Mailbox, SkipLog
 from gradtx.checkpoint.local import load_local, save_local, views
-from gradtx.core import ledger
-from gradtx.core.stage import Trait
+from gradtx.core import outcomes
+from gradtx.core.stage import Role
 from gradtx.core.state import State, usable
-from gradtx.core.transformation import GradientTransformation, stages_of
-from gradtx.core.tuning import current, set_hyperparams
-from gradtx.ranks.dtensors import local
 from gradtx.reporting.metrics import metrics
 from gradtx.reporting.report import report
+from gradtx.transformation.chain import GradientTransformation, stages_of
+from gradtx.transformation.tuning import current, set_hyperparams
 from gradtx.transforms.loss_scale import scaled
 
-_HOSTS_OWN = Trait.SCALE | Trait.UNSCALE | Trait.WINDOW | Trait.REDUCE
+_HOSTS_OWN = (Role.SCALE, Role.UNSCALE, Role.WINDOW, Role.REDUCE)
 _FIXED = "the set of trained parameters is fixed; build a new gx.Optimizer after changing it"
 _SHARED = "shared/"  # Marks the entries that ride along with the first parameter's.
 
@@ -52,7 +49,7 @@ class Optimizer(torch.optim.Optimizer):
         self, model: torch.nn.Module, tx: GradientTransformation, *, own_loop: bool = False
     ) -> None:
         stages, params = stages_of(tx, "Optimizer"), trainable(model)
-        own = [stage.factory for stage in stages if stage.traits & _HOSTS_OWN]
+        own = [stage.factory for stage in stages if stage.role in _HOSTS_OWN]
         if own and not own_loop:
             raise ValueError(
                 f"trainers scale, accumulate and reduce by themselves, so {', '.join(own)} would "
@@ -63,7 +60,7 @@ class Optimizer(torch.optim.Optimizer):
         self._tx, self._state = tx, tx.init(params)
         self._frozen = {name: p for name, p in model.named_parameters() if not p.requires_grad}
         self._loss_scaled, self._mailbox, self._log = False, Mailbox(), SkipLog()
-        self._zero_for_none = any(stage.traits & (Trait.WINDOW | Trait.REDUCE) for stage in stages)
+        self._zero_for_none = any(stage.role in (Role.WINDOW, Role.REDUCE) for stage in stages)
 
         # A parameter joins the first rate that reaches it, or else the first group.
         plan, rates = self._state._plan, current(self._state, "learning_rate")
@@ -101,16 +98,16 @@ class Optimizer(torch.optim.Optimizer):
         grads = {name: param.grad for name, param in params.items()}
         absent = {name for name, grad in grads.items() if grad is None}
         if len(absent) == len(grads) and not self._zero_for_none:
-            empty = torch.full_like(state._tensors[ledger.OUTCOME], ledger.EMPTY)
-            self._state = replace(state, _tensors=state._tensors | {ledger.OUTCOME: empty})
+            state._read(outcomes.OUTCOME).fill_(outcomes.EMPTY)
             return
         if state._plan.scale and not self._loss_scaled and len(absent) < len(grads):
             raise RuntimeError(
                 "the chain unscales the gradients, but the loss was not scaled; call "
                 "optimizer.scaled(loss).backward()"
             )
-        with self._keeping(set() if self._zero_for_none else absent, params):
-            _, self._state = self._tx.step(grads, state, params, donate=True, **extra)
+        self._state = self._tx._call(
+            grads, state, params, None, True, extra, not self._zero_for_none
+        )[1]
         self._loss_scaled = False
         self._listen()
 
@@ -134,8 +131,8 @@ class Optimizer(torch.optim.Optimizer):
             for group in groups
             for leaf in group.leaves
         ):
-            fresh, untouched = self._tx.init(params), self._state._tensors[ledger.OUTCOME]
-            if untouched.is_meta or untouched == ledger.NEW:
+            fresh, untouched = self._tx.init(params), self._state._read(outcomes.OUTCOME)
+            if untouched.is_meta or untouched == outcomes.NEW:
                 self._known = [
                     known if self._scheduled(i) else None for i, known in enumerate(self._known)
                 ]
@@ -157,36 +154,14 @@ class Optimizer(torch.optim.Optimizer):
     def _scheduled(self, group: int) -> bool:
         """Whether the group's `lr` is the chain's to set."""
         name = self._rates[group]
-        return name is None or callable(self._tx._declared[f"{name}.learning_rate"])
+        return name is None or callable(self._tx._chain.declared[f"{name}.learning_rate"][0])
 
     def _adopt(self, state: State) -> None:
         by_name = views(state, state._tensors)
-        self._state, self._views = state, by_name
+        self._state = state
         self.state = defaultdict(
             dict, {p: dict(by_name.get(n, {})) for n, p in self._params().items()}
         )
-
-    @contextmanager
-    def _keeping(self, absent: set[str], params: dict[str, Tensor]) -> Iterator[None]:
-        """Leave the weights that have no gradient, and their state, as they were."""
-        layout, before = self._state._plan.layout, self._state._tensors
-        names = (
-            {leaf.names[0] for leaf in layout.leaves if absent.issuperset(leaf.names)}
-            if absent
-            else set()
-        )
-        live = [local(t) for name in names for t in (params[name], *self._views[name].values())]
-        copies = [tensor.clone() for tensor in live]
-        yield
-        for tensor, copy in zip(live, copies, strict=True):
-            tensor.copy_(copy)
-        if names:
-            chunks = set(self._state._plan.chunks)
-            own = [key for key in before if key not in chunks and not key.startswith("report/")]
-            kept = [key for key in own if (x := layout.leaf_named_by(key)) and x.names[0] in names]
-            self._state = replace(
-                self._state, _tensors=self._state._tensors | {k: before[k] for k in kept}
-            )
 
     def _listen(self) -> None:
         numbers, rates = metrics(self._state), current(self._state, "learning_rate")
@@ -235,7 +210,7 @@ class Optimizer(torch.optim.Optimizer):
         super().load_state_dict({"state": {}, "param_groups": saved})
         self._adopt(state)
         self._mailbox = Mailbox()
-        self._log.restart(float(state._tensors[ledger.SKIPPED]))
+        self._log.restart(float(state._read(outcomes.SKIPPED)))
         rates = [float(rate) for rate in current(state, "learning_rate").values()]
         self._known = [*rates] or [0.0]
         for i, group in enumerate(self.param_groups):

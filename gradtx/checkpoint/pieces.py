@@ -5,31 +5,29 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from gradtx.core.plan import Buffer, Plan
+from gradtx.core.plan import Chunks, Plan
+from gradtx.distributed.dtensors import DTensorForm, form_of, whole
+from gradtx.distributed.topology import Topology
+from gradtx.layout import slices
 from gradtx.layout.layout import Leaf
-from gradtx.ranks import slices
-from gradtx.ranks.dtensors import DTensorForm, form_of, whole
-from gradtx.ranks.topology import Topology
-from gradtx_kernels import Leaves, Packed
 
 
 def local_leaves(
-    plan: Plan, buffer: Buffer, tensors: Mapping[str, Tensor]
+    plan: Plan, chunks: Chunks, tensors: Mapping[str, Tensor]
 ) -> list[tuple[Leaf, Tensor]]:
-    """A buffer as this rank's leaves, in their shapes. Under ZeRO it gathers them."""
-    group, column = plan.layout.groups[buffer.group], buffer.column(tensors)
-    if buffer.sliced:
-        column = slices.join(group, column, plan.layout.topology)
-    pairs = zip(group.leaves, column.leaves(), strict=True)
-    return [(leaf, values.view(leaf.shape)) for leaf, values in pairs]
+    """Chunks as this rank's leaves, in their shapes. Under ZeRO it gathers them."""
+    group, flats = plan.layout.groups[chunks.group], [tensors[key] for key in chunks.keys]
+    if chunks.sliced and (ranks := plan.layout.topology.along(group.sharding.reduce)):
+        flats = ranks.all_gather(flats)
+    pairs = zip(group.leaves, group.packing.unpack(flats), strict=True)
+    return [(leaf, leaf.shaped(values)) for leaf, values in pairs]
 
 
-def pack_leaves(plan: Plan, buffer: Buffer, pieces: Sequence[Tensor]) -> Packed:
+def pack_leaves(plan: Plan, chunks: Chunks, pieces: Sequence[Tensor]) -> list[Tensor]:
     """The way back."""
-    group, leaves = plan.layout.groups[buffer.group], Leaves(pieces)
-    return Packed.of(
-        (slices.cut(group, leaves) if buffer.sliced else leaves).tensors, buffer.packing
-    )
+    group = plan.layout.groups[chunks.group]
+    flats = [leaf.flat(piece) for leaf, piece in zip(group.leaves, pieces, strict=True)]
+    return chunks.packing.pack(slices.cut(group, flats) if chunks.sliced else flats)
 
 
 def entry_of(leaf: Leaf, piece: Tensor, topology: Topology, *, spread: bool, full: bool) -> Tensor:
@@ -41,7 +39,7 @@ def entry_of(leaf: Leaf, piece: Tensor, topology: Topology, *, spread: bool, ful
         _window(leaf, values).copy_(piece)
         topology.sum_over([dim for dim, _ in leaf.cuts], [values])
     else:
-        values = whole(leaf.wrap(piece.clone()))
+        values = whole(leaf.wrap(piece.clone(memory_format=torch.contiguous_format)))
     if full or not (spread or leaf.cuts) or not leaf.whole:
         return values
     # ZeRO slices and uneven pieces are not placements, so the entry is cut anew.

@@ -6,12 +6,18 @@ import torch
 from torch import Tensor
 
 from gradtx.checkpoint.pieces import entry_of, local_leaves, pack_leaves, piece_of
-from gradtx.checkpoint.schema import check_entries, outline, small_entries, small_tensors
+from gradtx.checkpoint.schema import (
+    check_entries,
+    outline,
+    own_tensors,
+    small_entries,
+    small_tensors,
+)
 from gradtx.checkpoint.window import Window
-from gradtx.core.state import State, check_slots, usable
+from gradtx.core.state import State, check_tensors, usable
+from gradtx.distributed.agreement import gather, together
+from gradtx.distributed.dtensors import copy_like, local, whole
 from gradtx.layout.layout import Leaf
-from gradtx.ranks.agreement import gather, together
-from gradtx.ranks.dtensors import copy_like, whole
 
 
 @torch.no_grad()
@@ -27,21 +33,21 @@ def state_dict(state: State, *, full: bool = False) -> dict[str, Tensor]:
     """
     plan, tensors = usable(state)._plan, state._tensors
     topology = plan.layout.topology
-    with together(topology.team):
-        check_slots(plan, tensors)
+    with together(topology.process_group):
+        check_tensors(plan, tensors)
         pieces = _users_pieces(state)
     if plan.windowed:
-        tensors = tensors | Window(state).totalled(tensors)
+        state = state._with(Window(state).totalled(tensors))
     saved = {}
-    for key, entry in small_entries(state, tensors).items():
+    for key, entry in small_entries(state).items():
         if key in pieces:
             saved[key] = entry_of(pieces[key], entry, topology, spread=False, full=full)
         else:
             saved[key] = (whole(entry) if full else entry).clone()
-    for buffer in plan.buffers.values():
-        for leaf, piece in local_leaves(plan, buffer, tensors):
-            entry = entry_of(leaf, piece, topology, spread=buffer.sliced, full=full)
-            saved[f"{buffer.name}/{leaf.path}"] = entry
+    for chunks in plan.chunks:
+        for leaf, piece in local_leaves(plan, chunks, state._tensors):
+            entry = entry_of(leaf, piece, topology, spread=chunks.sliced, full=full)
+            saved[f"{chunks.name}/{leaf.path}"] = entry
     if full and topology.pipeline:
         mine = {key: entry.cpu() for key, entry in saved.items()}
         for theirs in gather(topology.along([topology.pipeline]), mine):
@@ -63,37 +69,37 @@ def load_state_dict(state: State, saved: Mapping[str, Tensor]) -> State:
     """
     plan = usable(state)._plan
     layout, topology = plan.layout, plan.layout.topology
-    with together(topology.team) as step:
-        check_slots(plan, state._tensors)
-        pieces, expected = _users_pieces(state), outline(small_entries(state, state._tensors))
+    with together(topology.process_group) as step:
+        check_tensors(plan, state._tensors)
+        pieces, expected = _users_pieces(state), outline(small_entries(state))
         expected |= {key: (leaf.whole, expected[key][1]) for key, leaf in pieces.items()}
-        for buffer in plan.buffers.values():
-            group = layout.groups[buffer.group]
-            expected |= {f"{buffer.name}/{x.path}": (x.whole, group.compute) for x in group.leaves}
+        for chunks in plan.chunks:
+            group = layout.groups[chunks.group]
+            expected |= {f"{chunks.name}/{x.path}": (x.whole, group.compute) for x in group.leaves}
         step.share(list(expected) if topology.pipeline else [])
-    with together(topology.team):
+    with together(topology.process_group):
         check_entries(saved, expected, frozenset().union(*step.shared))
         tensors, position = small_tensors(state, saved)
 
-    for buffer in plan.buffers.values():
-        group = layout.groups[buffer.group]
-        leaves = [piece_of(x, saved[f"{buffer.name}/{x.path}"], group.device) for x in group.leaves]
-        tensors.update(zip(buffer.keys, pack_leaves(plan, buffer, leaves).tensors, strict=True))
-    for key, like in state._tensors.items():
+    for chunks in plan.chunks:
+        group = layout.groups[chunks.group]
+        leaves = [piece_of(x, saved[f"{chunks.name}/{x.path}"], group.device) for x in group.leaves]
+        tensors.update(zip(chunks.keys, pack_leaves(plan, chunks, leaves), strict=True))
+    for key, like in own_tensors(state).items():
         if key in pieces:
             tensors[key] = piece_of(pieces[key], saved[key], like.device).clone()
-        elif key not in tensors:
-            tensors[key] = copy_like(saved[key], like)
+        else:
+            tensors[key] = local(copy_like(saved[key], like))
     if plan.windowed:
         Window(state).share_out(tensors)
-    return State(state._stages, plan, {key: tensors[key] for key in plan.slots}, position)
+    return State(state._chain, plan, {key: tensors[key] for key in plan.tensors}, position)
 
 
 def _users_pieces(state: State) -> dict[str, Leaf]:
     """The entries of users' transforms that follow a declared piece of a leaf."""
     plan, pieces = state._plan, {}
-    for name, (_, keys) in plan.trees.items():
-        for key in (f"{name}/{key}" for key in keys if key):
+    for name, keys in plan.trees.items():
+        for key in (f"{name}/{key}" for key in keys):
             leaf = plan.layout.leaf_named_by(key)
             if leaf and leaf.cuts:
                 if state._tensors[key].shape != leaf.shape:

@@ -1,1 +1,1 @@
-"""The protocol: chains, their state, and the gradient in flight."""
+"""What stages are written in, and the state that they keep."""

@@ -1,21 +1,21 @@
 """Hyperparameters: a float, a 0-d tensor or a schedule, unless the state overrides it."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from gradtx.core.value import Value
 from gradtx.layout.aliasing import visible
-from gradtx_kernels import observed, upload, widest
+from gradtx_kernels.internals import observed
+from gradtx_kernels.norms import widest
 
 Schedule = Callable[[Any], Any]
 Hyperparam = float | Tensor | Schedule
-
-VALUES, IS_SET = "hyperparams/values", "hyperparams/is_set"
 
 
 class Limit(NamedTuple):
@@ -57,6 +57,11 @@ def check_value(what: str, value: Any, limit: Limit) -> None:
         raise ValueError(f"{what} must be {limit.words}, not {value}")
 
 
+def check_hyperparam(what: str, value: Any, limit: Limit) -> None:
+    if not callable(value):
+        check_value(what, value, limit)
+
+
 def check_number(what: str, value: Any, limit: Limit) -> float:
     if not isinstance(value, Real):
         raise TypeError(f"{what} must be a number, not {type(value).__name__}")
@@ -77,34 +82,70 @@ def as_scalar(value: Any, device: torch.device) -> Tensor:
     return torch.full((), float(value), dtype=widest(device), device=device)
 
 
-def resolve(
-    declared: Mapping[str, Hyperparam],
-    tensors: Mapping[str, Tensor],
-    step: Tensor,
-    wanted: Mapping[str, Limit],
-) -> dict[str, Tensor]:
-    """The current values of the `wanted` hyperparameters, with schedules held to their limits."""
-    if not wanted:
-        return {}
-    device, is_set = step.device, tensors[IS_SET]
-    numbers = [value if isinstance(value, Real) else 0 for value in declared.values()]
-    defaults = upload(np.array(numbers, dtype=f"f{widest(device).itemsize}"), device)
-    values = torch.where(is_set, tensors[VALUES], defaults).unbind(-1)
-    result = {}
-    for i, (name, value) in enumerate(declared.items()):
-        if name not in wanted:
-            continue
-        if isinstance(value, Tensor):
-            result[name] = torch.where(is_set[..., i], values[i], as_scalar(value, device))
-        elif callable(value):
-            # Indexing a table with a 0-d tensor reads it, which a trace cannot do.
-            traced = observed() and step.ndim == 0
-            scheduled = value(step[None] if traced else step)
-            if traced and isinstance(scheduled, Tensor):
-                scheduled = scheduled.reshape(())
-            if step.ndim == 0:  # Not so in the metrics of a batch of states.
-                check_value(f"the schedule of {name}", scheduled, wanted[name])
-            result[name] = as_scalar(scheduled, device)
-        else:
-            result[name] = values[i]
-    return result
+@dataclass(frozen=True, repr=False)
+class Curve:
+    """A schedule that is data, and so can be compiled into a step.
+
+    `formula(step, *args)` works on float64 tensors and on symbolic values. The numbers among the
+    arguments are inputs of the program. Between its `knots` it only rises or only falls.
+    """
+
+    formula: Callable[..., Any]
+    args: tuple[Any, ...]
+    knots: tuple[float, ...] = ()
+
+    def __call__(self, count: Any) -> Any:
+        if isinstance(count, Value):
+            return self.formula(count, *self.args)
+        if isinstance(count, Tensor):
+            return self.formula(count.to(widest(count.device)), *self.args)
+        return self(torch.as_tensor(count, dtype=torch.float64, device="cpu")).tolist()
+
+    def __repr__(self) -> str:
+        return f"{self.formula.__name__.strip('_')}_schedule{self.args}"
+
+
+def split(value: Any, inputs: list[Any]) -> Hashable:
+    """The form of a hyperparameter. Its numbers, tensors and functions are added to `inputs`."""
+    if isinstance(value, Curve):
+        return Curve(value.formula, tuple(split(arg, inputs) for arg in value.args))
+    if isinstance(value, tuple):
+        return tuple(split(item, inputs) for item in value)
+    if value is None or isinstance(value, str):
+        return value
+    inputs.append(value)
+    return ...
+
+
+def join(form: Any, inputs: Iterator[Any]) -> Any:
+    """The way back from `split`."""
+    if isinstance(form, Curve):
+        return Curve(form.formula, join(form.args, inputs))
+    if isinstance(form, tuple):
+        return tuple(join(item, inputs) for item in form)
+    return next(inputs) if form is ... else form
+
+
+def compilable(schedule: Schedule, limit: Limit) -> bool:
+    """Whether a schedule is all numbers and stays within its limit, and so needs no checking."""
+    inputs: list[Any] = []
+    split(schedule, inputs)
+    if (
+        observed()
+        or not isinstance(schedule, Curve)
+        or not all(isinstance(x, Real) for x in inputs)
+    ):
+        return False
+    return all(map(limit.holds, schedule([0, *schedule.knots, 2**53])))
+
+
+def scheduled(name: str, schedule: Schedule, limit: Limit, step: Tensor) -> Any:
+    """A schedule's value at a float64 `step`. It gets an integer tensor of its own."""
+    # Indexing a table with a 0-d tensor reads it, which a trace cannot do.
+    traced = observed() and step.ndim == 0
+    value = schedule((step[None] if traced else step).detach().long())
+    if traced and isinstance(value, Tensor):
+        value = value.reshape(())
+    if step.ndim == 0:  # Not so in the metrics of a batch of states.
+        check_value(f"the schedule of {name}", value, limit)
+    return value

@@ -2,53 +2,51 @@
 
 from collections.abc import Iterator, Sequence
 
-from gradtx.core.stage import Stage, Trait
+from gradtx.core.stage import Role, Stage, first_with
 
-_FRONT = {
-    Trait.SCALE: "scale_loss",
-    Trait.WINDOW: "accumulate",
-    Trait.REDUCE: "shard_reduce",
-    Trait.UNSCALE: "unscale",
-    Trait.CHECK: "check_finite",
-    Trait.SPIKE: "skip_spikes",
-}
+_SINGLE = (Role.SCALE, Role.WINDOW, Role.REDUCE, Role.UNSCALE)
+_FRONT = (*_SINGLE, Role.CHECK, Role.SPIKE)
 
 
-def check_order(stages: Sequence[Stage], *, pooled: bool = False) -> None:
-    """`pooled` says that some gradients hold other ranks' work: experts, or FSDP2."""
-    for fault in _faults(stages, pooled):
+def check_order(stages: Sequence[Stage], *, prereduced: bool = False) -> None:
+    """`prereduced` says that some gradients hold other ranks' work: experts, or FSDP2."""
+    for fault in _faults(stages, prereduced):
         raise ValueError(f"{fault}. A right order is: {', '.join(_mended(stages))}")
 
 
-def _faults(stages: Sequence[Stage], pooled: bool) -> Iterator[str]:
-    def places(trait: Trait) -> list[int]:
-        return [i for i, stage in enumerate(stages) if stage.traits & trait]
+def _faults(stages: Sequence[Stage], prereduced: bool) -> Iterator[str]:
+    def places(*roles: Role) -> list[int]:
+        return [i for i, stage in enumerate(stages) if stage.role in roles]
 
-    def before(early: Trait, late: Trait) -> list[tuple[str, str]]:
-        pairs = ((i, j) for i in places(early) for j in places(late) if i < j)
-        return [(stages[i].factory, stages[j].factory) for i, j in pairs]
+    def before(early: list[int], *late: Role) -> list[tuple[str, str]]:
+        return [
+            (stages[i].factory, stages[j].factory) for j in places(*late) for i in early if i < j
+        ]
 
-    for trait, name in _FRONT.items():
-        if len(places(trait)) > 1 and trait not in Trait.CHECK | Trait.SPIKE:
-            yield f"A chain takes one {name}, and this one has {len(places(trait))}"
-        if any(stages[i].masks for i in places(trait)):
+    for role in _FRONT:
+        if (count := len(places(role))) > 1 and role in _SINGLE:
+            yield f"A chain takes one {role.value}, and this one has {count}"
+        if any(stages[i].masks for i in places(role)):
+            name = role.value
             yield f"{name} acts on the whole gradient, and cannot be inside masked or partition"
-    if places(Trait.SCALE) and not places(Trait.UNSCALE):
+    scale, unscale = first_with(Role.SCALE, stages), first_with(Role.UNSCALE, stages)
+    moments = [i for i, stage in enumerate(stages) if stage.has_moments]
+    if scale and not unscale:
         yield "scale_loss needs unscale, or the updates stay scaled"
-    if places(Trait.DYNAMIC):
-        if not places(Trait.CHECK):
+    if scale and scale.dynamic:
+        if not places(Role.CHECK):
             yield "A dynamic scale_loss moves on the verdict of check_finite, and there is none"
-        if before(Trait.CHECK, Trait.WINDOW) and before(Trait.WINDOW, Trait.UNSCALE):
+        if before(places(Role.CHECK), Role.WINDOW) and before(places(Role.WINDOW), Role.UNSCALE):
             yield "check_finite could move the scale while scaled gradients wait in accumulate"
-    if places(Trait.SCALE | Trait.GIVEN):
-        for early, _ in before(Trait.CLIP | Trait.RULE | Trait.SPIKE, Trait.UNSCALE):
+    if scale or (unscale and unscale.scale is not None):
+        for early, _ in before(places(Role.CLIP, Role.OPTIMIZER, Role.SPIKE), Role.UNSCALE):
             yield f"{early} comes before unscale, and would see scaled gradients"
-    for early, late in before(Trait.MOMENTS, Trait.CHECK | Trait.SPIKE):
+    for early, late in before(moments, Role.CHECK, Role.SPIKE):
         yield f"{early} comes before {late}, and would remember gradients that are then rejected"
-    for early, _ in before(Trait.MOMENTS | Trait.SPIKE, Trait.REDUCE):
+    for early, _ in before(moments + places(Role.SPIKE), Role.REDUCE):
         yield f"{early} comes before shard_reduce, and its state would differ from rank to rank"
-    if pooled:
-        for early, _ in before(Trait.CLIP | Trait.RULE, Trait.REDUCE):
+    if prereduced:
+        for early, _ in before(places(Role.CLIP, Role.OPTIMIZER), Role.REDUCE):
             yield (
                 f"{early} comes before shard_reduce, but expert and FSDP2 gradients already hold "
                 "other ranks' work"
@@ -56,10 +54,8 @@ def _faults(stages: Sequence[Stage], pooled: bool) -> Iterator[str]:
 
 
 def _mended(stages: Sequence[Stage]) -> list[str]:
-    present = Trait.NONE
-    for stage in stages:
-        present |= stage.traits
-    present |= Trait.UNSCALE if present & Trait.SCALE else Trait.NONE
-    present |= Trait.CHECK if present & Trait.DYNAMIC else Trait.NONE
-    rest = [s.factory for s in stages if not any(s.traits & trait for trait in _FRONT)]
-    return [name for trait, name in _FRONT.items() if present & trait] + rest
+    present = {stage.role for stage in stages}
+    if scale := first_with(Role.SCALE, stages):
+        present |= {Role.UNSCALE, Role.CHECK} if scale.dynamic else {Role.UNSCALE}
+    rest = [stage.factory for stage in stages if stage.role not in _FRONT]
+    return [role.value for role in _FRONT if role in present] + rest

@@ -3,54 +3,67 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections import Counter, deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
-import optree
 import torch
-from torch import Tensor
 
-from gradtx.core.hyperparams import Hyperparam
+from gradtx.core.hyperparams import Hyperparam, Limit
 from gradtx.core.stage import Stage
+from gradtx.distributed.dtensors import DTensorForm
 from gradtx.layout.layout import Layout
-from gradtx_kernels import Packed, Packing
+from gradtx_kernels.packing import Packing
 
-_RESERVED = ("report", "hyperparams")
+NUMBERS = "numbers"  # All small state, in one tensor that a donated call writes in place.
+OVERRIDES = "hyperparams"  # For each hyperparameter: whether it was set, and to what.
 plans: WeakValueDictionary[str, Plan] = WeakValueDictionary()
+_recent: deque[Plan] = deque(maxlen=16)  # So that a loop that calls `init` does not recompile.
 
 
 def stage_names(stages: Sequence[Stage]) -> list[str]:
     """Each stage's factory; repeats get `_1`, `_2`."""
-    names = list(_RESERVED)
+    names, repeats = dict.fromkeys(("report", OVERRIDES)), Counter[str]()
     for stage in stages:
-        name, repeat = stage.factory, 0
+        name = stage.factory
         while name in names:
-            repeat += 1
-            name = f"{stage.factory}_{repeat}"
-        names.append(name)
-    return names[len(_RESERVED) :]
+            repeats[stage.factory] += 1
+            name = f"{stage.factory}_{repeats[stage.factory]}"
+        names[name] = None
+    return list(names)[2:]
 
 
-def declared_hyperparams(stages: Sequence[Stage]) -> dict[str, Hyperparam]:
+def declared_hyperparams(stages: Sequence[Stage]) -> dict[str, tuple[Hyperparam, Limit]]:
     """By "stage.name", in the chain's order."""
     pairs = zip(stage_names(stages), stages, strict=True)
-    return {f"{name}.{key}": value for name, stage in pairs for key, value in stage.hyper.items()}
+    return {f"{name}.{k}": v for name, stage in pairs for k, v in stage.hyperparams.items()}
+
+
+class Entry(NamedTuple):
+    """A number or a vector in the state's `NUMBERS`, and the form in which it is saved."""
+
+    offset: int
+    extent: tuple[int, ...] | None  # The leaves or ranks of a vector.
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+    @property
+    def place(self) -> int | slice:
+        end = self.offset + len(self.extent or ())
+        return self.offset if self.extent is None else slice(self.offset, end)
 
 
 @dataclass(frozen=True)
-class Buffer:
-    """A value for each element of one group's leaves, such as a moment, in flat chunks."""
+class Chunks:
+    """A value for each element of one group's leaves, such as a moment, in flat tensors."""
 
-    name: str  # "stage/what"
+    name: str  # "stage/slot"
     group: int
     packing: Packing = field(repr=False)
     sliced: bool
-    keys: tuple[str, ...]  # Of its chunks in the state.
-
-    def column(self, tensors: Mapping[str, Tensor]) -> Packed:
-        return Packed([tensors[key] for key in self.keys], self.packing)
+    keys: tuple[str, ...]  # Of those tensors in the state.
 
 
 @dataclass(eq=False)  # Not frozen, or Dynamo would walk all of it.
@@ -58,18 +71,22 @@ class Plan:
     layout: Layout
     names: tuple[str, ...]  # Of the stages.
     structure: tuple[Any, ...]
-    slots: dict[str, tuple[torch.Size, torch.dtype]]  # Every tensor of the state.
-    buffers: dict[tuple[str, int], Buffer]
-    trees: dict[str, tuple[optree.PyTreeSpec, list[str | None]]]  # Users' states, by stage.
+    tensors: dict[str, tuple[torch.Size, torch.dtype, torch.device]]
+    entries: dict[str, Entry]
+    chunks: tuple[Chunks, ...]
+    trees: dict[str, dict[str, DTensorForm | None]]  # By stage, the tensors of its callback.
+    specs: dict[str, Any]  # By stage, the structure that holds those.
     every: int | None  # The window, if calls close it.
     windowed: bool
     scale: str | None  # The key of the loss scale.
     key: str = field(default="", repr=False)
 
-    @property
-    def chunks(self) -> list[str]:
-        """The keys of all buffers' chunks."""
-        return [key for buffer in self.buffers.values() for key in buffer.keys]
+    def __post_init__(self) -> None:
+        self.programs: dict[Any, Any] = {}
+        self.guards: list[Any] = []
+        # The tensors that donation marks. States share all of a stage's tensors, or none.
+        stages = {key.partition("/")[0]: key for key in self.tensors if "/" in key}
+        self.marked = [NUMBERS, *stages.values()]
 
     def __deepcopy__(self, _: Any) -> Plan:
         return self
@@ -83,4 +100,7 @@ def make_plan(*parts: Any) -> Plan:
     topology = parts[0].topology
     mesh = topology.mesh is not None and id(topology.mesh)
     key = hashlib.sha256(repr((parts, mesh)).encode()).hexdigest()
-    return plans.setdefault(key, Plan(*parts, key=key))  # type: ignore[misc]
+    plan = plans.setdefault(key, Plan(*parts, key=key))  # type: ignore[misc]
+    if not topology.process_group and plan not in list(_recent):  # A group must be free to end.
+        _recent.append(plan)
+    return plan

@@ -1,91 +1,165 @@
-"""A stage: one link of a chain. Transforms are subclasses of this."""
+"""A stage: one link of a chain, as pure functions of symbolic values."""
 
 from __future__ import annotations
 
 import copy
 import enum
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import MISSING, dataclass, field, fields, replace
+from typing import Any, ClassVar, NamedTuple
 
+import torch
 from torch import Tensor
 
-from gradtx.core.hyperparams import Hyperparam, Limit, check_value
+from gradtx.core.context import Context
+from gradtx.core.grads import Grads, Verdict
+from gradtx.core.hyperparams import Hyperparam, Limit, check_hyperparam
+from gradtx.core.value import Operand, Value
+from gradtx.layout.layout import Group, Layout
 from gradtx.layout.selectors import Selector
 
-if TYPE_CHECKING:
-    from gradtx.core.run import Turn
-    from gradtx.core.setup import Setup
+Values = Mapping[str, Any]  # A stage's state, by the names of its slots.
 
 
-class Trait(enum.Flag):
-    """What the order rules and the run need to know about a stage."""
+class Role(enum.Enum):
+    """What the order rules have to know of a stage."""
 
-    NONE = 0
-    SCALE = enum.auto()  # Owns the loss scale.
-    DYNAMIC = enum.auto()  # Moves it.
-    UNSCALE = enum.auto()
-    GIVEN = enum.auto()  # Says by itself that gradients are scaled.
-    WINDOW = enum.auto()
-    REDUCE = enum.auto()
-    CHECK = enum.auto()
-    SPIKE = enum.auto()
-    CLIP = enum.auto()
-    RULE = enum.auto()  # Is part of an optimizer, and so needs true gradients.
-    MOMENTS = enum.auto()  # Remembers gradients.
-    PARAMS = enum.auto()  # Needs the parameters.
-    OPAQUE = enum.auto()  # Runs a user's code, which may fail.
-    PATIENT = enum.auto()  # Can work on a gradient whose partial sums are still apart.
+    SCALE = "scale_loss"
+    WINDOW = "accumulate"
+    REDUCE = "shard_reduce"
+    UNSCALE = "unscale"
+    CHECK = "check_finite"
+    SPIKE = "skip_spikes"
+    CLIP = "clip"
+    OPTIMIZER = "optimizer"  # Needs true gradients.
+    OTHER = "other"
 
 
+class Number(NamedTuple):
+    """A slot for one number. It is kept in float64, and saved with this dtype and shape."""
+
+    start: float = 0.0
+    dtype: torch.dtype | None = None
+    shape: tuple[int, ...] = ()
+
+
+class Count(NamedTuple):
+    """A slot that counts updates."""
+
+
+class PerElement(NamedTuple):
+    """A slot with a value for each element that reaches the stage, such as a moment."""
+
+    start: float = 0.0
+
+
+class CopyOfParams(NamedTuple):
+    """A slot for a wide copy of those parameters of these groups that this rank updates."""
+
+    groups: Sequence[int]
+
+
+class Tensors(NamedTuple):
+    """A slot for a pytree of tensors that only the stage's callback looks into."""
+
+    tree: Any
+
+
+Slot = Number | Count | PerElement | CopyOfParams | Tensors
+
+
+class Setup(NamedTuple):
+    """What a stage sees at `init`."""
+
+    name: str
+    layout: Layout
+    groups: dict[int, Group]  # Those that its masks select.
+    params: list[Tensor]  # This rank's piece of each of their leaves.
+
+
+class Outcome(NamedTuple):
+    """How a call ends."""
+
+    verdict: Verdict | None
+    params: Value | None  # As the next call will see them. None if the gradient is held back.
+
+
+def hyperparam(limit: Limit, default: Any = MISSING) -> Any:
+    """A field that is given as a number, a tensor or a schedule, and traced as a `Value`."""
+    return field(default=default, metadata={"limit": limit})
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Stage:
-    """Immutable: all that changes lives in the `State`."""
+    """It knows nothing of kernels, ranks, donation, masks or other stages."""
 
-    masks: tuple[Selector, ...] = ()
+    factory: ClassVar[str]
+    role: ClassVar[Role] = Role.OTHER
+    linear: ClassVar[bool] = False  # So it may run before partial sums are added up.
+    measures: ClassVar[bool] = False  # It takes the norm of the whole gradient.
+    needs_params: ClassVar[bool] = False
+    has_moments: ClassVar[bool] = False
+    gated: ClassVar[bool] = True  # A skipped step keeps its old state.
+    retraced: ClassVar[bool] = False  # It has a `variant`.
 
-    def __init__(
-        self,
-        factory: str,
-        hyper: Mapping[str, tuple[Hyperparam, Limit]] | None = None,
-        *,
-        traits: Trait = Trait.NONE,
-        **settings: Any,
-    ) -> None:
-        self.factory, self.traits, self.settings = factory, traits, settings
-        self.hyper = {name: value for name, (value, _) in (hyper or {}).items()}
-        self.limits = {name: limit for name, (_, limit) in (hyper or {}).items()}
-        for name, value in self.hyper.items():
-            if not callable(value):
-                check_value(f"{factory}: {name}", value, self.limits[name])
+    masks: tuple[Selector, ...] = field(default=(), kw_only=True)
 
-    def setup(self, setup: Setup) -> None:
-        """Make the stage's state."""
+    def __post_init__(self) -> None:
+        for name, (value, limit) in self.hyperparams.items():
+            check_hyperparam(f"{self.factory}: {name}", value, limit)
 
-    def begin(self, turn: Turn) -> None:
-        """Act before any stage has seen the gradient."""
+    def init(self, setup: Setup) -> Mapping[str, Slot]:
+        """The stage's state."""
+        return {}
 
-    def apply(self, turn: Turn) -> None:
-        """Transform the gradient in flight."""
+    def prepare(self, state: Values, ctx: Context) -> Context:
+        """What all stages are to take for the parameters and for the loss scale."""
+        return ctx
 
-    def land(self, turn: Turn) -> None:
-        """Act on the new parameters. Not called when the gradient is held back."""
+    def update(self, g: Grads, state: Values, ctx: Context) -> tuple[Grads, Values]:
+        return g, state
 
-    def end(self, turn: Turn) -> None:
-        """Act on the call's verdict."""
+    def finish(self, outcome: Outcome, state: Values, ctx: Context) -> Mapping[str, Operand]:
+        """The state, once all stages have run."""
+        return state
+
+    def variant(self) -> tuple[Hashable, Sequence[Tensor]]:
+        """On every call: what a user's code in the stage comes to now, and the tensors it reads."""
+        raise NotImplementedError
 
     def takes(self, keyword: str) -> bool:
         return False
 
-    def structure(self) -> Any:
-        """What must be equal for another stage to use this one's state."""
-        return self.factory, self.traits.value, tuple(self.hyper), len(self.masks)
+    @property
+    def hyperparams(self) -> dict[str, tuple[Hyperparam, Limit]]:
+        pairs = ((f, getattr(self, f.name)) for f in fields(self) if f.metadata)
+        return {f.name: (value, f.metadata["limit"]) for f, value in pairs if value is not None}
 
-    def within(self, mask: Selector) -> Stage:
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The other arguments, which are compiled in."""
+        return {f.name: getattr(self, f.name) for f in fields(self)[1:] if not f.metadata}
+
+    def bound(self, values: Mapping[str, Any]) -> Stage:
+        """With these values for its hyperparameters."""
         stage = copy.copy(self)
-        stage.masks = (mask, *self.masks)
+        vars(stage).update(values)
         return stage
 
+    def structure(self) -> Any:
+        """What must be equal for another stage to use this one's state."""
+        return self.factory, self.role.value, tuple(self.hyperparams), len(self.masks)
+
+    def key(self) -> Any:
+        """What must be equal for another stage to use this one's programs."""
+        settings = (id(value) if callable(value) else value for value in self.settings.values())
+        return id(type(self)), self.structure(), *settings
+
+    def within(self, mask: Selector) -> Stage:
+        return replace(self, masks=(mask, *self.masks))
+
     def arguments(self) -> list[str]:
-        shown = {name: _show(value) for name, value in self.hyper.items()}
+        shown = {name: _show(value) for name, (value, _) in self.hyperparams.items()}
         shown |= {name: _show_setting(value) for name, value in self.settings.items()}
         return [f"{name}={text}" for name, text in shown.items()]
 
@@ -99,19 +173,19 @@ class Stage:
         return call
 
 
-def settling_place(stages: Sequence[Stage]) -> int:
+def first_with(role: Role, stages: Sequence[Stage]) -> Any:
+    return next((stage for stage in stages if stage.role is role), None)
+
+
+def summing_place(stages: Sequence[Stage]) -> int:
     """Where partial sums are added up: as late as can be, so that held calls send nothing."""
-    return next((i for i, s in enumerate(stages) if not s.traits & Trait.PATIENT), len(stages))
+    return next((i for i, stage in enumerate(stages) if not stage.linear), len(stages))
 
 
 def _show(value: Hyperparam) -> str:
-    return (
-        "<tensor>"
-        if isinstance(value, Tensor)
-        else "<schedule>"
-        if callable(value)
-        else f"{value:.10g}"
-    )
+    if isinstance(value, Tensor):
+        return "<tensor>"
+    return "<schedule>" if callable(value) else f"{value:.10g}"
 
 
 def _show_setting(value: Any) -> str:

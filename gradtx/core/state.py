@@ -4,13 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from itertools import repeat
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gradtx.core.plan import Plan
+from gradtx.core.chain import Chain
+from gradtx.core.plan import NUMBERS, Plan
 from gradtx.core.stage import Stage
+from gradtx.core.views import state_view
+from gradtx.display.page import Page
 from gradtx.internals import MappingKey, register_pytree_node
 
 # Donation marks the tensor objects that it uses up. Every state that holds one is then refused.
@@ -25,29 +29,40 @@ class State:
     `report`, `metrics` and `state_dict`, or print it to see its layout.
     """
 
-    _stages: tuple[Stage, ...]
+    _chain: Chain  # The one that made it.
     _plan: Plan
     _tensors: dict[str, Tensor]
     _position: int  # Calls in the open window. It decides what runs, so the host keeps it.
 
-    def __repr__(self) -> str:
-        from gradtx.reporting.views import state_view
+    @property
+    def _stages(self) -> tuple[Stage, ...]:
+        return self._chain.stages
 
-        return state_view(self).text()
+    def _read(self, key: str) -> Tensor:
+        """A float64 view of a number or vector, behind the dims of a batch of states."""
+        return self._tensors[NUMBERS][..., self._plan.entries[key].place]
+
+    def _with(self, tensors: Mapping[str, Tensor]) -> State:
+        return State(self._chain, self._plan, {**self._tensors, **tensors}, self._position)
+
+    def _spent(self) -> bool:
+        return any(map(hasattr, map(self._tensors.get, self._plan.marked), repeat(SPENT)))
+
+    def _page(self) -> Page:
+        return state_view(self._plan, self._tensors, self._position, self._spent())
+
+    def __repr__(self) -> str:
+        return self._page().text()
 
     def _repr_html_(self) -> str:
-        from gradtx.reporting.views import state_view
-
-        return state_view(self).html()
+        return self._page().html()
 
 
 def usable(state: Any) -> State:
     """Refuse what is not a state, or has been donated."""
     if not isinstance(state, State):
         raise TypeError(f"expected the State from tx.init(params), not {type(state).__name__}")
-    if not torch.compiler.is_dynamo_compiling() and any(
-        SPENT in tensor.__dict__ for tensor in state._tensors.values()
-    ):
+    if not torch.compiler.is_dynamo_compiling() and state._spent():
         raise RuntimeError(
             "this state was used up by a call with donate=True, or shares buffers with one that "
             "was; use the state that the call returned. If the call was interrupted, its "
@@ -56,20 +71,19 @@ def usable(state: Any) -> State:
     return state
 
 
-def check_slots(plan: Plan, tensors: Mapping[str, Tensor]) -> None:
-    home = plan.layout.home
-    for key, (shape, dtype) in plan.slots.items():
+def check_tensors(plan: Plan, tensors: Mapping[str, Tensor]) -> None:
+    for key, (shape, dtype, device) in plan.tensors.items():
         tensor = tensors[key]
         if tensor.shape != shape or tensor.dtype != dtype:
             raise ValueError(
                 f"the state's {key!r} is {tensor.dtype} {tuple(tensor.shape)}, not {dtype} "
                 f"{tuple(shape)}; use a batch of states under vmap, or pick one with tree_map"
             )
-    if tensors["report/step"].device != home:
-        raise ValueError(
-            f"the state was made for {home} and has been moved; call tx.init on the moved "
-            "parameters, and carry the values over with state_dict and load_state_dict"
-        )
+        if tensor.device != device:
+            raise ValueError(
+                f"the state was made for {device} and has been moved; call tx.init on the moved "
+                "parameters, and carry the values over with state_dict and load_state_dict"
+            )
 
 
 @dataclass(frozen=True)
@@ -77,23 +91,23 @@ class _Context:
     """States with one plan have one structure, wherever their windows stand."""
 
     plan: Plan = field(repr=False)
-    stages: tuple[Stage, ...] = field(compare=False)
+    chain: Chain = field(compare=False)
     position: int = field(compare=False)
 
 
 def _flatten(state: State) -> tuple[list[Tensor], _Context]:
-    leaves = [state._tensors[key] for key in state._plan.slots]
-    return leaves, _Context(state._plan, state._stages, state._position)
+    leaves = [state._tensors[key] for key in state._plan.tensors]
+    return leaves, _Context(state._plan, state._chain, state._position)
 
 
 def _flatten_with_keys(state: State) -> tuple[list[tuple[Any, Tensor]], _Context]:
     leaves, context = _flatten(state)
-    return list(zip(map(MappingKey, state._plan.slots), leaves, strict=True)), context
+    return list(zip(map(MappingKey, state._plan.tensors), leaves, strict=True)), context
 
 
 def _unflatten(leaves: Iterable[Tensor], context: _Context) -> State:
-    tensors = dict(zip(context.plan.slots, leaves, strict=True))
-    return State(context.stages, context.plan, tensors, context.position)
+    tensors = dict(zip(context.plan.tensors, leaves, strict=True))
+    return State(context.chain, context.plan, tensors, context.position)
 
 
 register_pytree_node(

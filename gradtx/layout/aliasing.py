@@ -1,15 +1,15 @@
 """Which tensors share memory."""
 
 from collections.abc import Hashable, Sequence
-from functools import lru_cache
 from types import SimpleNamespace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from gradtx.ranks.dtensors import is_dtensor, local
-from gradtx_kernels import PLAIN, Leaves, transformed
+from gradtx.distributed.dtensors import is_dtensor, local
+from gradtx_kernels.internals import transformed
+from gradtx_kernels.tensors import PLAIN
 
 
 def visible(tensor: Tensor) -> bool:
@@ -39,19 +39,14 @@ def identity(tensor: Tensor) -> Hashable:
     return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, strides, seen_as
 
 
-def first_overlap(written: Sequence[Leaves], read: Sequence[Leaves] = ()) -> tuple[int, int] | None:
-    """Two leaves that share memory, the first of them written. Leaves count on across columns."""
-    columns = [*written, *read]
-    if not columns:
-        return None
-    starts = np.concatenate([column.addresses for column in columns])
-    ends = starts + np.concatenate([_extents(column) for column in columns])
-    if (np.sort(starts)[1:] >= np.sort(ends)[:-1]).all():
-        return None
-    tensors = [tensor for column in columns for tensor in column.tensors]
+def first_overlap(written: Sequence[Tensor], read: Sequence[Tensor] = ()) -> tuple[int, int] | None:
+    """The places, in the two lists together, of a written tensor and one that shares its memory."""
+    tensors = [*written, *read]
+    starts = np.array(list(map(Tensor.data_ptr, tensors)), dtype=np.int64)
+    ends = starts + np.array(list(map(_extent, tensors)), dtype=np.int64)
     order = np.argsort(starts, kind="stable")
     order = order[(ends > starts)[order] & (starts[order] != 0)]
-    starts, ends, writes = starts[order], ends[order], order < sum(len(c.sizes) for c in written)
+    starts, ends, writes = starts[order], ends[order], order < len(written)
     reach = np.maximum.accumulate(ends)[:-1]
     written_reach = np.maximum.accumulate(ends * writes)[:-1]
     for b in 1 + np.flatnonzero(starts[1:] < np.where(writes[1:], reach, written_reach)):
@@ -62,19 +57,11 @@ def first_overlap(written: Sequence[Leaves], read: Sequence[Leaves] = ()) -> tup
     return None
 
 
-def _extents(column: Leaves) -> np.ndarray:
-    extents = _as_array(column.sizes).copy()
-    for i in column.irregular:
-        tensor = column.tensors[i]
-        extents[i] = 1 + sum(
-            (n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True)
-        )
-    return extents * column.dtype.itemsize
-
-
-@lru_cache(maxsize=64)
-def _as_array(sizes: tuple[int, ...]) -> np.ndarray:
-    return np.array(sizes, dtype=np.int64)
+def _extent(tensor: Tensor) -> int:
+    if tensor.is_contiguous():
+        return tensor.nbytes
+    last = sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
+    return (1 + last) * tensor.itemsize
 
 
 def _outline(tensor: Tensor) -> np.ndarray:

@@ -9,15 +9,23 @@ import optree
 import torch
 from torch import Tensor
 
+from gradtx.distributed.agreement import locate_pieces, require_same, together
+from gradtx.distributed.dtensors import form_of, local
+from gradtx.distributed.topology import Topology
 from gradtx.layout.aliasing import identity
 from gradtx.layout.layout import CHUNK_BYTES, Group, Layout, Leaf
 from gradtx.layout.paths import Tree, flatten, listed, paths_of
-from gradtx.layout.placements import Placements, cuts_of, declared, dtensor_spread, plain_spread
+from gradtx.layout.placements import (
+    Placements,
+    Sharding,
+    cuts_of,
+    declared,
+    dtensor_sharding,
+    plain_sharding,
+)
 from gradtx.layout.selectors import Scope, Selector
 from gradtx.layout.ties import checked_ties, found_ties, refuse_overlaps, weights
-from gradtx.ranks.agreement import locate_pieces, require_same, together
-from gradtx.ranks.dtensors import form_of, local
-from gradtx.ranks.topology import Topology
+from gradtx_kernels.tensors import Order, order_of
 
 _TRAINABLE = (
     *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
@@ -38,21 +46,23 @@ class Request:
 
 
 def build_layout(params: Tree, request: Request, topology: Topology) -> Layout:
-    team = topology.team
-    with together(team) as step:
+    process_group = topology.process_group
+    with together(process_group) as step:
         values, spec = flatten(params)
         paths = paths_of(spec)
         tensors = _tensors(dict(zip(paths, values, strict=True)))
-        census = {topology.stage: (list(tensors), found_ties(tensors))}
-        step.share(census if topology.pipeline else {})
+        holdings = {topology.stage: (list(tensors), found_ties(tensors))}
+        step.share(holdings if topology.pipeline else {})
     for theirs in step.shared:
-        census = theirs | census
+        holdings = theirs | holdings
 
-    with together(team) as step:
-        stage_of = _stages(census)
+    with together(process_group) as step:
+        stage_of = _stages(holdings)
         scope = Scope(params, list(tensors), list(stage_of))
         ties = checked_ties(request.ties, scope.everywhere)
-        everything = weights(stage_of, [*ties, *(t for _, found in census.values() for t in found)])
+        everything = weights(
+            stage_of, [*ties, *(t for _, found in holdings.values() for t in found)]
+        )
         survey = _Survey(tensors, scope, request, topology)
         facts = {
             names[0]: survey.add(names, tuple(sorted({stage_of[name] for name in names})))
@@ -65,24 +75,32 @@ def build_layout(params: Tree, request: Request, topology: Topology) -> Layout:
             (
                 [leaf.path for leaf, _ in survey.leaves] if topology.pipeline else [],
                 {path: fact for path, fact in facts.items() if path in spanning},
+                {leaf.path: leaf.order for leaf, _ in survey.leaves if leaf.order},
+                topology.stage,
             )
         )
-    require_same(team, facts, "the parameters", among=topology.stage)
-    _require_same_ties([tied for _, tied in step.shared])
+    require_same(process_group, facts, "the parameters", among=topology.stage)
+    _require_same_ties([tied for _, tied, *_ in step.shared])
+    orders = [theirs for *_, theirs, stage in step.shared if stage == topology.stage]
 
-    trained = {leaf.path for leaf, _ in survey.leaves}.union(*(p for p, _ in step.shared))
+    trained = {leaf.path for leaf, _ in survey.leaves}.union(*(p for p, *_ in step.shared))
     numbers = {p: i for i, p in enumerate(n[0] for n in everything if n[0] in trained)}
     cut = [(leaf.path, leaf.shape, leaf.cuts) for leaf, _ in survey.leaves if leaf.cuts]
     located = locate_pieces(topology, cut) if topology.mesh is not None else {}
     kinds: dict[Any, list[Leaf]] = defaultdict(list)
     for leaf, kind in survey.leaves:
         whole, origin = located.get(leaf.path, (leaf.whole, ()))
+        order = _common_order(leaf, kind[-1], orders, topology)
         # A sum over tied names is float32, and must not drag half-precision neighbours along.
         kinds[kind, len(leaf.names) > 1].append(
-            replace(leaf, number=numbers[leaf.path], whole=whole, origin=origin)
+            replace(leaf, number=numbers[leaf.path], whole=whole, origin=origin, order=order)
         )
     chunk_bytes = request.chunk_bytes or CHUNK_BYTES
-    groups = tuple(Group.of(ls, kind, chunk_bytes, topology) for (kind, _), ls in kinds.items())
+    groups = tuple(
+        group
+        for (kind, _), ls in kinds.items()
+        for group in Group.of(ls, kind, chunk_bytes, topology)
+    )
 
     devices = [group.device for group in groups] or [t.device for t in tensors.values()]
     names = {name for leaf, _ in survey.leaves for name in leaf.names}
@@ -96,6 +114,16 @@ def build_layout(params: Tree, request: Request, topology: Topology) -> Layout:
         topology=topology,
         home=next((device for device in devices if device.type != "cpu"), torch.device("cpu")),
     )
+
+
+def _common_order(
+    leaf: Leaf, sharding: Sharding, orders: Sequence[Mapping[str, Order]], topology: Topology
+) -> Order:
+    """Ranks add up flat chunks, so they need one order. ZeRO's saved slices are row-major."""
+    if len(sharding.stages) > 1 or (sharding.reduce and topology.scatter):
+        return ()
+    same = leaf.order and all(theirs.get(leaf.path) == leaf.order for theirs in orders)
+    return leaf.order if same else ()
 
 
 def _tensors(values: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -113,9 +141,9 @@ def _outline(tensor: Tensor | None) -> Any:
     return tuple(local(tensor).shape), tensor.dtype, tensor.device, form_of(tensor)
 
 
-def _stages(census: Mapping[int, tuple[list[str], Any]]) -> dict[str, int]:
+def _stages(holdings: Mapping[int, tuple[list[str], Any]]) -> dict[str, int]:
     stage_of: dict[str, int] = {}
-    for stage, (paths, _) in sorted(census.items()):
+    for stage, (paths, _) in sorted(holdings.items()):
         if twice := [path for path in paths if path in stage_of]:
             raise ValueError(
                 f"{listed(twice)} is on pipeline stages {stage_of[twice[0]]} and {stage}; give "
@@ -178,14 +206,15 @@ class _Survey:
         form, by_dim = form_of(tensor), self.placed.get(path, {})
         cuts = () if form else cuts_of(path, tensor, by_dim, topology)
         if form:
-            spread = dtensor_spread(path, form, stages, topology)
+            sharding = dtensor_sharding(path, form, stages, topology)
         else:
-            spread = plain_spread(by_dim, stages, topology)
+            sharding = plain_sharding(by_dim, stages, topology)
         apart = tuple(n for n in names[1:] if identity(self.tensors[n]) != identity(tensor))
         shape, whole = tuple(local(tensor).shape), tuple(tensor.shape)
-        leaf = Leaf(everywhere[0], names, apart, 0, shape, whole, cuts, (), form)
+        order = () if form else order_of(tensor)
+        leaf = Leaf(everywhere[0], names, apart, 0, shape, whole, cuts, (), form, order)
         chosen = frozenset(i for i, mask in enumerate(self.masks.values()) if path in mask)
-        kind = tensor.device, tensor.dtype, chosen, spread
+        kind = tensor.device, tensor.dtype, chosen, sharding
         self.leaves.append((leaf, self._kinds.setdefault(kind, kind)))
         axes = {axis: dim for dim, axis in cuts}
         return fact | {"shape": tuple(axes.get(axis, n) for axis, n in enumerate(whole))}

@@ -4,22 +4,23 @@ from __future__ import annotations
 
 import math
 import re
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from itertools import groupby
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from gradtx.distributed.dtensors import DTensorForm
+from gradtx.distributed.process_group import IN_FLIGHT
+from gradtx.distributed.topology import Topology
 from gradtx.layout.paths import Tree
-from gradtx.layout.placements import Spread
-from gradtx.ranks.dtensors import DTensorForm
-from gradtx.ranks.team import IN_FLIGHT
-from gradtx.ranks.topology import Topology
-from gradtx_kernels import Column, Leaves, Packed, Packing, Recogniser
+from gradtx.layout.placements import Sharding
+from gradtx_kernels.packing import Packing
+from gradtx_kernels.tensors import Order, flat, shaped
 
 CHUNK_BYTES = 256 << 20
 
@@ -37,37 +38,37 @@ class Leaf:
     cuts: tuple[tuple[str, int], ...] = ()  # Declared (mesh dim, tensor dim) pairs.
     origin: tuple[int, ...] = ()  # Where a declared piece starts in the whole.
     form: DTensorForm | None = None
+    order: Order = ()  # Of its elements in memory, which its state follows.
+
+    @cached_property
+    def strides(self) -> tuple[int, ...]:
+        strides, stride = [0] * len(self.shape), 1
+        for dim in reversed(self.order or range(len(self.shape))):
+            strides[dim], stride = stride, stride * max(self.shape[dim], 1)
+        return tuple(strides)
+
+    def flat(self, piece: Tensor) -> Tensor:
+        return flat(piece, self.order)
+
+    def shaped(self, values: Tensor) -> Tensor:
+        return shaped(values, self.shape, self.order)
 
     def wrap(self, piece: Tensor) -> Tensor:
         """This rank's piece as the kind of tensor that the parameter is."""
         return self.form.wrap(piece) if self.form else piece
 
 
-class Wave(NamedTuple):
-    """Some of a group's chunks, and the leaves in them."""
-
-    chunks: slice
-    leaves: slice
-    packing: Packing
-
-    def of(self, column: Column) -> Column:
-        if isinstance(column, Packed):
-            return Packed(column.tensors[self.chunks], self.packing)
-        return Leaves(column.tensors[self.leaves], self.packing.sizes)
-
-
 @dataclass(frozen=True)
 class Group:
-    """Leaves that are alike in device, dtype, masks and spread, and so share chunks."""
+    """Leaves that are alike in device, dtype, masks and sharding, and so share chunks."""
 
     leaves: tuple[Leaf, ...]
     device: torch.device
     dtype: torch.dtype
     stages: frozenset[int]  # The places in the chain whose masks select it.
-    spread: Spread
+    sharding: Sharding
     packing: Packing
-    part: Packing  # This data rank's share of each chunk.
-    slice: Packing  # What it updates: that share under ZeRO, and otherwise all.
+    slice: Packing  # This data rank's share of each chunk.
     starts: tuple[int, ...]  # Where each piece of that slice starts in its leaf.
 
     @cached_property
@@ -75,31 +76,16 @@ class Group:
         return torch.promote_types(self.dtype, torch.float32)
 
     @cached_property
-    def shapes(self) -> list[tuple[int, ...]]:
-        return [leaf.shape for leaf in self.leaves]
+    def largest(self) -> int:
+        return max(self.packing.sizes)
 
     @cached_property
-    def numbers(self) -> np.ndarray:
-        return np.array([leaf.number for leaf in self.leaves])
+    def numbers(self) -> tuple[int, ...]:
+        return tuple(leaf.number for leaf in self.leaves)
 
     @cached_property
     def has_dtensors(self) -> bool:
         return any(leaf.form for leaf in self.leaves)
-
-    @cached_property
-    def recognisers(self) -> dict[str, Recogniser]:
-        return defaultdict(Recogniser)
-
-    @cached_property
-    def waves(self) -> list[Wave]:
-        """ZeRO exchanges a few chunks at a time, so that no buffer is the size of the model.
-
-        An all-reduce keeps every chunk anyway, and is faster without the pauses between waves.
-        """
-        count = len(self.packing.lengths)
-        width = count if self.slice is self.packing else IN_FLIGHT
-        spans = [slice(first, min(first + width, count)) for first in range(0, count, width)]
-        return [Wave(chunks, *self.packing.part(chunks)) for chunks in spans]
 
     def packed(self, sliced: bool) -> Packing:
         return self.slice if sliced else self.packing
@@ -107,18 +93,29 @@ class Group:
     @staticmethod
     def of(
         leaves: Sequence[Leaf],
-        kind: tuple[torch.device, torch.dtype, frozenset[int], Spread],
+        kind: tuple[torch.device, torch.dtype, frozenset[int], Sharding],
         chunk_bytes: int,
         topology: Topology,
-    ) -> Group:
-        _, dtype, _, spread = kind
-        team = topology.along(spread.reduce)
-        index, slices = (team.rank, team.size) if team else (0, 1)
-        capacity = chunk_bytes // max(dtype.itemsize, 4)
-        packing = Packing.plan([math.prod(leaf.shape) for leaf in leaves], capacity, slices)
-        whole = packing, (0,) * len(leaves)
-        part = packing.sliced(index, slices) if team else whole
-        return Group(tuple(leaves), *kind, packing, part[0], *(part if topology.scatter else whole))
+    ) -> list[Group]:
+        _, dtype, _, sharding = kind
+        ranks = topology.along(sharding.reduce)
+        index, slices = (ranks.rank, ranks.size) if ranks else (0, 1)
+
+        def packed(some: Sequence[Leaf]) -> Packing:
+            capacity = chunk_bytes // max(dtype.itemsize, 4)
+            return Packing.plan([math.prod(leaf.shape) for leaf in some], capacity, slices)
+
+        # ZeRO exchanges one group at a time, so with a few chunks in each no buffer is the size of
+        # the model. An all-reduce keeps every chunk anyway, and is faster without the pauses.
+        parts = [tuple(leaves)]
+        if ranks and topology.scatter:
+            homes = zip(packed(leaves).homes, leaves, strict=True)
+            runs = groupby(homes, lambda pair: pair[0] // IN_FLIGHT)
+            parts = [tuple(leaf for _, leaf in run) for _, run in runs]
+        return [
+            Group(part, *kind, packing, *packing.sliced(index, slices))
+            for part, packing in zip(parts, map(packed, parts), strict=True)
+        ]
 
 
 @dataclass(eq=False)  # Not frozen, or Dynamo would walk all of it.
@@ -135,15 +132,50 @@ class Layout:
     home: torch.device  # Where the scalars live.
     matches: dict[object, Any] = field(default_factory=dict, repr=False)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"matches": {}}
+
     @cached_property
     def leaves(self) -> list[Leaf]:
         """Group by group."""
         return [leaf for group in self.groups for leaf in group.leaves]
 
     @cached_property
+    def fusable(self) -> bool:
+        """Whether kernels can take all leaves, which needs real numbers on one device."""
+        return all(g.device == self.home and not g.dtype.is_complex for g in self.groups)
+
+    @cached_property
+    def group_of(self) -> list[int]:
+        """For each of `leaves`, its group."""
+        return [i for i, group in enumerate(self.groups) for _ in group.leaves]
+
+    @cached_property
+    def has_dtensors(self) -> bool:
+        return any(group.has_dtensors for group in self.groups)
+
+    @cached_property
     def owners(self) -> dict[str, int]:
         """For each trained name, its place in `leaves`."""
         return {name: i for i, leaf in enumerate(self.leaves) for name in leaf.names}
+
+    @cached_property
+    def everywhere(self) -> tuple[int, ...]:
+        """The numbers of the leaves on all pipeline stages."""
+        return tuple(range(len(self.paths)))
+
+    @cached_property
+    def ranks(self) -> tuple[int, ...]:
+        """Those that communicate, numbered within their process group."""
+        return tuple(range(self.topology.ranks)) if self.topology.process_group else ()
+
+    def selected(self, place: int) -> dict[int, Group]:
+        """The groups that reach the stage at this place in the chain."""
+        return {i: group for i, group in enumerate(self.groups) if place in group.stages}
+
+    def is_sliced(self, group: int) -> bool:
+        """Whether this rank updates only its slice of the group (ZeRO)."""
+        return self.topology.scatter and bool(self.groups[group].sharding.reduce)
 
     def leaf_named_by(self, key: str) -> Leaf | None:
         """The leaf whose path ends this key of a stage's own per-leaf state."""

@@ -1,16 +1,15 @@
 """Matching a caller's tree to the layout, by path."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
-
-import optree
 
 from gradtx.layout.layout import Layout
 from gradtx.layout.paths import Tree, flatten, is_flat, listed, nearest, paths_of, prefixes
+from gradtx.layout.walk import by_path
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Match:
     """Where a tree of one structure holds each of `Layout.leaves`."""
 
@@ -21,6 +20,8 @@ class Match:
     shared: list[int]  # The leaves with several positions.
     strangers: list[int]  # Positions that the parameters do not have. They may only hold None.
     missing: list[str]  # Leaves that are neither there nor under a stranger.
+    local: bool = False  # It holds DTensors' local pieces.
+    guards: dict[str, list[Any]] = field(default_factory=dict)  # For trees that were checked.
 
 
 class Given(NamedTuple):
@@ -28,6 +29,13 @@ class Given(NamedTuple):
 
     match: Match
     leaves: Sequence[Any]
+    structure: Any = None  # The keys of a flat dict, or else optree's description.
+
+    def holding(self, leaves: Sequence[Any]) -> Tree:
+        """A tree like this one."""
+        if type(self.structure) is tuple:
+            return dict(zip(self.structure, leaves, strict=True))
+        return self.structure.unflatten(leaves)
 
 
 def match_paths(layout: Layout, paths: Sequence[str]) -> Match:
@@ -48,14 +56,22 @@ def match_paths(layout: Layout, paths: Sequence[str]) -> Match:
     return Match(paths, owners, places, first, shared, list(strangers.values()), missing)
 
 
-def match_tree(layout: Layout, tree: Tree) -> tuple[Given, optree.PyTreeSpec]:
+def match_tree(layout: Layout, tree: Tree) -> Given:
     leaves, structure = (list(tree.values()), tuple(tree)) if is_flat(tree) else flatten(tree)
-    if (known := layout.matches.get(structure)) is None:
+    if (match := layout.matches.get(structure)) is None:
         if len(layout.matches) > 16:
             layout.matches.clear()
-        spec = flatten(tree)[1]
-        known = layout.matches[structure] = match_paths(layout, paths_of(spec)), spec
-    return Given(known[0], leaves), known[1]
+        paths = list(by_path(tree)) if isinstance(structure, tuple) else paths_of(structure)
+        match = layout.matches[structure] = match_paths(layout, paths)
+    return Given(match, leaves, structure)
+
+
+def as_pieces(layout: Layout, pieces: Sequence[Any]) -> Given:
+    """A list with this rank's piece of each of `Layout.leaves`."""
+    if (match := layout.matches.get(None)) is None:
+        names = [leaf.names[0] for leaf in layout.leaves]
+        match = layout.matches[None] = replace(match_paths(layout, names), local=True)
+    return Given(match, pieces)
 
 
 def firsts(layout: Layout, given: Given, what: str) -> list[Any]:

@@ -9,7 +9,7 @@ from typing import Any
 import optree
 
 from gradtx.internals import NAMESPACE
-from gradtx_kernels import PLAIN
+from gradtx_kernels.tensors import PLAIN
 
 Tree = Any
 

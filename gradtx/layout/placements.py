@@ -7,15 +7,15 @@ from typing import Any
 
 from torch import Tensor
 
+from gradtx.distributed.dtensors import DTensorForm
+from gradtx.distributed.topology import Topology
 from gradtx.layout.selectors import Scope, Selector
-from gradtx.ranks.dtensors import DTensorForm
-from gradtx.ranks.topology import Topology
 
 Placements = Mapping[Selector, Mapping[str, Any]]
 
 
 @dataclass(frozen=True)
-class Spread:
+class Sharding:
     """What a leaf needs from other ranks. The default needs nothing."""
 
     pieces: int = 1  # Different pieces of it within one pipeline stage.
@@ -23,10 +23,10 @@ class Spread:
     stages: tuple[int, ...] = (0,)  # Pipeline stages that hold it.
     reduce: tuple[str, ...] = ()  # Data dims that `shard_reduce` sums it over.
     # Set if its gradient holds other data ranks' work: the factor that makes it their sum.
-    pooled: int | None = None
+    prereduced: int | None = None
 
     @property
-    def unsettled(self) -> bool:
+    def in_parts(self) -> bool:
         return bool(self.partial) or len(self.stages) > 1
 
 
@@ -69,21 +69,23 @@ def cuts_of(
     return tuple((dim, axis % tensor.ndim) for dim, axis in cuts if topology.sizes[dim] > 1)
 
 
-def plain_spread(by_dim: Mapping[str, Any], stages: tuple[int, ...], topology: Topology) -> Spread:
+def plain_sharding(
+    by_dim: Mapping[str, Any], stages: tuple[int, ...], topology: Topology
+) -> Sharding:
     dims = [dim for dim, size in topology.sizes.items() if dim in by_dim and size > 1]
     cut = [dim for dim in dims if by_dim[dim].is_shard()]
-    return Spread(
+    return Sharding(
         pieces=topology.size(cut),
         partial=tuple(d for d in dims if by_dim[d].is_partial() and d not in topology.data),
         stages=stages,
         reduce=tuple(dim for dim in topology.data if dim not in cut),
-        pooled=1 if set(cut) & set(topology.data) else None,
+        prereduced=1 if set(cut) & set(topology.data) else None,
     )
 
 
-def dtensor_spread(
+def dtensor_sharding(
     path: str, form: DTensorForm, stages: tuple[int, ...], topology: Topology
-) -> Spread:
+) -> Sharding:
     if any(placement.is_partial() for placement in form.placements):
         raise ValueError(f"the parameter {path!r} is Partial; redistribute it first")
     held, covered = set(form.ranks), []
@@ -97,9 +99,9 @@ def dtensor_spread(
                 "and name its data-parallel dims in shard_reduce"
             )
     cut = [i for i, placement in enumerate(form.placements) if not placement.is_replicate()]
-    return Spread(
+    return Sharding(
         pieces=math.prod(form.mesh.size(i) for i in cut),
         stages=stages,
         reduce=tuple(dim for dim in topology.data if dim not in covered),
-        pooled=topology.size(covered) if covered else None,
+        prereduced=topology.size(covered) if covered else None,
     )

@@ -5,10 +5,9 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 
 from torch import Tensor
 
+from gradtx.distributed.dtensors import local
 from gradtx.layout.aliasing import first_overlap, identity, visible
 from gradtx.layout.paths import natural, nearest
-from gradtx.ranks.dtensors import local
-from gradtx_kernels import Leaves
 
 
 def found_ties(tensors: Mapping[str, Tensor]) -> list[tuple[str, ...]]:
@@ -22,14 +21,9 @@ def found_ties(tensors: Mapping[str, Tensor]) -> list[tuple[str, ...]]:
 def refuse_overlaps(tensors: Mapping[str, Tensor], trained: set[str]) -> None:
     """An update to one view would reach another that is counted as a different weight."""
     views = {identity(t): path for path, t in tensors.items() if visible(local(t))}
-    kinds: dict[tuple[bool, int], list[str]] = defaultdict(list)
-    for path in views.values():
-        kinds[path not in trained, tensors[path].itemsize].append(path)
-    order = sorted(kinds)
-    columns = [Leaves([local(tensors[path]) for path in kinds[kind]]) for kind in order]
-    count = sum(not frozen for frozen, _ in order)
-    if pair := first_overlap(columns[:count], columns[count:]):
-        paths = [path for kind in order for path in kinds[kind]]
+    paths = sorted(views.values(), key=lambda path: path not in trained)
+    pieces, count = [local(tensors[path]) for path in paths], len(trained.intersection(paths))
+    if pair := first_overlap(pieces[:count], pieces[count:]):
         raise ValueError(
             f"{paths[pair[0]]!r} and {paths[pair[1]]!r} overlap in memory without being the same "
             "view; keep one of them as the parameter and derive the other in the model, or clone it"

@@ -6,11 +6,14 @@ from typing import Any
 
 from torch import Tensor
 
+from gradtx.core.context import Context
 from gradtx.core.hyperparams import NON_NEGATIVE, POSITIVE, Hyperparam, check_count
-from gradtx.core.transformation import GradientTransformation, chain
+from gradtx.core.value import Value, maximum
 from gradtx.layout.selectors import Selector
-from gradtx.transforms.leafwise import leafwise, norm_of
+from gradtx.transformation.chain import GradientTransformation, chain
+from gradtx.transforms.leafwise import leafwise
 from gradtx.transforms.momentum import average, ema, quotient, require_float32
+from gradtx.transforms.rules import rule_stage
 from gradtx.transforms.scaling import add_decayed_weights, scale, scale_by_learning_rate
 
 Shape = tuple[int, ...]
@@ -74,26 +77,26 @@ def scale_by_factored_rms(
     )
 
 
-def _rms(leaf: Tensor) -> Tensor:
-    return norm_of(leaf) / math.sqrt(leaf.numel())
+def _rms(value: Value, ctx: Context) -> Value:
+    return ctx.leaf_norms(value) / ctx.per_leaf(lambda leaf: math.sqrt(math.prod(leaf.whole) or 1))
 
 
-def _clip_block(g: Tensor, *, threshold: Tensor) -> Tensor:
-    return g / (_rms(g) / threshold).clamp(min=1).to(g.dtype)
+def _clip_block(g: Value, *, threshold: Value, ctx: Context) -> Value:
+    return g / maximum(_rms(g, ctx) / threshold, 1)
 
 
 def clip_by_block_rms(threshold: Hyperparam) -> GradientTransformation:
     """Scale down each leaf whose RMS is above `threshold`."""
-    return leafwise("clip_by_block_rms", _clip_block, {"threshold": (threshold, POSITIVE)})
+    return rule_stage("clip_by_block_rms", _clip_block, {"threshold": (threshold, POSITIVE)})
 
 
-def _param_block(g: Tensor, *, param: Tensor, min_scale: Tensor) -> Tensor:
-    return g * _rms(param).maximum(min_scale).to(g.dtype)
+def _param_block(g: Value, *, param: Value, min_scale: Value, ctx: Context) -> Value:
+    return g * maximum(_rms(param, ctx), min_scale)
 
 
 def scale_by_param_block_rms(min_scale: Hyperparam = 1e-3) -> GradientTransformation:
     """Multiply each leaf by the RMS of its parameter, or by `min_scale` if that is more."""
-    return leafwise(
+    return rule_stage(
         "scale_by_param_block_rms", _param_block, {"min_scale": (min_scale, NON_NEGATIVE)}
     )
 

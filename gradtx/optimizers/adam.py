@@ -5,10 +5,10 @@ from typing import Any
 from torch import Tensor
 
 from gradtx.core.hyperparams import BELOW_ONE, NON_NEGATIVE, Hyperparam
-from gradtx.core.transformation import GradientTransformation, chain
 from gradtx.layout.selectors import Selector
-from gradtx.transforms.elementwise import rule_stage
+from gradtx.transformation.chain import GradientTransformation, chain
 from gradtx.transforms.momentum import average, debiased, look_ahead, quotient, require_float32
+from gradtx.transforms.rules import rule_stage
 from gradtx.transforms.scaling import add_decayed_weights, scale_by_learning_rate
 
 

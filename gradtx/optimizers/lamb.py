@@ -1,23 +1,21 @@
 """LAMB."""
 
-import torch
-from torch import Tensor
-
+from gradtx.core.context import Context
 from gradtx.core.hyperparams import NON_NEGATIVE, Hyperparam
-from gradtx.core.transformation import GradientTransformation, chain
+from gradtx.core.value import Value, maximum, where
 from gradtx.layout.selectors import Selector
 from gradtx.optimizers.adam import scale_by_adam
-from gradtx.transforms.leafwise import leafwise, norm_of
+from gradtx.transformation.chain import GradientTransformation, chain
+from gradtx.transforms.rules import rule_stage
 from gradtx.transforms.scaling import add_decayed_weights, scale_by_learning_rate
 
 
 def _trust(
-    g: Tensor, *, param: Tensor, min_norm: Tensor, trust_coefficient: Tensor, eps: Tensor
-) -> Tensor:
-    size, step = norm_of(param).maximum(min_norm), norm_of(g).maximum(min_norm)
+    g: Value, *, param: Value, min_norm: Value, trust_coefficient: Value, eps: Value, ctx: Context
+) -> Value:
+    step, size = (maximum(ctx.leaf_norms(x), min_norm) for x in (g, param))
     zero = (size == 0) | (step == 0)
-    ratio = torch.where(zero, 1, trust_coefficient * size) / torch.where(zero, 1, step + eps)
-    return g * ratio.to(g.dtype)
+    return g * (where(zero, 1, trust_coefficient * size) / where(zero, 1, step + eps))
 
 
 def scale_by_trust_ratio(
@@ -25,7 +23,7 @@ def scale_by_trust_ratio(
 ) -> GradientTransformation:
     """Multiply each leaf by `trust_coefficient * |param| / (|g| + eps)`, unless a norm is zero."""
     hyper = {"min_norm": min_norm, "trust_coefficient": trust_coefficient, "eps": eps}
-    return leafwise(
+    return rule_stage(
         "scale_by_trust_ratio", _trust, {k: (v, NON_NEGATIVE) for k, v in hyper.items()}
     )
 

@@ -5,10 +5,10 @@ from typing import Any
 from torch import Tensor
 
 from gradtx.core.hyperparams import FRACTION, Hyperparam
-from gradtx.core.transformation import GradientTransformation, chain
 from gradtx.layout.selectors import Selector
-from gradtx.transforms.elementwise import rule_stage
+from gradtx.transformation.chain import GradientTransformation, chain
 from gradtx.transforms.momentum import average, require_float32
+from gradtx.transforms.rules import rule_stage
 from gradtx.transforms.scaling import add_decayed_weights, scale_by_learning_rate
 
 

@@ -8,17 +8,20 @@ import numpy as np
 import optree
 from torch import Tensor
 
+from gradtx.core.context import Context
 from gradtx.core.hyperparams import BELOW_ONE, NON_NEGATIVE, Hyperparam, check_count
-from gradtx.core.transformation import GradientTransformation, chain
+from gradtx.core.value import Value
 from gradtx.internals import NAMESPACE
 from gradtx.layout.paths import Tree
 from gradtx.layout.selectors import Selector
 from gradtx.optimizers.adam import scale_by_adam
-from gradtx.transforms.elementwise import rule_stage
-from gradtx.transforms.leafwise import leafwise, norm_of
+from gradtx.transformation.chain import GradientTransformation, chain
+from gradtx.transforms.leafwise import leafwise
 from gradtx.transforms.masking import partition
 from gradtx.transforms.momentum import average, look_ahead, quotient, require_float32
+from gradtx.transforms.rules import rule_stage
 from gradtx.transforms.scaling import add_decayed_weights, scale_by_learning_rate
+from gradtx_kernels.statistics import statistics
 
 Coefficients = Sequence[float] | Sequence[Sequence[float]]
 _STANDARD = (3.4445, -4.775, 2.0315)
@@ -31,14 +34,14 @@ def _momentum(
     return look_ahead(g, mu, beta, count, nesterov), mu
 
 
-def _matrix_only(shape: Sequence[int], **_: Any) -> None:
+def _matrix_only(shape: Sequence[int]) -> None:
     if len(shape) != 2:
         raise ValueError(f"its shape {shape} is not a matrix; mask it out, as muon does")
 
 
 def _orthogonalize(g: Tensor, *, eps: Tensor, steps: list[list[float]], adaptive: bool) -> Tensor:
     tall = g.shape[0] > g.shape[1]
-    x = quotient(g.mT if tall else g, (norm_of(g) + eps).to(g.dtype))
+    x = quotient(g.mT if tall else g, (statistics([g])[0, 0] + eps).to(g.dtype))
     for a, b, c in steps:  # Newton-Schulz: each takes the singular values towards 1.
         gram = x @ x.mH
         x = a * x + (b * gram + c * gram @ gram) @ x
@@ -46,10 +49,12 @@ def _orthogonalize(g: Tensor, *, eps: Tensor, steps: list[list[float]], adaptive
     return (g.conj() * x).sum() * x if adaptive else x
 
 
-def _widen(g: Tensor, *, consistent_rms: float | None) -> Tensor:
+def _widen(g: Value, *, consistent_rms: float | None, ctx: Context) -> Value:
     if consistent_rms is None:
-        return g * math.sqrt(max(1, g.shape[1] / g.shape[0]))
-    return g * (math.sqrt(max(g.shape)) * consistent_rms)
+        return g * ctx.per_leaf(
+            lambda leaf: math.sqrt(max(1, leaf.whole[1] / (leaf.whole[0] or 1)))
+        )
+    return g * ctx.per_leaf(lambda leaf: math.sqrt(max(leaf.whole)) * consistent_rms)
 
 
 def scale_by_muon(
@@ -134,7 +139,7 @@ def muon(
             preconditioning=preconditioning,
             weight_dimension_numbers=muon_weight_dimension_numbers,
         ),
-        leafwise("scale_by_shape", _widen, {}, consistent_rms=consistent_rms),
+        rule_stage("scale_by_shape", _widen, {}, consistent_rms=consistent_rms),
         add_decayed_weights(weight_decay, weight_decay_mask),
     )
     others = chain(

@@ -1,13 +1,14 @@
 """RMSProp and AdaGrad: dividing by the size of past gradients."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 
 from gradtx.core.hyperparams import BELOW_ONE, FRACTION, NON_NEGATIVE, Hyperparam, check_number
-from gradtx.core.transformation import GradientTransformation, chain
-from gradtx.transforms.elementwise import Rule, rule_stage
+from gradtx.transformation.chain import GradientTransformation, chain
 from gradtx.transforms.momentum import average, debiased, quotient, trace
+from gradtx.transforms.rules import rule_stage
 from gradtx.transforms.scaling import scale_by_learning_rate
 
 
@@ -37,7 +38,7 @@ def _stddev(
 
 def _root_stage(
     name: str,
-    rule: Rule,
+    rule: Callable[..., Any],
     moments: dict[str, float],
     decay: Hyperparam,
     eps: Hyperparam,

@@ -3,7 +3,7 @@
 from typing import Any
 
 from gradtx.core.hyperparams import Hyperparam
-from gradtx.core.transformation import GradientTransformation, chain
+from gradtx.transformation.chain import GradientTransformation, chain
 from gradtx.transforms.momentum import require_float32, trace
 from gradtx.transforms.scaling import scale_by_learning_rate
 

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradtx.core import ledger
-from gradtx.core.state import State, check_slots
-from gradtx.core.tuning import current
+from gradtx.core import outcomes
+from gradtx.core.state import State, check_tensors
 from gradtx.reporting.metrics import metrics, state_of
+from gradtx.transformation.tuning import current
 
 
 class History:
@@ -35,8 +35,8 @@ class History:
     def append(self, state: State) -> None:
         """Record a state, or a `gx.Optimizer`."""
         state = state_of(state)
-        check_slots(state._plan, state._tensors)
-        paths, norms = state._plan.layout.paths, state._tensors[ledger.NORMS]
+        check_tensors(state._plan, state._tensors)
+        paths, norms = state._plan.layout.paths, state._read(outcomes.LEAF_NORMS).detach()
         if self._rows and paths != self._paths:
             raise ValueError(
                 "this state has other leaves than the ones before; start a new History"
@@ -46,9 +46,9 @@ class History:
         limits = current(state, "max_norm")
         limit = next((limits[n] for n, stage in pairs if n in limits and not stage.masks), None)
         values["max_norm"] = norms.new_full((), math.nan) if limit is None else limit
-        values["outcome"] = state._tensors[ledger.OUTCOME]
+        values["outcome"] = state._read(outcomes.OUTCOME).detach()
         scalars = torch.stack([value.to(norms.dtype) for value in values.values()])
-        self._rows.append(torch.cat([scalars, norms[1:]]))
+        self._rows.append(torch.cat([scalars, norms]))
         self._keys, self._paths = list(values), paths
 
     def __len__(self) -> int:

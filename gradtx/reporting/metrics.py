@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradtx.core import ledger
-from gradtx.core.stage import Stage, Trait
+from gradtx.core import outcomes
+from gradtx.core.stage import Role, first_with
 from gradtx.core.state import State, usable
-from gradtx.core.tuning import current
+from gradtx.transformation.tuning import current
 
 STUCK_AFTER = 10
 
@@ -21,8 +21,9 @@ def state_of(source: Any) -> State:
     return usable(source._current_state() if hasattr(source, "_current_state") else source)
 
 
-def dynamic_scale(state: State) -> Stage | None:
-    return next((stage for stage in state._stages if stage.traits & Trait.DYNAMIC), None)
+def dynamic_scale(state: State) -> Any:
+    stage = first_with(Role.SCALE, state._stages)
+    return stage if stage and stage.dynamic else None
 
 
 def metrics(state: State) -> dict[str, Tensor]:
@@ -35,20 +36,23 @@ def metrics(state: State) -> dict[str, Tensor]:
     tensor(0.5000, dtype=torch.float64)
     """
     state = state_of(state)
-    tensors, key = state._tensors, state._plan.scale
-    norm, streak = tensors[ledger.NORMS][..., 0], tensors[ledger.IN_A_ROW]
+    key, norm, streak = (
+        state._plan.scale,
+        state._read(outcomes.NORM),
+        state._read(outcomes.IN_A_ROW),
+    )
     missing = torch.full_like(norm, math.nan)
-    scale = tensors[key].detach() if key else missing
+    scale = state._read(key).detach().to(torch.float32, copy=True) if key else missing.clone()
     stuck = streak >= STUCK_AFTER
     if dynamic := dynamic_scale(state):
-        stuck = stuck & (scale <= dynamic.settings["min_scale"])
+        stuck = stuck & (scale <= dynamic.min_scale)
     return {
-        "applied": tensors[ledger.OUTCOME] == ledger.APPLIED,
-        "step": tensors[ledger.STEP].clone(),
-        "skipped": tensors[ledger.SKIPPED].clone(),
-        "skipped_in_a_row": streak.clone(),
-        "grad_norm": torch.where(norm < 0, math.nan, norm),
-        "loss_scale": scale.clone(),
+        "applied": state._read(outcomes.OUTCOME) == outcomes.APPLIED,
+        "step": state._read(outcomes.STEP).long(),
+        "skipped": state._read(outcomes.SKIPPED).long(),
+        "skipped_in_a_row": streak.long(),
+        "grad_norm": torch.where(norm < 0, math.nan, norm.detach()),
+        "loss_scale": scale,
         "learning_rate": next(iter(current(state, "learning_rate").values()), missing).clone(),
         "stuck": stuck,
     }

@@ -7,7 +7,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib.ticker import MaxNLocator
 
-from gradtx.core import ledger
+from gradtx.core import outcomes
 
 _LEAVES = 5
 
@@ -15,8 +15,8 @@ _LEAVES = 5
 def draw(series: Mapping[str, np.ndarray], paths: Sequence[str], leaf_norms: np.ndarray) -> Any:
     calls, norm = np.arange(1, len(leaf_norms) + 1), series["grad_norm"]
     # A held call only repeats the last norm.
-    measured = np.isin(series["outcome"], (ledger.APPLIED, ledger.SPIKE)) & np.isfinite(norm)
-    rejected = np.isin(series["outcome"], (ledger.NONFINITE, ledger.SPIKE))
+    measured = np.isin(series["outcome"], (outcomes.APPLIED, outcomes.SPIKE)) & np.isfinite(norm)
+    rejected = np.isin(series["outcome"], (outcomes.NONFINITE, outcomes.SPIKE))
     rejected[1:] |= np.diff(series["skipped"]) > 0
 
     figure, grid = plt.subplots(2, 2, figsize=(10, 6), sharex=True, layout="constrained")

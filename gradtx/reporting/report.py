@@ -2,36 +2,21 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
-from gradtx.core import ledger
-from gradtx.core.state import State, check_slots
+from gradtx.core import outcomes
+from gradtx.core.plan import NUMBERS
+from gradtx.core.state import State, check_tensors
 from gradtx.reporting import views, words
+from gradtx.reporting.facts import Facts, Offender, Rejection
 from gradtx.reporting.metrics import dynamic_scale, metrics, state_of
 
 
-class Offender(NamedTuple):
-    """A leaf that held values that are not finite."""
-
-    path: str
-    nans: int
-    infs: int
-
-
-class Rejection(NamedTuple):
-    """The latest rejected gradient."""
-
-    reason: str
-    step: int  # The update that it was meant for, from 1.
-    scale_before: float
-    scale_after: float
-
-
 @dataclass(frozen=True, repr=False)
-class Report:
+class Report(Facts):
     """What a state has to tell. `str(report)` says it in sentences.
 
     Attributes:
@@ -50,27 +35,6 @@ class Report:
             that does not communicate.
         stuck: Ten skips in a row, with the scale at its floor or with no dynamic scale.
     """
-
-    applied: bool
-    reason: str | None
-    step: int
-    skipped: int
-    skipped_in_a_row: int
-    grad_norm: float | None
-    leaf_norms: dict[str, float]
-    loss_scale: float | None
-    learning_rate: float | None
-    offenders: tuple[Offender, ...]
-    bad_ranks: tuple[int, ...]
-    stuck: bool
-    _rejection: Rejection | None = None
-    _dynamic: bool = False
-    _window: tuple[int, int | None] = field(default=(0, None))
-
-    def scalars(self) -> dict[str, float]:
-        """The fields that are numbers and not `None`, for TensorBoard or W&B."""
-        values = {key: value for key, value in vars(self).items() if not key.startswith("_")}
-        return {key: float(v) for key, v in values.items() if isinstance(v, int | float)}
 
     def __str__(self) -> str:
         return " ".join(words.sentences(self))
@@ -95,16 +59,18 @@ def report(state: State) -> Report:
     """
     state = state_of(state)
     plan, tensors = state._plan, state._tensors
-    check_slots(plan, tensors)
+    check_tensors(plan, tensors)
     with torch.no_grad():
         numbers = {key: value.item() for key, value in metrics(state).items()}
-    paths, team = plan.layout.paths, plan.layout.topology.team
-    outcome = ledger.OUTCOMES[int(tensors[ledger.OUTCOME])]
-    norm, *leaf_norms = tensors[ledger.NORMS].tolist()
-    faults = zip(paths, *tensors[ledger.FAULTS].long().tolist(), strict=True)
-    bad = zip(team.ranks if team else [], tensors[ledger.BAD_RANKS].tolist(), strict=True)
-    cause, step, before, after = tensors[ledger.REJECTION].tolist()
-    has_rate = any("learning_rate" in stage.hyper for stage in state._stages)
+    paths, process_group = plan.layout.paths, plan.layout.topology.process_group
+    small = tensors[NUMBERS].tolist()
+    found: dict[str, Any] = {key: small[entry.place] for key, entry in plan.entries.items()}
+    outcome = outcomes.OUTCOMES[int(found[outcomes.OUTCOME])]
+    norm, leaf_norms = found[outcomes.NORM], found[outcomes.LEAF_NORMS]
+    faults = zip(paths, map(int, found[outcomes.NANS]), map(int, found[outcomes.INFS]), strict=True)
+    bad = zip(process_group.ranks if process_group else [], found[outcomes.BAD_RANKS], strict=True)
+    cause, step, before, after = (found[key] for key in outcomes.REJECTION)
+    has_rate = any("learning_rate" in stage.hyperparams for stage in state._stages)
     return Report(
         applied=outcome == "applied",
         reason=None if outcome in ("applied", "new") else outcome,
@@ -118,7 +84,7 @@ def report(state: State) -> Report:
         offenders=tuple(Offender(*fault) for fault in faults if any(fault[1:])),
         bad_ranks=tuple(rank for rank, was_bad in bad if was_bad),
         stuck=bool(numbers["stuck"]),
-        _rejection=Rejection(ledger.OUTCOMES[int(cause)], int(step) + 1, before, after)
+        _rejection=Rejection(outcomes.OUTCOMES[int(cause)], int(step) + 1, before, after)
         if cause
         else None,
         _dynamic=dynamic_scale(state) is not None,

@@ -1,29 +1,18 @@
 """A report in plain sentences."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from gradtx.reporting.report import Offender, Rejection, Report
+from gradtx.display.numbers import counted, number
+from gradtx.reporting.facts import Facts, Offender, Rejection
 
 _NAMED = 5
 
 
-def counted(n: int, noun: str, plural: str | None = None) -> str:
-    return f"{n:,} {noun if n == 1 else plural or noun + 's'}"
-
-
-def number(value: float) -> str:
-    return f"{value:.0f}" if value.is_integer() and abs(value) < 1e9 else f"{value:.4g}"
-
-
-def worst(report: Report) -> list[Offender]:
+def worst(report: Facts) -> list[Offender]:
     return sorted(report.offenders, key=lambda offender: -(offender.nans + offender.infs))
 
 
-def sentences(report: Report) -> Iterator[str]:
+def sentences(report: Facts) -> Iterator[str]:
     rejection = report._rejection
     if rejection and report.reason == rejection.reason:
         what = "A micro-batch of step" if report._window[0] else "Step"
@@ -49,7 +38,7 @@ def sentences(report: Report) -> Iterator[str]:
         yield _advice(report, rejection)
 
 
-def _last_call(report: Report) -> str:
+def _last_call(report: Facts) -> str:
     if report.applied:
         norm = report.grad_norm
         tail = (
@@ -67,7 +56,7 @@ def _last_call(report: Report) -> str:
     return "No step has been taken yet."
 
 
-def _cause(report: Report, rejection: Rejection) -> str:
+def _cause(report: Facts, rejection: Rejection) -> str:
     if rejection.reason == "spike":
         return "its norm was a spike, far above the recent ones"
     offenders = worst(report)
@@ -86,7 +75,7 @@ def _faults(offender: Offender) -> str:
     return ", ".join(f"{n:,} {kind}" for n, kind in counts if n)
 
 
-def _advice(report: Report, rejection: Rejection) -> str:
+def _advice(report: Facts, rejection: Rejection) -> str:
     streak = counted(report.skipped_in_a_row, "skip") + " in a row"
     look = "Look for NaN or inf in the data, the loss and the named layers, or lower the rate."
     if report.stuck:

@@ -1,49 +1,38 @@
 """`accumulate`."""
 
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from gradtx.core.hyperparams import as_scalar, check_count
-from gradtx.core.run import Turn
-from gradtx.core.setup import Setup
-from gradtx.core.stage import Stage, Trait
-from gradtx.core.sums import inverse, numerator
-from gradtx.core.transformation import GradientTransformation, of_stages
-from gradtx_kernels import where
+from gradtx.core.context import Context
+from gradtx.core.grads import Grads, inverse
+from gradtx.core.hyperparams import check_count
+from gradtx.core.stage import Number, PerElement, Role, Setup, Slot, Stage, Values
+from gradtx.core.value import lift, where
+from gradtx.transformation.chain import GradientTransformation, of_stages
 
 
+@dataclass(frozen=True, eq=False, repr=False)
 class Accumulate(Stage):
+    factory, role, linear, gated = "accumulate", Role.WINDOW, True, False
+
+    every: int | None
+
     def structure(self) -> Any:
-        return super().structure(), self.settings["every"]
+        return super().structure(), self.every
 
-    def setup(self, setup: Setup) -> None:
-        setup.buffer("sum")
-        setup.number("weight")
-        # Between windows the sums are stale. A flag is cheaper than a pass that clears them.
-        setup.scalar("open", False, torch.bool)
+    def init(self, setup: Setup) -> Mapping[str, Slot]:
+        return {"sum": PerElement(), "weight": Number(shape=(1,)), "open": Number(0, torch.bool)}
 
-    def apply(self, turn: Turn) -> None:
-        run, is_open, home = turn.run, turn.get("open"), turn.run.plan.layout.home
-        for lane in turn.lanes:
-            old = turn.read(lane, "sum")
-            turn.write(lane, "sum", old, where(is_open, old, 0) + numerator(run, lane), gated=False)
-            run.flush(lane)
-        run.commit()
-        weight = as_scalar(1, home) if run.weight is None else run.weight
-        total = turn.get("weight")[0] + (
-            weight if run.ok is None else torch.where(run.ok, weight, 0)
-        )
-        turn.set("weight", (torch.zeros_like(total) if run.closes else total).reshape(1))
-        turn.set("open", torch.full_like(is_open, not run.closes))
-        if not run.closes:
-            return
-        run.ok, run.fresh = None, True
-        run.reweigh(total)
-        for lane in turn.lanes:
-            run.restart(lane, turn.written(lane, "sum"))
-            items = as_scalar(lane.group.spread.pooled, home) if lane.pooled else total
-            run.multiply([lane], run.once(inverse, items))
+    def update(self, g: Grads, state: Values, ctx: Context) -> tuple[Grads, Values]:
+        total = state.get("sum", 0) + g.times(g.items(g.weight)).values
+        weight = state["weight"] + where(g.ok, g.weight, 0)
+        if not ctx.closes:
+            return g, {"sum": total, "weight": weight, "open": 1}
+        mean = g.with_values(total).times(inverse(g.items(weight)))
+        return replace(mean, weight=weight, ok=lift(1)), {"sum": 0, "weight": 0, "open": 0}
 
 
 def accumulate(every: int | None) -> GradientTransformation:
@@ -58,4 +47,4 @@ def accumulate(every: int | None) -> GradientTransformation:
     tensor([7.])
     """
     every = None if every is None else check_count("accumulate: every", every)
-    return of_stages(Accumulate("accumulate", traits=Trait.WINDOW | Trait.PATIENT, every=every))
+    return of_stages(Accumulate(every))

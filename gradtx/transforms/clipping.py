@@ -1,30 +1,48 @@
 """Clipping: by the global norm, by value, and relative to the parameters."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
-import torch
 from torch import Tensor
 
-from gradtx.core.hyperparams import BOUND, NON_NEGATIVE, Hyperparam
-from gradtx.core.measure import measure
-from gradtx.core.norm import check_ord
-from gradtx.core.run import Turn
-from gradtx.core.stage import Stage, Trait
-from gradtx.core.transformation import GradientTransformation, of_stages
-from gradtx.transforms.elementwise import rule_stage
-from gradtx.transforms.leafwise import leafwise, norm_over
+from gradtx.core.context import Context
+from gradtx.core.grads import Grads
+from gradtx.core.hyperparams import (
+    BOUND,
+    NON_NEGATIVE,
+    Hyperparam,
+)
+from gradtx.core.stage import (
+    Role,
+    Setup,
+    Slot,
+    Stage,
+    Values,
+    hyperparam,
+)
+from gradtx.core.value import maximum, where
+from gradtx.layout.layout import Leaf
+from gradtx.transformation.chain import GradientTransformation, of_stages
+from gradtx.transformation.norm import check_ord
+from gradtx.transforms.leafwise import admit_leaves
+from gradtx.transforms.rules import rule_stage
 
 
+@dataclass(frozen=True, eq=False, repr=False)
 class ClipByGlobalNorm(Stage):
-    def apply(self, turn: Turn) -> None:
-        ord, limit = self.settings["ord"], turn.hyper["max_norm"]
-        norm = measure(turn.run, turn.lanes, ord, reported=not self.masks).norm
+    factory, role, measures = "clip_by_global_norm", Role.CLIP, True
+
+    max_norm: Any = hyperparam(BOUND)
+    ord: float = 2.0
+
+    def update(self, g: Grads, state: Values, ctx: Context) -> tuple[Grads, Values]:
+        norm = g.norm(self.ord)
         # Both sides are selected before dividing, to keep 0/0 out of the derivative. After a
         # rejection the factor is not used, and must not carry NaN into the derivative either.
-        clips = ~(norm <= limit)
-        if turn.run.ok is not None:
-            clips = clips & turn.run.ok
-        turn.run.multiply(turn.lanes, torch.where(clips, limit, 1) / torch.where(clips, norm, 1))
+        clips = ~(norm <= self.max_norm) & g.ok
+        return g * (where(clips, self.max_norm, 1) / where(clips, norm, 1)), state
 
 
 def clip_by_global_norm(max_norm: Hyperparam, *, ord: float = 2) -> GradientTransformation:
@@ -37,10 +55,7 @@ def clip_by_global_norm(max_norm: Hyperparam, *, ord: float = 2) -> GradientTran
     >>> tx.update(torch.tensor([3.0, 4.0]), tx.init(torch.zeros(2)))[0]
     tensor([0.6000, 0.8000])
     """
-    hyper = {"max_norm": (max_norm, BOUND)}
-    return of_stages(
-        ClipByGlobalNorm("clip_by_global_norm", hyper, traits=Trait.CLIP, ord=check_ord(ord))
-    )
+    return of_stages(ClipByGlobalNorm(max_norm, check_ord(ord)))
 
 
 def _clip(g: Tensor, *, max_delta: Tensor) -> Tensor:
@@ -49,7 +64,7 @@ def _clip(g: Tensor, *, max_delta: Tensor) -> Tensor:
 
 def clip(max_delta: Hyperparam) -> GradientTransformation:
     """Clamp each element to `[-max_delta, max_delta]`. It hides inf from a later check."""
-    return rule_stage("clip", _clip, {"max_delta": (max_delta, BOUND)}, traits=Trait.CLIP)
+    return rule_stage("clip", _clip, {"max_delta": (max_delta, BOUND)}, role=Role.CLIP)
 
 
 def _unit_axes(shape: Sequence[int], axis: int | Sequence[int] | None) -> Sequence[int]:
@@ -65,12 +80,28 @@ def _unit_axes(shape: Sequence[int], axis: int | Sequence[int] | None) -> Sequen
     return [0] if len(shape) <= 3 else range(len(shape) - 1)
 
 
-def _clip_units(
-    g: Tensor, *, param: Tensor, clipping: Tensor, eps: Tensor, axis: int | Sequence[int] | None
-) -> Tensor:
-    axes = _unit_axes(g.shape, axis)
-    norm, limit = norm_over(g, axes), clipping * norm_over(param, axes).maximum(eps)
-    return g * torch.where(norm < limit, 1, limit / norm.clamp(min=1e-6)).to(g.dtype)
+@dataclass(frozen=True, eq=False, repr=False)
+class AdaptiveGradClip(Stage):
+    factory, role, needs_params = "adaptive_grad_clip", Role.CLIP, True
+
+    clipping: Any = hyperparam(NON_NEGATIVE)
+    eps: Any = hyperparam(NON_NEGATIVE)
+    axis: int | Sequence[int] | None = None
+
+    def init(self, setup: Setup) -> Mapping[str, Slot]:
+        admit_leaves(setup, lambda shape: _unit_axes(shape, self.axis))
+        return {}
+
+    def update(self, g: Grads, state: Values, ctx: Context) -> tuple[Grads, Values]:
+        def axes(leaf: Leaf) -> Sequence[int]:
+            return _unit_axes(leaf.whole, self.axis)
+
+        # In units of RMS, which unlike a norm stays in the range of its elements.
+        root = ctx.per_leaf(lambda leaf: math.prod(leaf.whole[a] or 1 for a in axes(leaf)) ** 0.5)
+        size = ctx.unit_rms(g.values, axes)
+        limit = self.clipping * maximum(ctx.unit_rms(ctx.params, axes), self.eps / root)
+        factor = where(size < limit, 1, limit / maximum(size, 1e-6 / root))
+        return g.with_values(g.values * factor), state
 
 
 def adaptive_grad_clip(
@@ -81,7 +112,4 @@ def adaptive_grad_clip(
     By default a unit is what it is in optax, whose weights are (in, out). For torch's (out, in)
     matrices pass `axis=1`, under a mask that selects them.
     """
-    hyper = {"clipping": (clipping, NON_NEGATIVE), "eps": (eps, NON_NEGATIVE)}
-    return leafwise(
-        "adaptive_grad_clip", _clip_units, hyper, traits=Trait.CLIP, admit=_unit_axes, axis=axis
-    )
+    return of_stages(AdaptiveGradClip(clipping, eps, axis))

@@ -1,119 +1,110 @@
-"""Per-element rules. Any run of them becomes part of one kernel."""
+"""Users' rules for one element."""
 
-import inspect
-from collections.abc import Callable, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gradtx.core.custom import factory_name
-from gradtx.core.hyperparams import FINITE, NUMBER, Hyperparam, Limit, check_number
-from gradtx.core.run import Turn
-from gradtx.core.setup import Setup
-from gradtx.core.stage import Stage, Trait
-from gradtx.core.transformation import GradientTransformation, of_stages
-from gradtx_kernels import Expr, Lowering, where, widest
+from gradtx.core.context import Arguments, Context
+from gradtx.core.hyperparams import NUMBER, Hyperparam
+from gradtx.core.stage import Role, Setup, Slot
+from gradtx.core.value import Value, apply
+from gradtx.transformation.chain import GradientTransformation, of_stages
+from gradtx.transformation.custom import factory_name
+from gradtx.transforms.rules import Elementwise, argument, starts
+from gradtx_kernels import ir
+from gradtx_kernels.kernel import Step, lower
+from gradtx_kernels.torch_backend.steps import evaluate
 
-Rule = Callable[..., Any]
-
-
-class RuleStage(Stage):
-    """A stage made from a function whose signature says what it needs."""
-
-    def __init__(
-        self,
-        factory: str,
-        rule: Rule,
-        hyper: Mapping[str, tuple[Hyperparam, Limit]],
-        traits: Trait,
-        **settings: Any,
-    ) -> None:
-        self.rule, self.wants = rule, set(inspect.signature(rule).parameters)
-        traits |= Trait.PARAMS if "param" in self.wants else Trait.NONE
-        super().__init__(factory, hyper, traits=traits, **settings)
-
-    def setup(self, setup: Setup) -> None:
-        if "count" in self.wants:
-            setup.scalar("count", 0, torch.int64)
-
-    def keywords(self, turn: Turn) -> dict[str, Any]:
-        keywords = turn.hyper | self.settings
-        if "count" in self.wants:
-            count = turn.get("count") + 1
-            turn.propose("count", count)
-            keywords["count"] = count.to(widest(count.device))
-        return keywords
-
-    def sample_keywords(self) -> dict[str, Any]:
-        names = [*self.hyper, *(self.wants & {"count"})]
-        return {name: torch.full((), 0.5, dtype=torch.float64) for name in names} | self.settings
+_NEEDS_NUMBERS = "it needs the value of a hyperparameter or of the count; use tensor operations"
 
 
-class Elementwise(RuleStage):
-    moments: Mapping[str, float]
+@dataclass(frozen=True, eq=False, repr=False)
+class UsersRule(Elementwise):
+    """It is traced on every call, as what it closes over may change. Equal traces share a program.
 
-    def structure(self) -> Any:
-        return super().structure(), tuple(self.moments), "count" in self.wants
+    A rule that no kernel can compute runs on plain torch, between its neighbours' passes.
+    """
 
-    def setup(self, setup: Setup) -> None:
-        super().setup(setup)
+    retraced = True
+
+    def init(self, setup: Setup) -> Mapping[str, Slot]:
         # A trial, so that a faulty rule fails here and not in the middle of a step.
-        trial, element = Lowering(), Expr("read", None)
-        keywords = self.sample_keywords() | dict.fromkeys(self.wants & {"param"}, element)
-        for result in self._results(element, [element] * len(self.moments), keywords):
-            trial.step(result)
-        for group in setup.groups.values():
-            if group.dtype.is_complex and any(op in ("lt", "le") for op, *_ in trial.steps):
-                raise TypeError(
-                    f"{setup.name} compares elements, and {group.leaves[0].path!r} is complex; "
-                    "mask it out, or train torch.view_as_real of it"
-                )
-        for name, fill in self.moments.items():
-            setup.buffer(name, fill)
+        roots, two = self.sample(), torch.ones(2, device="cpu")
+        for result in _on_torch(roots, [two] * (2 + len(self.moments)), two.dtype):
+            if result.ndim and result.shape != two.shape:
+                raise TypeError(f"the rule of {self.factory} is not an elementwise function")
+        if self.variant()[0] is _NEEDS_NUMBERS:
+            warnings.warn(f"{setup.name} will not be fused, as {_NEEDS_NUMBERS}", stacklevel=2)
+        return super().init(setup)
 
-    def apply(self, turn: Turn) -> None:
-        run, keywords = turn.run, self.keywords(turn)
-        for lane in turn.lanes:
-            if "param" in self.wants:
-                keywords["param"] = run.param(lane)
-            olds = [turn.read(lane, name) for name in self.moments]
-            update, *news = self._results(run.value(lane), olds, keywords)
-            for name, old, new in zip(self.moments, olds, news, strict=True):
-                turn.write(lane, name, old, new)
-            run.rewrite(lane, where(None, update, 0))
+    def sample(self) -> list[ir.Node]:
+        return self.trial(lambda _: torch.full((), 0.5, dtype=torch.float64, device="cpu"))
 
-    def _results(
-        self, g: Expr, moments: Sequence[Expr], keywords: Mapping[str, Any]
+    def variant(self) -> tuple[Hashable, Sequence[Tensor]]:
+        try:
+            roots = self.trial(argument)
+        except Exception:  # A rule that is at fault fails again, on real numbers.
+            return _NEEDS_NUMBERS, ()
+        tensors: list[Tensor] = []
+
+        def numbered(n: ir.Node, args: list[ir.Node]) -> ir.Node:
+            if n.op != "captured":
+                return ir.rebuilt(n, args)
+            tensors.append(n.attr.tensor)
+            return ir.node("captured", attr=len(tensors) - 1)
+
+        nodes = ir.rewrite(roots, numbered)
+        if call := next((n.attr for n in nodes if n.op == "call"), None):
+            return f"no kernel has {call.function.__name__}", ()
+        return tuple(nodes[root] for root in roots), tensors
+
+    def results(
+        self, elements: list[Value], numbers: dict[str, Any], ctx: Context
     ) -> Sequence[Any]:
-        results = self.rule(g, *moments, **keywords)
-        results = results if isinstance(results, tuple) else (results,)
-        if len(results) != 1 + len(moments):
-            raise TypeError(
-                f"the rule of {self.factory} returned {len(results)} values; return the update, "
-                f"then each of the moments {list(self.moments)}"
+        roots, captured = ctx.variant
+        inputs = [*elements, ctx.params]
+        if isinstance(roots, str):
+            inputs, run = (
+                inputs[: len(elements) + self.needs_params],
+                partial(self._run, list(numbers)),
             )
-        return results
+            values = list(numbers.values())
+            return ctx.callback(run, roots, inputs, values, outputs=len(elements), whole=False)
+        named: dict[Any, Value] = dict([*enumerate(inputs), *numbers.items()])
+        found: dict[ir.Node, Value] = {}
+        for n in ir.walk(roots):
+            if n.op in ("argument", "captured"):
+                found[n] = (named if n.op == "argument" else captured)[n.attr]
+            else:
+                found[n] = apply(n.op, *(found[arg] for arg in n.args)) if n.args else Value(n)
+        return [found[root] for root in roots]
+
+    def _run(self, names: list[str], given: Arguments) -> tuple[Any, dict[str, Tensor]]:
+        results, roots = [], None
+        for i, leaves in enumerate(zip(*given.leaves, strict=True)):
+            if roots is None or any(number.ndim for number in given.numbers):
+                numbers = {
+                    k: x[i] if x.ndim else x for k, x in zip(names, given.numbers, strict=True)
+                }
+                roots = self.trial(numbers.__getitem__)
+            values = _on_torch(roots, leaves, leaves[0].dtype)
+            results.append([value.expand(leaves[0].shape) for value in values])
+        return [[leaf[i] for leaf in results] for i in range(1 + len(self.moments))], {}
 
 
-def rule_stage(
-    factory: str,
-    rule: Rule,
-    hyper: Mapping[str, tuple[Hyperparam, Limit]],
-    moments: Mapping[str, float] | None = None,
-    *,
-    traits: Trait = Trait.RULE,
-    **settings: Any,
-) -> GradientTransformation:
-    """`elementwise`, with limits on the hyperparameters and fixed settings for the rule."""
-    stage = Elementwise(
-        factory, rule, hyper, traits | (Trait.MOMENTS if moments else traits), **settings
-    )
-    stage.moments = {
-        name: check_number(f"{factory}: the start of {name}", fill, FINITE)
-        for name, fill in (moments or {}).items()
-    }
-    return of_stages(stage)
+def _on_torch(roots: list[ir.Node], leaves: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
+    real, device = dtype.to_real(), leaves[0].device
+    steps, wanted = lower(roots, lambda n: not n.args, lambda n: Step(n.op, attr=n.attr))
+
+    def load(step: Step) -> Tensor:
+        return leaves[step.attr] if step.op == "argument" else step.attr.tensor.to(device, real)
+
+    return evaluate(steps, wanted, load, real, device)
 
 
 def elementwise(
@@ -127,15 +118,16 @@ def elementwise(
 
     `rule(g, *moments, **hyperparams)` returns the update, followed by the new moments if it has
     any. It may also take the keywords `param`, and `count`, which is 1 on the first applied
-    update. Arithmetic, comparisons, `abs`, `sqrt`, `rsqrt`, `sign`, `maximum`, `minimum`,
-    `clamp`, `lerp` and `where` are fused. Torch's other pointwise functions work at its speed.
+    update. Arithmetic, comparisons, `abs`, `sqrt`, `exp`, `log`, `pow`, `tanh`, `sigmoid`,
+    `sign`, `maximum`, `minimum`, `clamp`, `lerp` and `where` are fused. A rule with another of
+    torch's pointwise functions runs at torch's speed.
 
     Args:
         rule: A pure function. Python numbers in it are compiled in, so pass those that change as
             hyperparameters.
         moments: Their names, or a dict from name to starting value. They start at 0 otherwise.
         name: Of the stage. By default, of the function that defines `rule`, or of `rule` itself.
-        **hyperparams: Floats, 0-d tensors or schedules. The rule gets them as 0-d tensors.
+        **hyperparams: Floats, 0-d tensors or schedules. The rule uses them as 0-d tensors.
 
     >>> def signum(g, m, *, beta):
     ...     m = beta * m + (1 - beta) * g
@@ -146,10 +138,11 @@ def elementwise(
     """
     if isinstance(moments, str):
         moments = [moments]
-    starts = dict(moments) if isinstance(moments, Mapping) else dict.fromkeys(moments, 0.0)
+    named = dict(moments) if isinstance(moments, Mapping) else dict.fromkeys(moments, 0.0)
     own = getattr(rule, "__name__", "")
     name = name or factory_name(rule, own if own.isidentifier() else "elementwise")
-    for word in (name, *starts, *hyperparams):
+    for word in (name, *named, *hyperparams):
         if not word.isidentifier() or word in ("param", "count"):
             raise ValueError(f"elementwise: {word!r} must be an identifier, and not param or count")
-    return rule_stage(name, rule, {key: (v, NUMBER) for key, v in hyperparams.items()}, starts)
+    given = {key: (value, NUMBER) for key, value in hyperparams.items()}
+    return of_stages(UsersRule(name, Role.OPTIMIZER, rule, given, {}, starts(name, named)))

@@ -1,19 +1,19 @@
 """`check_finite`."""
 
-from gradtx.core.lane import both
-from gradtx.core.measure import measure
-from gradtx.core.run import Turn
-from gradtx.core.stage import Stage, Trait
-from gradtx.core.transformation import GradientTransformation, of_stages
+from dataclasses import dataclass
+
+from gradtx.core.context import Context
+from gradtx.core.grads import Grads
+from gradtx.core.stage import Role, Stage, Values
+from gradtx.transformation.chain import GradientTransformation, of_stages
 
 
+@dataclass(frozen=True, eq=False, repr=False)
 class CheckFinite(Stage):
-    def apply(self, turn: Turn) -> None:
-        run = turn.run
-        found = measure(run, turn.lanes, run.ord, reported=True)
-        run.verdict = run.verdict.then(found) if run.verdict else found
-        run.ok = both(run.ok, found.finite)
-        run.checks_left -= 1
+    factory, role, measures = "check_finite", Role.CHECK, True
+
+    def update(self, g: Grads, state: Values, ctx: Context) -> tuple[Grads, Values]:
+        return g.skip_unless(g.all_finite(), "nonfinite"), state
 
 
 def check_finite() -> GradientTransformation:
@@ -27,4 +27,4 @@ def check_finite() -> GradientTransformation:
     >>> updates, gx.report(state).reason
     ({'w': tensor([0.])}, 'nonfinite')
     """
-    return of_stages(CheckFinite("check_finite", traits=Trait.CHECK))
+    return of_stages(CheckFinite())

@@ -1,43 +1,64 @@
 """Loss scaling: `scale_loss`, `unscale` and `scaled`."""
 
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
 import torch
 from torch import Tensor
 
+from gradtx.core.context import Context
+from gradtx.core.grads import Grads
 from gradtx.core.hyperparams import POSITIVE, Hyperparam, check_count, check_number
-from gradtx.core.run import Turn
-from gradtx.core.setup import Setup
-from gradtx.core.stage import Stage, Trait
+from gradtx.core.stage import Number, Outcome, Role, Setup, Slot, Stage, Values, hyperparam
 from gradtx.core.state import State, usable
-from gradtx.core.transformation import GradientTransformation, of_stages
-from gradtx_kernels import widest
+from gradtx.core.value import lift, maximum, minimum, where
+from gradtx.transformation.chain import GradientTransformation, of_stages
 
 
+@dataclass(frozen=True, eq=False, repr=False)
 class ScaleLoss(Stage):
-    def setup(self, setup: Setup) -> None:
-        setup.scalar("scale", self.settings["init_scale"], torch.float32)
-        setup.scalar("good_in_a_row", 0, torch.int64)
-        setup.scalar("overflows_in_a_row", 0, torch.int64)
+    factory, role, linear, gated = "scale_loss", Role.SCALE, True, False
 
-    def begin(self, turn: Turn) -> None:
-        turn.run.scale = turn.get("scale")
+    init_scale: float
+    dynamic: bool
+    growth_factor: float
+    backoff_factor: float
+    growth_interval: int
+    hysteresis: int
+    min_scale: float
+    max_scale: float
 
-    def end(self, turn: Turn) -> None:
-        verdict, settings = turn.run.verdict, self.settings
-        if verdict is None or not self.traits & Trait.DYNAMIC:
-            return
-        bad = ~verdict.finite
-        good = verdict.finite if verdict.judged is None else verdict.finite & verdict.judged
-        goods = torch.where(bad, 0, turn.get("good_in_a_row") + good)
-        overflows = torch.where(good, 0, turn.get("overflows_in_a_row") + bad)
-        grows = goods >= settings["growth_interval"]
-        shrinks = bad & (overflows >= settings["hysteresis"])
+    def structure(self) -> Any:
+        return super().structure(), self.dynamic
+
+    def init(self, setup: Setup) -> Mapping[str, Slot]:
+        scale, count = (
+            Number(float(np.float32(self.init_scale)), torch.float32),
+            Number(0, torch.int64),
+        )
+        return {"scale": scale, "good_in_a_row": count, "overflows_in_a_row": count}
+
+    def prepare(self, state: Values, ctx: Context) -> Context:
+        return replace(ctx, scale=state["scale"])
+
+    def finish(self, outcome: Outcome, state: Values, ctx: Context) -> Values:
+        if outcome.verdict is None or not self.dynamic:
+            return state
+        good, bad = outcome.verdict.finite & outcome.verdict.judged, ~outcome.verdict.finite
+        goods = where(bad, 0, state["good_in_a_row"] + good)
+        overflows = where(good, 0, state["overflows_in_a_row"] + bad)
+        grows, shrinks = goods >= self.growth_interval, bad & (overflows >= self.hysteresis)
         # A scale that starts outside the limits only moves towards them.
-        scale = turn.get("scale").to(widest(bad.device))
-        up = (scale * settings["growth_factor"]).clamp(max=settings["max_scale"]).maximum(scale)
-        down = (scale * settings["backoff_factor"]).clamp(min=settings["min_scale"]).minimum(scale)
-        turn.set("scale", torch.where(shrinks, down, torch.where(grows, up, scale)).float())
-        turn.set("good_in_a_row", torch.where(grows, 0, goods))
-        turn.set("overflows_in_a_row", overflows)
+        scale = state["scale"]
+        up = maximum(minimum(scale * self.growth_factor, self.max_scale), scale)
+        down = minimum(maximum(scale * self.backoff_factor, self.min_scale), scale)
+        return {
+            "scale": where(shrinks, down, where(grows, up, scale)).rounded(torch.float32),
+            "good_in_a_row": where(grows, 0, goods),
+            "overflows_in_a_row": overflows,
+        }
 
 
 def scale_loss(
@@ -73,8 +94,6 @@ def scale_loss(
     if check_number("scale_loss: backoff_factor", backoff_factor, POSITIVE) >= 1:
         raise ValueError(f"scale_loss: backoff_factor must be below 1, not {backoff_factor}")
     stage = ScaleLoss(
-        "scale_loss",
-        traits=Trait.SCALE | Trait.PATIENT | (Trait.DYNAMIC if dynamic else Trait.NONE),
         init_scale=float(init_scale),
         dynamic=bool(dynamic),
         growth_factor=float(growth_factor),
@@ -87,15 +106,19 @@ def scale_loss(
     return of_stages(stage)
 
 
+@dataclass(frozen=True, eq=False, repr=False)
 class Unscale(Stage):
-    def begin(self, turn: Turn) -> None:
-        turn.run.scale = turn.hyper.get("scale", turn.run.scale)
+    factory, role, linear = "unscale", Role.UNSCALE, True
 
-    def apply(self, turn: Turn) -> None:
-        run = turn.run
-        if (scale := turn.hyper.get("scale", run.scale)) is not None:
-            run.multiply(turn.lanes, scale.to(widest(scale.device)).reciprocal())
-        run.scale = None
+    scale: Any = hyperparam(POSITIVE)
+
+    def prepare(self, state: Values, ctx: Context) -> Context:
+        return ctx if self.scale is None else replace(ctx, scale=self.scale)
+
+    def update(self, g: Grads, state: Values, ctx: Context) -> tuple[Grads, Values]:
+        return replace(
+            g * (1 / (g.scale if self.scale is None else self.scale)), scale=lift(1)
+        ), state
 
 
 def unscale(scale: Hyperparam | None = None) -> GradientTransformation:
@@ -105,10 +128,7 @@ def unscale(scale: Hyperparam | None = None) -> GradientTransformation:
     >>> tx.update(torch.tensor([4.0], dtype=torch.float16), tx.init(torch.zeros(1)))[0]
     tensor([0.5000])
     """
-    traits = Trait.UNSCALE | Trait.PATIENT
-    if scale is None:
-        return of_stages(Unscale("unscale", traits=traits))
-    return of_stages(Unscale("unscale", {"scale": (scale, POSITIVE)}, traits=traits | Trait.GIVEN))
+    return of_stages(Unscale(scale))
 
 
 def scaled(loss: Tensor, state: State) -> Tensor:
@@ -121,6 +141,5 @@ def scaled(loss: Tensor, state: State) -> Tensor:
     key = usable(state)._plan.scale
     if key is None:
         return loss
-    return loss.to(torch.promote_types(loss.dtype, torch.float32)) * state._tensors[key].to(
-        loss.device
-    )
+    wide = torch.promote_types(loss.dtype, torch.float32)
+    return loss.to(wide) * state._read(key).detach().to(loss.device, wide, copy=True)

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Hashable, Mapping
 
-from gradtx.core.transformation import GradientTransformation, of_stages, stages_of
 from gradtx.layout.paths import Tree
 from gradtx.layout.selectors import Labelled, Selector
+from gradtx.transformation.chain import GradientTransformation, of_stages, stages_of
 
 
 def masked(inner: GradientTransformation, mask: Selector) -> GradientTransformation:

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from gradtx.core.hyperparams import BELOW_ONE, FRACTION, NON_NEGATIVE, Hyperparam
-from gradtx.core.transformation import GradientTransformation
-from gradtx.transforms.elementwise import rule_stage
+from gradtx.transformation.chain import GradientTransformation
+from gradtx.transforms.rules import rule_stage
 
 
 def require_float32(name: str, dtype: Any) -> None:

@@ -1,62 +1,38 @@
 """`shard_reduce`."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from gradtx.core.hyperparams import as_scalar, check_count
-from gradtx.core.lane import Lane
-from gradtx.core.run import Run, Turn
-from gradtx.core.stage import Stage, Trait
-from gradtx.core.sums import inverse, note_own_faults, numerator
-from gradtx.core.transformation import GradientTransformation, of_stages
-from gradtx.ranks.team import Team
-from gradtx_kernels import Blank, Packed
+from gradtx.core.context import Context
+from gradtx.core.grads import Grads, inverse
+from gradtx.core.hyperparams import check_count
+from gradtx.core.stage import Role, Stage, Values
+from gradtx.transformation.chain import GradientTransformation, of_stages
 
 
+@dataclass(frozen=True, eq=False, repr=False)
 class ShardReduce(Stage):
+    factory, role = "shard_reduce", Role.REDUCE
+
+    dims: tuple[str, ...] | None
+    scatter: bool
+    dtype: torch.dtype | None
+    bucket_bytes: int
+
     def structure(self) -> Any:
-        return super().structure(), self.settings["dims"], self.settings["scatter"]
+        return super().structure(), self.dims, self.scatter
 
-    def apply(self, turn: Turn) -> None:
-        run, layout = turn.run, turn.run.plan.layout
-        topology = layout.topology
-        if not (ranks := topology.along(topology.data)):
-            return
+    def update(self, g: Grads, state: Values, ctx: Context) -> tuple[Grads, Values]:
+        if not ctx.layout.topology.data:
+            return g, state
         # The total comes first, so that what is sent is a mean and cannot overflow.
-        total = as_scalar(1, layout.home) if run.weight is None else run.weight.clone()
-        ranks.all_reduce([total])
-        for lane in turn.lanes:
-            if team := topology.along(lane.group.spread.reduce):
-                self._exchange(run, lane, team, total)
-            else:
-                items = as_scalar(lane.group.spread.pooled, layout.home)
-                run.multiply([lane], items * run.once(inverse, total))
-            lane.reduced = True
-        run.reduced, run.fresh, run.measured = True, True, None
-        run.reweigh(total)
-
-    def _exchange(self, run: Run, lane: Lane, team: Team, total: Tensor) -> None:
-        group, scatter = lane.group, self.settings["scatter"]
-        wire = (group.compute.is_floating_point and self.settings["dtype"]) or group.compute
-        if lane.expr is not None:
-            run.materialise(lane)
-        chunks: list[Tensor] = []
-        for wave in group.waves:
-            part = replace(lane, source=wave.of(lane.source))
-            blank = Blank(wave.packing, wire, team.buffers.take)
-            (buckets,) = run.flush(part, (numerator(run, part, total), blank))
-            if not group.spread.unsettled:  # Otherwise it was noted before the first sum.
-                note_own_faults(run, lane, buckets)
-            chunks += (team.reduce_scatter if scatter else team.all_reduce)(buckets.tensors)
-        lane.sliced = scatter
-        run.restart(lane, Packed(chunks, lane.packing))
-        if not scatter:
-            parts = [c.view(team.size, len(c) // team.size)[team.rank] for c in chunks]
-            lane.part = Packed(parts, group.part)
+        total = ctx.sum_over_data_ranks(g.weight)
+        share = g.times(g.items(g.weight) * inverse(total)).values
+        sent, mean = ctx.send_to_data_ranks(share, self.dtype)
+        return replace(g.summed(sent, mean), weight=total), state
 
 
 def shard_reduce(
@@ -84,9 +60,7 @@ def shard_reduce(
         if not dims or not all(isinstance(dim, str) for dim in dims):
             raise ValueError(f"shard_reduce: dims must name dims of the mesh, not {dims}")
     stage = ShardReduce(
-        "shard_reduce",
-        traits=Trait.REDUCE,
-        dims=dims,
+        dims=dims,  # type: ignore[arg-type]
         scatter=bool(scatter),
         dtype=dtype,
         bucket_bytes=check_count("shard_reduce: bucket_bytes", bucket_bytes),

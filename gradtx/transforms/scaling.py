@@ -3,11 +3,11 @@
 from torch import Tensor
 
 from gradtx.core.hyperparams import FINITE, NON_NEGATIVE, Hyperparam, Schedule
-from gradtx.core.stage import Stage, Trait
-from gradtx.core.transformation import GradientTransformation, of_stages
+from gradtx.core.stage import Role, Stage
 from gradtx.layout.selectors import Selector
-from gradtx.transforms.elementwise import rule_stage
+from gradtx.transformation.chain import GradientTransformation, of_stages
 from gradtx.transforms.masking import masked
+from gradtx.transforms.rules import rule_stage
 
 
 def _scale(g: Tensor, *, step_size: Tensor) -> Tensor:
@@ -16,7 +16,7 @@ def _scale(g: Tensor, *, step_size: Tensor) -> Tensor:
 
 def scale(step_size: Hyperparam) -> GradientTransformation:
     """Multiply by `step_size`."""
-    return rule_stage("scale", _scale, {"step_size": (step_size, FINITE)}, traits=Trait.NONE)
+    return rule_stage("scale", _scale, {"step_size": (step_size, FINITE)}, role=Role.OTHER)
 
 
 def scale_by_schedule(step_size_fn: Schedule) -> GradientTransformation:
@@ -56,9 +56,13 @@ def add_decayed_weights(
     return decay if mask is None else masked(decay, mask)
 
 
+class Identity(Stage):
+    factory, linear = "identity", True
+
+
 def identity() -> GradientTransformation:
     """Pass the gradient on."""
-    return of_stages(Stage("identity", traits=Trait.PATIENT))
+    return of_stages(Identity())
 
 
 def _zero(g: Tensor) -> float:
@@ -67,4 +71,4 @@ def _zero(g: Tensor) -> float:
 
 def set_to_zero() -> GradientTransformation:
     """Give zero updates. Unlike `frozen=`, the leaves still count in earlier norms and checks."""
-    return rule_stage("set_to_zero", _zero, {}, traits=Trait.NONE)
+    return rule_stage("set_to_zero", _zero, {}, role=Role.OTHER)

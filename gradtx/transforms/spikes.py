@@ -1,44 +1,59 @@
 """`skip_spikes`."""
 
-from dataclasses import replace
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
-from gradtx.core.hyperparams import BELOW_ONE, POSITIVE, Hyperparam, check_count
-from gradtx.core.lane import both
-from gradtx.core.measure import measure
-from gradtx.core.run import Turn
-from gradtx.core.setup import Setup
-from gradtx.core.stage import Stage, Trait
-from gradtx.core.transformation import GradientTransformation, of_stages
+from gradtx.core.context import Context
+from gradtx.core.grads import Grads
+from gradtx.core.hyperparams import (
+    BELOW_ONE,
+    POSITIVE,
+    Hyperparam,
+    check_count,
+)
+from gradtx.core.stage import (
+    Number,
+    Role,
+    Setup,
+    Slot,
+    Stage,
+    Values,
+    hyperparam,
+)
+from gradtx.core.value import maximum, where
+from gradtx.transformation.chain import GradientTransformation, of_stages
 
 
+@dataclass(frozen=True, eq=False, repr=False)
 class SkipSpikes(Stage):
-    def setup(self, setup: Setup) -> None:
-        setup.number("typical")
-        setup.scalar("seen", 0, torch.int64)
-        setup.scalar("in_a_row", 0, torch.int64)
+    factory, role, measures, gated = "skip_spikes", Role.SPIKE, True, False
 
-    def apply(self, turn: Turn) -> None:
-        run, typical, seen = turn.run, turn.get("typical")[0], turn.get("seen")
-        found = measure(run, turn.lanes, run.ord, reported=True)
-        norm = found.norm.detach()
-        counts = both(run.gate, (norm < torch.inf) & (norm > 0))
-        assert counts is not None
-        high = (seen >= self.settings["warmup"]) & (norm > turn.hyper["factor"].detach() * typical)
-        spike = counts & high & (turn.get("in_a_row") < self.settings["patience"])
+    factor: Any = hyperparam(POSITIVE)
+    decay: Any = hyperparam(BELOW_ONE)
+    warmup: int = 10
+    patience: int = 3
+
+    def init(self, setup: Setup) -> Mapping[str, Slot]:
+        count = Number(0, torch.int64)
+        return {"typical": Number(shape=(1,)), "seen": count, "in_a_row": count}
+
+    def update(self, g: Grads, state: Values, ctx: Context) -> tuple[Grads, Values]:
+        norm, typical, seen = g.norm().detach(), state["typical"], state["seen"]
+        counts = g.gate & (norm < math.inf) & (norm > 0)
+        high = (seen >= self.warmup) & (norm > self.factor * typical)
+        spike = counts & high & (state["in_a_row"] < self.patience)
         # A plain mean at first. A high norm that outlasts our patience is the new normal.
-        rate = torch.where(high, 1, (1 - turn.hyper["decay"].detach()).maximum(1 / (seen + 1)))
+        rate = where(high, 1, maximum(1 - self.decay.detach(), 1 / (seen + 1)))
         accepted = counts & ~spike
-        typical = torch.where(accepted, typical + rate * (norm - typical), typical)
-        turn.set("typical", typical.reshape(1))
-        turn.set("seen", seen + accepted)
-        turn.set("in_a_row", torch.where(accepted, 0, turn.get("in_a_row") + spike))
-        run.ok = both(run.ok, ~spike)
-        run.spike = spike if run.spike is None else run.spike | spike
-        if run.verdict is None:  # Rejecting NaN is check_finite's job.
-            passed = torch.ones_like(spike)
-            run.verdict = replace(found, finite=passed, judged=both(found.judged, found.finite))
+        return g.skip_unless(~spike, "spike"), {
+            "typical": where(accepted, typical + rate * (norm - typical), typical),
+            "seen": seen + accepted,
+            "in_a_row": where(accepted, 0, state["in_a_row"] + spike),
+        }
 
 
 def skip_spikes(
@@ -57,11 +72,8 @@ def skip_spikes(
     >>> gx.report(state).reason
     'spike'
     """
-    stage = SkipSpikes(
-        "skip_spikes",
-        {"factor": (factor, POSITIVE), "decay": (decay, BELOW_ONE)},
-        traits=Trait.SPIKE,
-        warmup=check_count("skip_spikes: warmup", warmup),
-        patience=check_count("skip_spikes: patience", patience),
+    counts = (
+        check_count("skip_spikes: warmup", warmup),
+        check_count("skip_spikes: patience", patience),
     )
-    return of_stages(stage)
+    return of_stages(SkipSpikes(factor, decay, *counts))

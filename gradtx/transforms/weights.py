@@ -1,29 +1,39 @@
 """Wide copies of the parameters: master weights, and a moving average."""
 
-from gradtx.checkpoint.pieces import local_leaves
-from gradtx.core.hyperparams import FRACTION, Hyperparam
-from gradtx.core.run import Turn
-from gradtx.core.setup import Setup
-from gradtx.core.stage import Stage, Trait
-from gradtx.core.state import State, usable
-from gradtx.core.transformation import GradientTransformation, of_stages
-from gradtx.layout.paths import Tree
-from gradtx.layout.walk import filled
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from gradtx.core.context import Context
+from gradtx.core.hyperparams import (
+    FRACTION,
+    Hyperparam,
+)
+from gradtx.core.stage import CopyOfParams, Outcome, Setup, Slot, Stage, Values, hyperparam
+from gradtx.core.value import Value, where
+from gradtx.transformation.chain import GradientTransformation, of_stages
 
 
+@dataclass(frozen=True, eq=False, repr=False)
 class MasterWeights(Stage):
-    def setup(self, setup: Setup) -> None:
-        setup.copy_params("params", [i for i, g in setup.groups.items() if g.dtype != g.compute])
+    factory, linear, needs_params = "master_weights", True, True
 
-    def begin(self, turn: Turn) -> None:
-        for lane in turn.lanes:
-            if turn.has(lane, "params"):
-                lane.master = turn.read(lane, "params")
+    def init(self, setup: Setup) -> Mapping[str, Slot]:
+        return {
+            "params": CopyOfParams([i for i, g in setup.groups.items() if g.dtype != g.compute])
+        }
 
-    def land(self, turn: Turn) -> None:
-        for lane in turn.lanes:
-            if turn.has(lane, "params") and lane.master is not None:
-                turn.write(lane, "params", lane.master, lane.updated)
+    def prepare(self, state: Values, ctx: Context) -> Context:
+        params = ctx.params.on(range(len(ctx.layout.groups)))
+        for i, node in state["params"].nodes.items() if state else ():
+            master, stored = Value(node), Value(ctx.stored.at(i))
+            # A step leaves each parameter equal to its master, rounded, unless someone has set it.
+            kept = master.rounded(ctx.layout.groups[i].dtype) == stored
+            params[i] = where(kept, master, stored).node if ctx.steps else node
+        return replace(ctx, params=Value(params))
+
+    def finish(self, outcome: Outcome, state: Values, ctx: Context) -> Values:
+        return state if outcome.params is None or not state else {"params": outcome.params}
 
 
 def master_weights() -> GradientTransformation:
@@ -40,21 +50,22 @@ def master_weights() -> GradientTransformation:
     >>> w
     tensor([0.7500], dtype=torch.bfloat16)
     """
-    return of_stages(MasterWeights("master_weights", traits=Trait.PARAMS | Trait.PATIENT))
+    return of_stages(MasterWeights())
 
 
+@dataclass(frozen=True, eq=False, repr=False)
 class TrackEma(Stage):
-    def setup(self, setup: Setup) -> None:
-        setup.copy_params("params", setup.groups)
+    factory, linear, needs_params = "track_ema", True, True
 
-    def land(self, turn: Turn) -> None:
-        for lane in turn.lanes:
-            assert lane.updated is not None
-            new = (
-                lane.updated if lane.master is not None else lane.updated.rounded(lane.group.dtype)
-            )
-            old = turn.read(lane, "params")
-            turn.write(lane, "params", old, old + (new - old) * (1 - turn.hyper["decay"]))
+    decay: Any = hyperparam(FRACTION)
+
+    def init(self, setup: Setup) -> Mapping[str, Slot]:
+        return {"params": CopyOfParams(list(setup.groups))}
+
+    def finish(self, outcome: Outcome, state: Values, ctx: Context) -> Values:
+        if outcome.params is None or not state:
+            return state
+        return {"params": state["params"] + (outcome.params - state["params"]) * (1 - self.decay)}
 
 
 def track_ema(decay: Hyperparam) -> GradientTransformation:
@@ -69,26 +80,4 @@ def track_ema(decay: Hyperparam) -> GradientTransformation:
     >>> gx.ema_params(state)
     {'w': tensor([-0.2500])}
     """
-    hyper = {"decay": (decay, FRACTION)}
-    return of_stages(TrackEma("track_ema", hyper, traits=Trait.PARAMS | Trait.PATIENT))
-
-
-def ema_params(state: State) -> Tree:
-    """A copy of the average that `track_ema` keeps, as a tree like the parameters.
-
-    Leaves that it does not track, such as frozen ones, are `None`. Under ZeRO it is collective.
-    """
-    plan = usable(state)._plan
-    names = [n for n, s in zip(plan.names, state._stages, strict=True) if isinstance(s, TrackEma)]
-    if not names:
-        raise ValueError("the chain keeps no average; add gx.track_ema(decay) to it")
-    values = {}
-    for buffer in plan.buffers.values():
-        if buffer.name.partition("/")[0] in names:
-            for leaf, piece in local_leaves(plan, buffer, state._tensors):
-                if leaf.names[0] in values:
-                    raise ValueError(
-                        f"two track_ema stages follow {leaf.path!r}; read them with state_dict"
-                    )
-                values.update(dict.fromkeys(leaf.names, leaf.wrap(piece.clone())))
-    return filled(plan.layout.skeleton, values)
+    return of_stages(TrackEma(decay))

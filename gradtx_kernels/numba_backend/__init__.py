@@ -2,11 +2,17 @@
 
 import torch
 
-from gradtx_kernels.numba_backend.elementwise import elementwise
-from gradtx_kernels.numba_backend.statistics import statistics
+from gradtx_kernels.numba_backend.elementwise import block, elementwise
+from gradtx_kernels.numba_backend.frames import frame
+from gradtx_kernels.numba_backend.interpreter import fold, scalars
+from gradtx_kernels.numba_backend.units import unit_rms
 
-__all__ = ["accepts", "elementwise", "statistics"]
+__all__ = ["accepts", "block", "elementwise", "fold", "frame", "scalars", "stream", "unit_rms"]
 
 
 def accepts(device: torch.device) -> bool:
     return device.type == "cpu"
+
+
+def stream(device: torch.device) -> int:
+    return 0

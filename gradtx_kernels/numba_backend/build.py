@@ -10,8 +10,6 @@ import numba
 
 from gradtx_kernels import cache as source_cache
 
-BLOCK = 1 << 16
-
 
 @cache
 def _fingerprint() -> str:

@@ -1,51 +1,118 @@
-"""A program printed as a Numba kernel."""
+"""A `Kernel` printed for Numba."""
 
-from collections.abc import Sequence
+import math
 from functools import cache
 from typing import Any
 
-from torch import Tensor
+from gradtx_kernels.backend import Frame, Launch, Operands
+from gradtx_kernels.blocks import operand_tables, row_layout
+from gradtx_kernels.kernel import Kernel
+from gradtx_kernels.numba_backend.build import build
+from gradtx_kernels.numba_backend.frames import BLOCK
+from gradtx_kernels.numba_backend.threads import prepare
+from gradtx_kernels.source import block_lines, element_lines, literal, nested, tiny
 
-from gradtx_kernels.blocks import address_table, block_table
-from gradtx_kernels.columns import Column
-from gradtx_kernels.numba_backend.build import BLOCK, build
-from gradtx_kernels.numba_backend.threads import launch
-from gradtx_kernels.program import Program
+_RUN = 1024  # Short enough for float32 lanes to hold a relative 1e-6.
 
 _TEMPLATE = """
-cast = constant = {dtype}
+cast = {dtype}
 
 def kernel(args):
-    scalars = pointer(args[4], 0, float64)
-    {scalars}
+    addresses, words = pointer(args[2], 0, int64), pointer(args[2], 0, float64)
     while True:
         b = claim(args)
         if b >= args[1]:
             return
-        block = pointer(args[2], 3 * b, int64)
-        addresses = pointer(args[3], {count} * block[0], int64)
-        {pointers}
-        for i in range(block[2]):
-            {body}
+        block = pointer(args[3], 3 * b, int64)
+        row, start, n = pointer(args[4], {width} * block[0], int64), block[1], block[2]
+        {body}
 """
 
 
+def _needs_peak(kernel: Kernel, ord: float) -> bool:
+    """Sums of float32 and of its squares fit in float64 unscaled, and the peak is not free."""
+    return kernel.dtype == "float64" or ord not in (1, 2)
+
+
+def _add(total: str, x: str, ord: float) -> str:
+    if ord == 2:
+        return f"{total} = accumulate_square({total}, {x})"
+    term = f"absolute({x})" if ord == 1 else f"power(absolute({x}), {literal(ord)})"
+    return f"{total} = accumulate({total}, {term})"
+
+
+def _pass(kernel: Kernel) -> list[str]:
+    """The loop that stores, and that gathers each measure's `total` and `peak`."""
+    if not kernel.measures:
+        return nested("for i in range(n):", element_lines(kernel, [], "c{}[i]", "c{}[i] = {}"))
+    # If columns might overlap, their addresses would choose the loop, and so the order of a sum.
+    roots = [i for i, _ in kernel.measures]
+    body = element_lines(kernel, roots, "read({0}, c{0}, i)", "write({0}, c{0}, i, {1})")
+    before, opening, closing = [], [f"last = first + {_RUN} if first + {_RUN} < n else n"], []
+    run = "for i in range(first, last):"
+    for m, (i, ord) in enumerate(kernel.measures):
+        before.append(f"total{m}, peak{m} = 0.0, {kernel.dtype.replace('float', 'int')}(0)")
+        peak = f"peak{m} = larger(peak{m}, v{i})"
+        if ord in (1, 2):
+            opening.append(f"lanes{m} = cast(0)")
+            body.append(_add(f"lanes{m}", f"v{i}", ord))
+            closing.append(f"total{m} += lanes{m}")
+        if _needs_peak(kernel, ord):
+            body.append(peak)
+        elif ord == 2:  # Tells zeros from squares that underflowed, while the run is in the cache.
+            again = nested(run, [*element_lines(kernel, [i], "c{}[i]"), peak])
+            closing += nested(f"if lanes{m} == 0:", again)
+    runs = opening + nested(run, body) + closing
+    return before + nested(f"for first in range(0, n, {_RUN}):", runs)
+
+
+def _partial(kernel: Kernel, m: int, word: int) -> list[str]:
+    """Writes a measure. Only a block that the first pass could not settle is read again."""
+    i, ord = kernel.measures[m]
+    norm, settled = {
+        1.0: (f"total{m}", f"total{m} < inf"),
+        2.0: (f"sqrt(total{m})", f"{tiny(kernel.dtype)} < total{m} < inf or total{m} + peak == 0"),
+        math.inf: ("peak", "peak < inf"),
+    }.get(ord, ("peak", "peak == 0"))
+    body = [
+        *element_lines(kernel, [i], "c{}[i]"),
+        f"x = absolute(float64(v{i}))",
+        "nans += x != x",
+        "infs += x == inf",
+        _add("total", "div(x, peak)", ord),
+    ]
+    careful = [
+        f"total, peak = 0.0, {'peak' if _needs_peak(kernel, ord) else 1.0}",
+        *nested("for i in range(n):", body),
+        f"norm = peak * power(total, {literal(1 / ord)}) if peak < inf else peak",
+    ]
+    return [
+        f"peak = float64(peak_{kernel.dtype}(peak{m}))",
+        f"norm, nans, infs = {norm}, 0, 0",
+        *nested(f"if not ({settled}):", careful),
+        f"part = pointer(args[2], row[{word}] + 3 * (start >> {BLOCK.bit_length() - 1}), float64)",
+        "part[0], part[1], part[2] = norm, nans, infs",
+    ]
+
+
 @cache
-def _kernel(program: Program) -> Any:
-    source = _TEMPLATE.format(
-        dtype=program.dtype,
-        count=len(program.columns),
-        scalars="\n    ".join(f"s{i} = cast(scalars[{i}])" for i in range(program.scalars)),
-        pointers="\n        ".join(
-            f"c{i} = pointer(addresses[{i}], block[1], {dtype})"
-            for i, dtype in enumerate(program.columns)
-        ),
-        body="\n            ".join(program.lines("c{}[i]", "c{}[i] = {}")),
-    )
-    return build(source)
+def compiled(kernel: Kernel) -> Any:
+    offsets, scalars, partials, width = row_layout(kernel)
+    body = []
+    if kernel.guard is not None:
+        body += nested(f"if words[row[{scalars + kernel.guard}]] == 0:", ["continue"])
+    for c, dtype in enumerate(kernel.columns):
+        body.append(f"c{c} = column(addresses, row[{c}], row[{offsets + c}] + start, {dtype})")
+    body += block_lines(kernel, lambda s: f"words[row[{scalars + s}]]") + _pass(kernel)
+    for m in range(len(kernel.measures)):
+        body += _partial(kernel, m, partials + m)
+    return build(_TEMPLATE.format(dtype=kernel.dtype, width=width, body="\n        ".join(body)))
 
 
-def elementwise(program: Program, columns: Sequence[Column], scalars: Tensor) -> None:
-    sizes = columns[0].sizes
-    blocks, values = block_table(sizes, BLOCK)[0], scalars.detach().contiguous().numpy()
-    launch(_kernel(program), sum(sizes), len(blocks), blocks, address_table(columns), values)
+def block(kernel: Kernel) -> int:
+    return BLOCK
+
+
+def elementwise(kernel: Kernel, operands: Operands, frame: Frame) -> Launch:
+    elements = int(operands.sizes.sum())
+    return prepare(compiled(kernel), elements, frame, *operand_tables(operands, BLOCK))

@@ -1,15 +1,18 @@
-"""What Numba kernels are written in: raw pointers, half types and a shared block counter."""
+"""What Numba kernels are written in: raw pointers, half types and a shared block counter.
 
+They are intrinsics, which compile many times faster than jitted functions.
+"""
+
+import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import njit, types
+from numba import types
 from numba.extending import intrinsic
 
-inline = njit(forceinline=True, error_model="numpy")
-_I16, _I32, _F32 = ir.IntType(16), ir.IntType(32), ir.FloatType()
+_I16, _I32, _I64, _F32 = ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
 
 
 @intrinsic
@@ -24,11 +27,47 @@ def pointer(_: Any, address: Any, start: Any, element: Any) -> Any:
 
 
 @intrinsic
+def column(_: Any, addresses: Any, entry: Any, start: Any, element: Any) -> Any:
+    """The same in a tensor of the address table, or the block of zeros if its address is 0."""
+    result = types.CPointer(element.dtype)
+
+    def emit(context: Any, b: Any, signature: Any, args: Any) -> Any:
+        address, zeros = (b.load(b.gep(args[0], [i])) for i in (args[1], _I64(1)))
+        first, zeros = (b.inttoptr(a, context.get_value_type(result)) for a in (address, zeros))
+        return b.select(b.icmp_signed("==", address, _I64(0)), zeros, b.gep(first, [args[2]]))
+
+    return result(addresses, types.int64, types.int64, element), emit
+
+
+def _apart(b: Any, access: Any, column: Any) -> Any:
+    """Tells LLVM that an access overlaps none of another column, by giving each its own type."""
+    kind = b.module.add_metadata([f"{column.literal_value}", b.module.add_metadata(["columns"])])
+    access.set_metadata("tbaa", b.module.add_metadata([kind, kind, _I64(0)]))
+    return access
+
+
+@intrinsic(prefer_literal=True)
+def read(_: Any, column: Any, values: Any, i: Any) -> Any:
+    def emit(context: Any, b: Any, signature: Any, args: Any) -> Any:
+        return _apart(b, b.load(b.gep(args[1], [args[2]])), column)
+
+    return values.dtype(column, values, types.int64), emit
+
+
+@intrinsic(prefer_literal=True)
+def write(_: Any, column: Any, values: Any, i: Any, x: Any) -> Any:
+    def emit(context: Any, b: Any, signature: Any, args: Any) -> None:
+        _apart(b, b.store(args[3], b.gep(args[1], [args[2]])), column)
+
+    return types.void(column, values, types.int64, x), emit
+
+
+@intrinsic
 def claim(_: Any, counter: Any) -> Any:
     """The next task that no thread has taken."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.atomic_rmw("add", args[0], ir.IntType(64)(1), "monotonic")
+        return builder.atomic_rmw("add", args[0], _I64(1), "monotonic")
 
     return types.int64(counter), emit
 
@@ -58,21 +97,48 @@ from_bfloat16 = _conversion(
     types.int16, types.float32, lambda b, x: b.bitcast(b.shl(b.zext(x, _I32), _I32(16)), _F32)
 )
 to_bfloat16 = _conversion(types.float32, types.int16, _round_to_bfloat16)
-to_bits = _conversion(types.float64, types.int64, lambda b, x: b.bitcast(x, ir.IntType(64)))
-from_bits = _conversion(types.int64, types.float64, lambda b, x: b.bitcast(x, ir.DoubleType()))
-from_float32 = to_float32 = np.float32
-from_float64 = to_float64 = np.float64
+constant = _conversion(types.int64, types.float64, lambda b, x: b.bitcast(x, ir.DoubleType()))
+from_float32 = to_float32 = float32 = np.float32
+from_float64 = to_float64 = float64 = np.float64
 float16 = bfloat16 = np.int16
-float32, float64 = np.float32, np.float64
-int64 = np.int64
-absolute, root, inf = abs, np.sqrt, np.inf
+int32, int64, inf = np.int32, np.int64, np.inf
+log, tanh = math.log, math.tanh
 
 
-@inline
-def select(condition: bool, a: float, b: float) -> float:
-    return a if condition else b
+def _operation(build: Callable[..., Any]) -> Any:
+    """`build(builder, *operands)` as a function whose result has the type of its first operand."""
+
+    def typed(*operands: Any) -> Any:
+        return operands[0](*operands), lambda context, b, signature, args: build(b, *args)
+
+    typers = [lambda _, x: typed(x), lambda _, x, y: typed(x, y), lambda _, x, y, z: typed(x, y, z)]
+    return intrinsic(typers[build.__code__.co_argcount - 2])
 
 
-@inline
-def divide(a: float, b: float) -> float:
-    return a / b
+def _call(b: Any, name: str, *args: Any, **flags: Any) -> Any:
+    kind = args[0].type
+    signature = ir.FunctionType(kind, [kind] * len(args))
+    return b.call(b.module.declare_intrinsic(f"llvm.{name}", [kind], signature), args, **flags)
+
+
+def _larger(b: Any, peak: Any, x: Any) -> Any:
+    return _call(b, "smax", peak, b.bitcast(_call(b, "fabs", x), peak.type))
+
+
+absolute = _operation(lambda b, x: _call(b, "fabs", x))
+sqrt = _operation(lambda b, x: _call(b, "sqrt", x))
+exp = _operation(lambda b, x: _call(b, "exp", x))
+cos = _operation(lambda b, x: _call(b, "cos", x))
+floor = _operation(lambda b, x: _call(b, "floor", x))
+power = _operation(lambda b, x, y: _call(b, "pow", x, y))
+neg = _operation(lambda b, x: b.fneg(x))
+div = _operation(lambda b, x, y: b.fdiv(x, y))
+sigmoid = _operation(lambda b, x: b.fdiv(x.type(1), b.fadd(x.type(1), _call(b, "exp", b.fneg(x)))))
+where = _operation(lambda b, c, x, y: b.select(b.fcmp_unordered("!=", c, c.type(0)), x, y))
+# The only arithmetic that may be reordered, so that a sum can run in lanes.
+accumulate = _operation(lambda b, total, x: b.fadd(total, x, flags=["reassoc"]))
+accumulate_square = _operation(lambda b, t, x: _call(b, "fmuladd", x, x, t, fastmath=["reassoc"]))
+# Magnitudes order as their bits do, with NaN on top, and an integer maximum vectorises.
+larger = _operation(_larger)
+peak_float32 = _conversion(types.int32, types.float32, lambda b, x: b.bitcast(x, _F32))
+peak_float64 = constant

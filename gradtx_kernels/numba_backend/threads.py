@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from gradtx_kernels.backend import Frame, Launch
 from gradtx_kernels.dispatch import forked
 from gradtx_kernels.internals import TORCH_LIBRARY
 
@@ -23,15 +24,24 @@ except (OSError, AttributeError):
     _parallel = None
 
 
-def launch(kernel: Any, elements: int, tasks: int, *arrays: np.ndarray) -> None:
-    """Threads claim tasks until none is left. The kernel gets [counter, tasks, *addresses]."""
-    args = np.array([0, tasks, *(array.ctypes.data for array in arrays)], dtype=np.int64)
-    pointer = args.ctypes.data_as(ctypes.POINTER(ctypes.c_int64))
-    threads = min(torch.get_num_threads(), elements // _PER_THREAD)
-    if threads < 2:
-        kernel.ctypes(pointer)
-    elif _parallel and not forked():
-        _parallel(kernel.address, pointer, threads, 0)
-    else:
-        with ThreadPoolExecutor(threads) as pool:  # Leaving it waits, also on an interrupt.
-            list(pool.map(kernel.ctypes, [pointer] * threads))
+def prepare(kernel: Any, elements: int, frame: Frame, *tables: np.ndarray) -> Launch:
+    """The kernel gets [counter, tasks, the frame's address, *the tables' addresses].
+
+    The first table has a row for each task, and threads claim tasks until none is left.
+    """
+    words = [0, len(tables[0]), int(frame.head[0]), *(table.ctypes.data for table in tables)]
+    args: Any = (ctypes.c_int64 * len(words))(*words)
+    args.owners = frame, tables  # Addresses alone would not keep them alive.
+    call, most = kernel.ctypes, min(elements // _PER_THREAD, len(tables[0]))
+
+    def launch() -> None:
+        args[0] = 0
+        if most < 2 or (threads := min(torch.get_num_threads(), most)) < 2:
+            call(args)
+        elif _parallel and not forked():
+            _parallel(kernel.address, args, threads, 0)
+        else:
+            with ThreadPoolExecutor(threads) as pool:  # Leaving it waits, also on an interrupt.
+                list(pool.map(call, [args] * threads))
+
+    return launch

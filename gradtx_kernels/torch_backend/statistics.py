@@ -1,34 +1,37 @@
-"""Statistics in plain torch."""
+"""Norms and fault counts in plain torch."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from gradtx_kernels.columns import Column
 from gradtx_kernels.norms import combine, widest
 
 # torch's float32 norm drifts by a percent on long inputs, so blocks are widened first.
 BLOCK = 1 << 18
 
 
-def statistics(values: Column, ord: float) -> Tensor:
-    return torch.stack([_leaf(leaf, ord) for leaf in values.leaves()], dim=1)
+def measure(values: Tensor, sizes: Sequence[int], ord: float) -> Tensor:
+    """Rows of norms, NaN counts and inf counts, for leaves that lie end to end in `values`."""
+    wide, extreme = widest(values.device), values.dtype.to_real() == widest(values.device)
+    if len(sizes) == 1 and sizes[0] > BLOCK and not values.is_meta:
+        blocks = torch.cat([measure(b, [len(b)], ord) for b in values.split(BLOCK)], dim=1)
+        return torch.cat([combine(blocks[0], ord)[None], blocks[1:].sum(1)])[:, None]
+    # Leaving faults out of the norm keeps NaN out of its derivative.
+    kinds = torch.stack([values.isnan(), values.isfinite()])
+    finite = torch.where(kinds[1], values, 0)
+    finite = finite.to(torch.complex128).abs() if finite.is_complex() else finite.to(wide)
+    norms = [combine(leaf, ord, extreme=extreme) for leaf in finite.split(list(sizes))]
+    kinds = torch.stack([kinds[0], ~(kinds[0] | kinds[1])])
+    nans, infs = torch.stack([leaf.sum(1) for leaf in kinds.split(list(sizes), 1)], 1).to(wide)
+    norm = torch.stack(norms).where(infs == 0, math.inf).where(nans == 0, math.nan)
+    return torch.stack([norm, nans, infs])
 
 
-def _leaf(leaf: Tensor, ord: float) -> Tensor:
-    wide = widest(leaf.device)
-    if leaf.numel() == 0:
-        return torch.zeros(3, dtype=wide, device=leaf.device)
-    extreme = leaf.dtype == wide
-    norms, faults, nans = [], [], []
-    for block in leaf.reshape(-1).split(BLOCK):
-        # Leaving faults out of the norm keeps NaN out of its derivative.
-        finite = block.nan_to_num(0, 0, 0)
-        norms.append(combine(finite.to(wide), ord, extreme=extreme))
-        faults.append((finite != block).sum())
-        nans.append(block.isnan().sum())
-    norm = combine(torch.stack(norms), ord, extreme=extreme)
-    nan = torch.stack(nans).sum().to(wide)
-    inf = torch.stack(faults).sum() - nan
-    return torch.stack([norm.where(inf == 0, math.inf).where(nan == 0, math.nan), nan, inf])
+def unit_rms(leaf: Tensor, axes: Sequence[int]) -> Tensor:
+    """For each element, the RMS of all those that differ from it only along `axes`."""
+    wide = leaf.abs().to(widest(leaf.device))
+    norms = torch.linalg.vector_norm(wide, dim=tuple(axes) or None, keepdim=True)
+    members = max(leaf.numel() // max(norms.numel(), 1), 1)
+    return (norms / math.sqrt(members)).expand(leaf.shape)

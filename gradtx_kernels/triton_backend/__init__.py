@@ -1,7 +1,10 @@
 """Triton: kernels for the GPU, which its interpreter also runs on CPU tensors."""
 
-from gradtx_kernels.triton_backend.elementwise import elementwise
-from gradtx_kernels.triton_backend.launch import accepts
-from gradtx_kernels.triton_backend.statistics import statistics
+from gradtx_kernels.triton_backend.elementwise import block, elementwise
+from gradtx_kernels.triton_backend.frames import frame
+from gradtx_kernels.triton_backend.launch import accepts, stream
+from gradtx_kernels.triton_backend.reductions import fold
+from gradtx_kernels.triton_backend.scalar import scalars
+from gradtx_kernels.triton_backend.units import unit_rms
 
-__all__ = ["accepts", "elementwise", "statistics"]
+__all__ = ["accepts", "block", "elementwise", "fold", "frame", "scalars", "stream", "unit_rms"]

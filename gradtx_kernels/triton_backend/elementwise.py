@@ -1,73 +1,125 @@
-"""A program printed as a Triton kernel."""
+"""A `Kernel` printed for Triton."""
 
-from collections.abc import Sequence
+import math
 from functools import cache
 from typing import Any
 
-from torch import Tensor
+from gradtx_kernels.backend import Frame, Launch, Operands
+from gradtx_kernels.blocks import operand_tables, row_layout
+from gradtx_kernels.kernel import Kernel
+from gradtx_kernels.source import block_lines, element_lines, literal, nested, tiny
+from gradtx_kernels.triton_backend.build import build
+from gradtx_kernels.triton_backend.frames import LARGEST_BLOCK
+from gradtx_kernels.triton_backend.launch import THREADS, prepare
 
-from gradtx_kernels.blocks import address_table
-from gradtx_kernels.cache import load
-from gradtx_kernels.columns import Column
-from gradtx_kernels.memory import upload
-from gradtx_kernels.program import Program
-from gradtx_kernels.triton_backend.launch import launch, tables
+_SLOW_TILE = 256  # Its float64 lanes must not cost the fast path registers.
 
-BLOCK = 1 << 13
 
-_TEMPLATE = """
-from gradtx_kernels.triton_backend.prelude import *
+def _only_measures(kernel: Kernel) -> bool:
+    return not kernel.stores and len(kernel.columns) == len(kernel.measures) == 1
 
-TILE = tl.constexpr(1024)
 
-@triton.jit
-def cast(x):
-    return x.to(tl.{dtype})
+def block(kernel: Kernel) -> int:
+    return LARGEST_BLOCK if _only_measures(kernel) else LARGEST_BLOCK // 2
 
-@triton.jit
-def constant(x: tl.constexpr):
-    return tl.full([TILE], x, tl.{dtype})
 
-@triton.jit
-def kernel(blocks, addresses, scalars):
-    row = blocks + 3 * tl.program_id(0).to(tl.int64)
-    leaf, start, n = tl.load(row), tl.load(row + 1), tl.load(row + 2).to(tl.int32)
-    at = tl.arange(0, TILE)
-    {setup}
-    whole = tl.where(({addresses}) % 16 == 0, n // TILE * TILE, 0)
-    for i in range(0, whole, TILE):
-        {body}
-    for i in range(whole, n, TILE):
-        mask = i + at < n
-        {tail}
-"""
+def _tile(kernel: Kernel) -> int:
+    """An update has many values alive, and a larger tile would leave the GPU short of registers."""
+    return 2048 if _only_measures(kernel) else 512
+
+
+def _pass(kernel: Kernel) -> list[str]:
+    """A loop over whole tiles of aligned columns, then one with a mask. They share their lanes."""
+    tile, columns = _tile(kernel), range(len(kernel.columns))
+    roots = [i for i, _ in kernel.measures]
+    bits = " | ".join(f"c{c}.to(tl.int64)" for c in columns)
+    before = [
+        f"at = tl.arange(0, {tile})",
+        f"whole = tl.where(({bits}) % 16 == 0, n // {tile} * {tile}, 0)",
+        *(f"w{c} = vectors(c{c})" for c in columns),
+    ]
+    body = element_lines(kernel, roots, "tl.load(w{} + i + at)", "tl.store(w{} + i + at, {})")
+    tail = element_lines(
+        kernel, roots, "tl.load(c{} + i + at, mask)", "tl.store(c{} + i + at, {}, mask)"
+    )
+    for m, (i, ord) in enumerate(kernel.measures):
+        before += [f"{name}{m} = tl.zeros([{tile}], {kernel.dtype})" for name in ("lanes", "peaks")]
+        gather = [f"peaks{m} = larger(peaks{m}, x{m})"]
+        if ord in (1, 2):
+            gather.append(f"lanes{m} += x{m} * x{m}" if ord == 2 else f"lanes{m} += tl.abs(x{m})")
+        body += [f"x{m} = v{i}", *gather]
+        tail += [f"x{m} = tl.where(mask, v{i}, 0.0)", *gather]
+    return [
+        *before,
+        *nested(f"for i in range(0, whole, {tile}):", body),
+        *nested(f"for i in range(whole, n, {tile}):", ["mask = i + at < n", *tail]),
+    ]
+
+
+def _partial(kernel: Kernel, m: int, word: int) -> list[str]:
+    """Writes a measure. Only a block that the first pass could not settle is read again."""
+    i, ord = kernel.measures[m]
+    in_range = f"(total > {literal(tiny(kernel.dtype))}) & (total < inf)"
+    norm, settled = {
+        1.0: ("total", "total < inf"),
+        2.0: ("tl.sqrt(total)", f"{in_range} | (peak == 0)"),
+        math.inf: ("peak", "peak < inf"),
+    }.get(ord, ("peak", "peak == 0"))
+    order = 1.0 if ord == math.inf else float(ord)  # The sum is not used if the order is inf.
+    body = [
+        "mask = i + few < n",
+        *element_lines(kernel, [i], "tl.load(c{} + i + few, mask)"),
+        f"x = tl.where(mask, tl.abs(v{i}), 0.0).to(tl.float64)",
+        "nan_lanes += (x != x).to(tl.int32)",
+        "inf_lanes += (x == inf).to(tl.int32)",
+        f"scaled += raised(x / peak, {order})",
+    ]
+    careful = [
+        f"few, scaled = tl.arange(0, {_SLOW_TILE}), tl.zeros([{_SLOW_TILE}], tl.float64)",
+        "nan_lanes, inf_lanes = few * 0, few * 0",
+        *nested(f"for i in range(0, n, {_SLOW_TILE}):", body),
+        "nans, infs = tl.sum(nan_lanes), tl.sum(inf_lanes)",
+        f"norm = tl.where(peak < inf, peak * root(tl.sum(scaled), {order}), peak)",
+        "norm = tl.where(nans > 0, float('nan'), norm)",
+    ]
+    return [
+        f"peak, total = tl.max(peaks{m}).to(tl.float64), tl.sum(lanes{m}.to(tl.float64))",
+        f"norm, nans, infs = {norm}, n * 0, n * 0",
+        *nested(f"if ~({settled}):", careful),
+        f"part = frame + tl.load(row + {word}) + start // {block(kernel)} * 3",
+        "tl.store(part, norm)",
+        "tl.store(part + 1, nans.to(tl.float64))",
+        "tl.store(part + 2, infs.to(tl.float64))",
+    ]
 
 
 @cache
-def kernel_for(program: Program) -> Any:
-    count = len(program.columns)
-    setup = [f"s{i} = tl.broadcast_to(cast(tl.load(scalars + {i})), [TILE])"
-             for i in range(program.scalars)]  # fmt: skip
-    for i, dtype in enumerate(program.columns):
-        setup += [
-            f"a{i} = tl.load(addresses + leaf * {count} + {i})",
-            f"c{i} = pointer(a{i}, start, {dtype})",
-            f"w{i} = vectors(c{i})",
-        ]
-    body = program.lines("tl.load(w{} + i + at)", "tl.store(w{} + i + at, {})")
-    tail = program.lines("tl.load(c{} + i + at, mask)", "tl.store(c{} + i + at, {}, mask)")
-    source = _TEMPLATE.format(
-        dtype=program.dtype,
-        setup="\n    ".join(setup),
-        addresses=" | ".join(f"a{i}" for i in range(count)),
-        body="\n        ".join(body),
-        tail="\n        ".join(tail),
-    )
-    return load(source).kernel
+def _printed(kernel: Kernel) -> Any:
+    offsets, scalars, partials, width = row_layout(kernel)
+
+    def scalar(s: int) -> str:
+        return f"tl.load(frame + tl.load(row + {scalars + s}))"
+
+    body = [
+        "block = blocks + 3 * tl.program_id(0).to(tl.int64)",
+        f"row = leaves + {width} * tl.load(block)",
+        "start, n = tl.load(block + 1), tl.load(block + 2).to(tl.int32)",
+    ]
+    if kernel.guard is not None:
+        body += nested(f"if {scalar(kernel.guard)} == 0:", ["return"])
+    for c, dtype in enumerate(kernel.columns):
+        place = f"tl.load(row + {c}), tl.load(row + {offsets + c}) + start"
+        body.append(f"c{c} = column(frame, {place}, {dtype})")
+    body += block_lines(kernel, scalar) + _pass(kernel)
+    for m in range(len(kernel.measures)):
+        body += _partial(kernel, m, partials + m)
+    name = "update_kernel" if kernel.stores else "measure_kernel"
+    return build(name, "blocks, leaves", kernel.dtype, body)
 
 
-def elementwise(program: Program, columns: Sequence[Column], scalars: Tensor) -> None:
-    device = columns[0].device
-    blocks, _ = tables(columns[0].sizes, BLOCK, device)
-    addresses = upload(address_table(columns), device)
-    launch(kernel_for(program), len(blocks), device, blocks, addresses, scalars)
+def elementwise(kernel: Kernel, operands: Operands, frame: Frame) -> Launch:
+    blocks, leaves = operand_tables(operands, block(kernel))
+    # Each thread needs 16 bytes of every column's tile.
+    least = 8 if {"float16", "bfloat16"}.intersection(kernel.columns) else 4
+    threads = min(THREADS, _tile(kernel) // least)
+    return prepare(_printed(kernel), len(blocks), frame, blocks, leaves, threads=threads)

@@ -1,23 +1,26 @@
-"""Launching Triton kernels on the right device, with tables that are uploaded once."""
+"""Compiling Triton kernels ahead of their launches, and launching them on the right device."""
 
-from functools import lru_cache
+from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 import torch
 import triton
 from torch import Tensor
+from triton.runtime import driver
 
-from gradtx_kernels.blocks import block_table
+from gradtx_kernels.backend import Frame, Launch
 from gradtx_kernels.cache import lock
 from gradtx_kernels.memory import upload
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
+THREADS = 128
 
 
-def options(warp_size: int) -> dict[str, Any]:
-    """128 threads give each 16 bytes of a tile. Without contraction, results round as on a CPU."""
-    return {"num_warps": 128 // warp_size, "enable_fp_fusion": False}
+def options(warp_size: int, threads: int) -> dict[str, Any]:
+    """Without contraction, results round as on a CPU."""
+    return {"num_warps": threads // warp_size, "enable_fp_fusion": False}
 
 
 def accepts(device: torch.device) -> bool:
@@ -25,19 +28,38 @@ def accepts(device: torch.device) -> bool:
     return device.type == ("cpu" if INTERPRETED else "cuda")
 
 
-def tables(sizes: tuple[int, ...], block: int, device: torch.device) -> tuple[Tensor, ...]:
-    stream = None if INTERPRETED else torch.cuda.current_stream(device)
-    return _tables(sizes, block, device, stream)
+def stream(device: torch.device) -> int:
+    if INTERPRETED:
+        return 0
+    index = driver.active.get_current_device() if device.index is None else device.index
+    return driver.active.get_current_stream(index)
 
 
-# A copy for each stream: another one might read before the upload has finished.
-@lru_cache(maxsize=256)
-def _tables(sizes: tuple[int, ...], block: int, device: torch.device, _: Any) -> tuple[Tensor, ...]:
-    return tuple(upload(table, device) for table in block_table(sizes, block))
+def launch(run: Callable[..., Any], device: torch.device, args: tuple[Any, ...]) -> None:
+    """Queue a kernel. Every launch of this back end comes through here."""
+    if INTERPRETED:
+        with lock, np.errstate(all="ignore"):
+            run(*args)
+    elif device.index in (None, driver.active.get_current_device()):
+        run(*args, stream=stream(device))
+    else:
+        with torch.cuda.device(device):
+            run(*args, stream=stream(device))
 
 
-def launch(kernel: Any, programs: int, device: torch.device, *args: Any) -> None:
-    """Queue the kernel. Memory freed after this is reused only later on the same stream."""
-    if programs:
-        with lock, np.errstate(all="ignore") if INTERPRETED else torch.cuda.device(device):
-            kernel[(programs,)](*args, **options(64 if torch.version.hip else 32))
+def prepare(kernel: Any, programs: int, frame: Frame, *rest: Any, threads: int = THREADS) -> Launch:
+    """The kernel gets the frame's memory, then the `rest`: arrays on the device, and constants."""
+    if not programs:
+        return lambda: None
+    device, grid = frame.memory.device, (programs, 1, 1)
+    args = frame.memory, *(upload(x, device) if isinstance(x, np.ndarray) else x for x in rest)
+    if not INTERPRETED:
+        with lock, torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+            chosen = options(driver.active.get_current_target().warp_size, threads)
+            kernel = kernel.warmup(*args, grid=grid, **chosen)
+            run = kernel[grid]  # Loads the binary.
+        # The launcher would ask the driver about each tensor, but takes an address as it is.
+        addresses = tuple(x.data_ptr() if isinstance(x, Tensor) else x for x in args)
+        run.owners = frame, args
+        return lambda: launch(run, device, addresses)
+    return lambda: launch(kernel[grid], device, args)

@@ -19,8 +19,21 @@ def vectors(values):
 
 
 @triton.jit
-def pointer(address, start, element: tl.constexpr):
-    return address.to(tl.pointer_type(element)) + start
+def address(frame, entry):
+    return tl.load(frame.to(tl.pointer_type(tl.int64)) + entry)
+
+
+@triton.jit
+def column(frame, entry, start, element: tl.constexpr):
+    """Element `start` of a tensor of the address table, or the zeros if its address is 0."""
+    base = address(frame, entry)
+    first = tl.where(base == 0, address(frame, 1), base).to(tl.pointer_type(element))
+    return first + tl.where(base == 0, 0, start)
+
+
+@triton.jit
+def constant(bits: tl.constexpr):
+    return tl.full((), bits, tl.int64).to(tl.float64, bitcast=True)
 
 
 @triton.jit
@@ -56,8 +69,13 @@ from_float64 = to_float64
 
 
 @triton.jit
-def select(condition, a, b):
-    return tl.where(condition, a, b)
+def where(test, a, b):
+    return tl.where(test == 0, b, a)
+
+
+@triton.jit
+def neg(x):
+    return x * -1.0  # Triton's minus subtracts from 0, which loses the sign of 0.
 
 
 @triton.jit
@@ -67,10 +85,35 @@ def absolute(x):
 
 # Triton's plain float32 division and square root are approximate.
 @triton.jit
-def divide(a, b):
+def div(a, b):
     return tl.div_rn(a, b) if a.dtype == tl.float32 else a / b
 
 
 @triton.jit
-def root(x):
+def sqrt(x):
     return tl.sqrt_rn(x) if x.dtype == tl.float32 else tl.sqrt(x)
+
+
+@triton.jit
+def larger(peak, x):
+    """NaN counts as inf, since the hardware's maximum drops it."""
+    return tl.maximum(peak, tl.where(x == x, tl.abs(x), inf))
+
+
+@triton.jit
+def raised(x, ORD: tl.constexpr):
+    """A term of a norm. The error grows only as the term becomes too small to matter."""
+    if ORD == 2:
+        x = x * x
+    elif ORD != 1:
+        x = tl.exp(tl.full((), ORD, tl.float64) * tl.log(x))
+    return x
+
+
+@triton.jit
+def root(total, ORD: tl.constexpr):
+    if ORD == 2:
+        total = tl.sqrt(total)
+    elif ORD != 1:
+        total = tl.exp(tl.log(total) / tl.full((), ORD, tl.float64))
+    return total

@@ -130,8 +130,11 @@ def test_the_operators_pass_opcheck_and_stay_out_of_cuda_graphs(backend):
     tx, params = full_chain(1), {"a.weight": torch.ones(8), "b": torch.ones(2, 4).T}
     state = tx.init(params)
     with Record():
+        tx.step(copy_of(params), state, params)
         tx.step(copy_of(params), state, params, donate=True)
-    assert {op.name() for op, _ in calls} == {"gradtx::statistics", "gradtx::elementwise"}
+        gx.global_norm(params)
+    names = [op.name() for op, _ in calls]
+    assert names == ["gradtx::step", "gradtx::donated_step", "gradtx::statistics"]
     for op, args in calls:
         assert torch.Tag.cudagraph_unsafe in op.tags
         torch.library.opcheck(op, args)

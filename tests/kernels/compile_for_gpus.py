@@ -1,96 +1,111 @@
 """Compiles the Triton kernels for real GPUs, and prints the memory accesses of each main loop.
 
-It runs in a process of its own, since the interpreter takes Triton over.
+It runs in a process of its own, since the interpreter takes Triton over. Each kernel is named
+"<target> <kind> <number>". Only the kinds "norm" and "rule" are meant to have wide accesses.
+All are compiled for sm_90. The other targets get the usual ones, or all of them with `--all`.
 """
 
 import json
+import os
 import re
+import sys
 from importlib import import_module
 
+import numpy as np
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 import gradtx as gx
-from gradtx_kernels import torch_backend
-from gradtx_kernels.triton_backend import prelude
-from gradtx_kernels.triton_backend.launch import options
+from gradtx_kernels import triton_backend
+from gradtx_kernels.statistics import statistics
+from gradtx_kernels.triton_backend.launch import THREADS, options
 
-statistics = import_module("gradtx_kernels.triton_backend.statistics")
-elementwise = import_module("gradtx_kernels.triton_backend.elementwise")
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
     "sm_90": GPUTarget("cuda", 90, 32),
     "gfx942": GPUTarget("hip", "gfx942", 64),
 }
+_KINDS = {"measure_kernel": "norm", "update_kernel": "rule", "scalar_kernel": "scalars"}
+_POINTERS = {"int64": "*i64", "float64": "*fp64"}
 _ACCESS = (
     r"(?:ld|st)\.global[.\w]*|(?:global|buffer|flat)_(?:load|store)\w*|atom\.\w+|\w+_atomic\w*"
 )
+# From a label to a branch back to it.
+_LOOP = r"\n([$.]\w+):(?=(.*?)\b(?:bra|s_c?branch)\S*\s+\1\b)"
 _WIDE = r"v4\.[bf]32|v2\.[bf]64|dwordx4"
 
 
-def accesses(kernel, signature, constants, target):
-    source = ASTSource(kernel, signature | dict.fromkeys(constants, "constexpr"), constants)
-    built = triton.compile(source, target=target, options=options(target.warp_size))
+def accesses(kernel, types, constants, threads, target):
+    signature = dict(zip(kernel.arg_names, [*types, *["constexpr"] * len(constants)], strict=True))
+    values = dict(zip(kernel.arg_names[len(types) :], constants, strict=True))
+    chosen = options(target.warp_size, threads)
+    built = triton.compile(ASTSource(kernel, signature, values), target=target, options=chosen)
     assert built.asm.get("cubin") or built.asm["hsaco"]
     # A real launch makes this check, which the interpreter does not.
     assert all(
         scope[name] == value for (name, _), (value, scope) in kernel.used_global_vals.items()
     )
     code = built.asm.get("ptx") or built.asm["amdgcn"]
-    blocks = [re.findall(_ACCESS, part) for part in re.split(r"\n[$.]\w+:|\bbra\b|s_cbranch", code)]
-    main = [name for block in blocks if any(re.search(_WIDE, n) for n in block) for name in block]
+    loops = [re.findall(_ACCESS, body) for _, body in re.findall(_LOOP, code, re.DOTALL)]
+    main = [name for loop in loops if any(re.search(_WIDE, n) for n in loop) for name in loop]
     return {
         "wide loads": sum(bool(re.search(_WIDE, n)) for n in main if re.search("ld|load", n)),
         "wide stores": sum(bool(re.search(_WIDE, n)) for n in main if re.search(r"st\.|store", n)),
         "narrow": [name for name in main if not re.search(_WIDE, name)],
-        "atomics": [name for block in blocks for name in block if "atom" in name],
+        "atomics": [name for name in re.findall(_ACCESS, code) if "atom" in name],
     }
 
 
-def programs():
-    """Those that real chains generate."""
-    found, run = {}, torch_backend.elementwise
-    torch_backend.elementwise = lambda program, *rest: (
-        found.setdefault(program),
-        run(program, *rest),
-    )
-    front = gx.chain(gx.scale_loss(), gx.accumulate(2), gx.unscale(), gx.check_finite())
-    for dtype, optimizer, donate in [
-        (torch.float32, gx.adamw(1e-3), True),
-        (
-            torch.float64,
-            gx.chain(gx.lion(1e-3), gx.elementwise(lambda g: g.where(g < 9, float("nan")))),
-            False,
-        ),
-        (torch.bfloat16, gx.chain(gx.adamw(1e-3), gx.master_weights(), gx.track_ema(0.9)), True),
-        (torch.float16, gx.rmsprop(1e-3, centered=True), False),
-    ]:
-        tx, param = gx.chain(front, optimizer), torch.ones(3, dtype=dtype)
-        tx.step(torch.ones_like(param), tx.init(param), param, flush=True, donate=donate)
+def gathered(work):
+    """What `work` asks the back end to compile. Nothing is launched, so its results are junk."""
+    found = {}
+
+    def record(kernel, programs, frame, *rest, threads=THREADS):
+        arrays = [x for x in rest if isinstance(x, np.ndarray)]
+        types = "*fp64", *(_POINTERS[x.dtype.name] for x in arrays)
+        found[kernel, types, rest[len(arrays) :], threads] = None
+        return lambda: None
+
+    os.environ["GRADTX_BACKEND"] = "triton"
+    triton_backend.accepts, triton_backend.stream = lambda device: True, lambda device: 0
+    for name in ("elementwise", "reductions", "scalar", "units"):
+        import_module(f"gradtx_kernels.triton_backend.{name}").prepare = record
+    work()
     return list(found)
 
 
+def step(dtype, *stages, donate=True):
+    tx, param = gx.chain(*stages), torch.ones(3, 2, dtype=dtype)
+    tx.step(torch.ones_like(param), tx.init(param), param, flush=True, donate=donate)
+
+
+def usual():
+    front = gx.scale_loss(), gx.unscale(), gx.check_finite(), gx.clip_by_global_norm(1.0)
+    step(torch.float32, *front, gx.adamw(gx.warmup_cosine_decay_schedule(0.0, 1e-3, 2, 9)))
+    step(torch.bfloat16, *front[2:], gx.sgd(1e-3))
+
+
+def others():
+    for dtype in (torch.float16, torch.float64):
+        statistics([torch.ones(3, dtype=dtype)])
+    for dtype, ord in [(torch.bfloat16, 1), (torch.float32, float("inf")), (torch.float16, 3)]:
+        statistics([torch.ones(3, dtype=dtype)], ord)
+    front = gx.scale_loss(), gx.accumulate(2), gx.unscale(), gx.check_finite()
+    step(torch.bfloat16, *front, gx.adamw(1e-3), gx.master_weights(), gx.track_ema(0.9))
+    rule = gx.elementwise(lambda g: g.where(g < 9, float("nan")))
+    step(torch.float64, gx.lion(1e-3), rule, donate=False)
+    step(torch.float16, gx.rmsprop(1e-3, centered=True), donate=False)
+    step(torch.float32, gx.adaptive_grad_clip(0.01), gx.lamb(1e-3))
+
+
 def main():
-    results, tables = {}, {"blocks": "*i64", "addresses": "*i64"}
-    blocks = tables | {"parts": "*fp64", "count": "i32"}
-    leaves = {"firsts": "*i64", "parts": "*fp64", "result": "*fp64", "count": "i32"}
-    cases = [(dtype, 2.0) for dtype in ("float32", "float16", "bfloat16", "float64")]
-    generated = programs()
-    for name, target in TARGETS.items():
-        for dtype, ord in [*cases, ("bfloat16", 1.0), ("float32", float("inf")), ("float16", 3.0)]:
-            constants = {"ELEMENT": getattr(prelude, dtype).value, "ORD": ord}
-            found = accesses(statistics.block_kernel, blocks, constants, target)
-            results[f"{name} {'other' if ord == 3 else 'norm'} {dtype} {ord}"] = found
-        for ord in (2.0, 3.0, float("inf")):
-            found = accesses(statistics.leaf_kernel, leaves, {"ORD": ord}, target)
-            results[f"{name} other leaves {ord}"] = found
-        for i, program in enumerate(generated):
-            found = accesses(
-                elementwise.kernel_for(program), tables | {"scalars": "*fp64"}, {}, target
-            )
-            results[f"{name} rule {i}"] = found
+    results, everywhere = {}, gathered(usual)
+    for i, found in enumerate(dict.fromkeys(everywhere + gathered(others))):
+        kind = _KINDS.get(found[0].__name__, "other")
+        for name in TARGETS if found in everywhere or "--all" in sys.argv else ["sm_90"]:
+            results[f"{name} {kind} {i}"] = accesses(*found, TARGETS[name])
     print(json.dumps(results))
 
 

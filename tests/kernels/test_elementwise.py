@@ -1,120 +1,203 @@
+"""Element kernels and their measures, against plain torch."""
+
 import math
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
-from gradtx_kernels import Blank, Leaves, Packing, evaluate, read, statistics
-from tests.checks import DTYPES, HALVES, assert_close, assert_same_bits
-from tests.properties import quick
+from gradtx_kernels.ir import POINTWISE
+from tests.checks import DTYPES, HALVES, assert_close
+from tests.conftest import BACKENDS
+from tests.kernels.launches import (
+    EXACT,
+    ROUNDED,
+    Steps,
+    check_every_operation,
+    compiling,
+    every_operation,
+    frame_for,
+    hard_pairs,
+    module,
+    run,
+)
 
-RULES = {
-    "arithmetic": lambda a, b, s: (a + 1) * s - (2 - b) / (3 + a * a) + 1 / (b * b + 1) + -a,
-    "roots": lambda a, b, s: a.abs().sqrt() + (b.square() + s).rsqrt() + abs(a) ** -0.5 * b**3,
-    "choices": lambda a, b, s: torch.where(
-        (a > 0) & (b <= s) | (a == b), a.sign(), torch.lerp(a, b, s)
-    ),
-    "bounds": lambda a, b, s: torch.maximum(a, b) + a.minimum(s) + b.clamp(-0.5, 0.25) * (a != b),
-    "constants": lambda a, b, s: a.where(a > 0, math.nan).where(b > 0, -math.inf) + 1e-30,
-    "unfused": lambda a, b, s: torch.tanh(a) + b.exp() + s**a + a.abs() ** 1.7,
-}
-
-
-def compute(value, like, dtype=None):
-    wide = torch.promote_types(like.dtype, torch.float32)
-    return evaluate([(value, Blank(like, dtype or like.dtype))], wide, like.device)[0].tensors
+ORDS = [2.0, 1.0, math.inf, 3.5]
 
 
+def assert_equal(actual, expected):
+    assert_close(actual, expected, rtol=0)
+
+
+def reading(columns):
+    steps = Steps()
+    for column in range(columns):
+        steps("read", attr=column)
+    return steps
+
+
+def statistics_of(x, ord):
+    x = x.double().abs()
+    norm = x.max() if len(x) else x.sum()
+    if 0 < norm < math.inf:
+        norm = norm * torch.linalg.vector_norm(x / norm, ord)
+    return torch.stack([norm, x.isnan().sum(), x.isinf().sum()])
+
+
+@compiling
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-@pytest.mark.parametrize("name", RULES)
-def test_expressions_compute_what_torch_does(backend, name, dtype):
-    a, b = (Leaves([torch.randn(n, dtype=dtype) for n in (0, 7, 1025, 8193)]) for _ in range(2))
-    a.tensors[1][:3] = torch.tensor([math.inf, 0.0, b.tensors[1][2]])
-    b.tensors[1][4] = math.nan
-    scalar = torch.tensor(0.3, dtype=torch.float64)
-    results = compute(RULES[name](read(a), read(b), scalar), a)
-    tolerance = 16 * torch.finfo(dtype).eps
-    for x, y, result in zip(a.tensors, b.tensors, results, strict=True):
-        assert_close(result, RULES[name](x, y, scalar.to(dtype)), tolerance, tolerance)
+def test_operations_compute_what_torch_does(backend, dtype):
+    assert set(EXACT | ROUNDED) == POINTWISE
+    steps, (a, b) = reading(2), hard_pairs(dtype)
+    stores = [(step, 2 + i) for i, step in enumerate(every_operation(steps))]
+    results = [torch.empty_like(a) for _ in stores]
+    run(backend, steps.kernel([dtype] * (2 + len(stores)), stores), [[a, b, *results]])
+    check_every_operation(a, b, results)
 
 
+@compiling
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_constants_and_scalars_are_rounded_once(backend, dtype):
+    steps, values = Steps(), [0.1, -0.0, 1e-300, -math.inf, math.nan]
+    numbers = [steps("constant", attr=repr(value)) for value in values]
+    numbers.append(steps("div", steps("scalar", attr=1), numbers[0]))
+    leaves = [[torch.ones(n, dtype=dtype) for _ in numbers] for n in (3, 0, 600)]
+    scalars = [[9, 0.3], [9, 9], [9, 0.7]]
+    run(backend, steps.kernel([dtype] * 6, zip(numbers, range(6), strict=True)), leaves, scalars)
+    for row, (_, scalar) in zip(leaves, scalars, strict=True):
+        expected = torch.tensor([*values, scalar], dtype=dtype)
+        expected[-1] /= expected[0]
+        assert_equal(torch.stack(row, 1), expected.expand(len(row[0]), -1))
+        assert row[1].signbit().all()
+
+
+@compiling
+def test_arithmetic_is_not_contracted_or_reordered_beside_a_measure(backend):
+    steps, (a, b), result = reading(2), torch.randn(2, 1500), torch.empty(1500)
+    value = steps("sub", steps("add", steps("mul", 0, 1), 0), 0)
+    run(backend, steps.kernel([a.dtype] * 3, [(value, 2)], [(value, 1.0)]), [[a, b, result]])
+    assert_equal(result, a * b + a - a)
+
+
+@compiling
 @pytest.mark.parametrize("dtype", HALVES)
 def test_every_half_value_is_read_and_rounded_as_in_torch(backend, dtype):
+    def convert(x, to):
+        result = torch.empty_like(x, dtype=to)
+        run(backend, reading(1).kernel([x.dtype, to], [(0, 1)]), [[x, result]])
+        assert_equal(result, x.to(to))
+
     every = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)
-    column = Leaves([every])
-    assert_close(compute(read(column), column, torch.float32)[0], every.float(), rtol=0)
-    ties = (every[:-1].float() / 2 + every[1:].float() / 2).float()
-    wide = Leaves([ties, ties.nextafter(ties * 2), ties.nextafter(ties * 0)])
-    for result, value in zip(compute(read(wide), wide, dtype), wide.tensors, strict=True):
-        assert_close(result, value.to(dtype), rtol=0)
+    convert(every, torch.float32)
+    ties = every[:-1].float() / 2 + every[1:].float() / 2
+    convert(torch.cat([ties, ties.nextafter(ties * 2), ties.nextafter(ties * 0)]), dtype)
 
 
+@compiling
 def test_all_reads_come_before_the_writes(backend):
-    a, b = Leaves([torch.arange(5.0)]), Leaves([torch.ones(5)])
-    version = a.tensors[0]._version
-    evaluate([(read(b), a), (read(a), b)], torch.float32, a.device)
-    assert (a.tensors[0].tolist(), b.tensors[0].tolist()) == ([1] * 5, [0, 1, 2, 3, 4])
-    assert a.tensors[0]._version > version
+    a, b = torch.arange(1100.0), torch.ones(1100)
+    run(backend, reading(2).kernel([a.dtype] * 2, [(1, 0), (0, 1)]), [[a, b]])
+    assert (a.tolist(), b.tolist()) == ([1] * 1100, list(range(1100)))
 
 
-def test_gaps_in_fresh_chunks_are_zero(backend):
-    a = Leaves([torch.ones(3), torch.ones(2)])
-    torch.full((16,), math.nan)  # Leaves NaN in memory that is likely to be reused.
-    (packed,) = evaluate(
-        [(read(a) + 1, Blank(Packing.plan(a.sizes, 99), a.dtype))], a.dtype, a.device
-    )
-    assert packed.tensors[0].tolist() == [2] * 3 + [0] * 5 + [2] * 2 + [0] * 6
+@compiling
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_kernels_stay_between_guard_bytes(backend, dtype):
+    steps = reading(2)
+    kernel = steps.kernel([dtype] * 2, [(steps("sub", 1, steps("add", 0, 0)), 1)])
+    sizes = [0, 1, 7, 511, 512, 513, 1025, 1024, module(backend).block(kernel) + 3]
+    memory = torch.full((2, len(sizes), max(sizes) + 29), math.nan, dtype=dtype)
+    leaves = [
+        [memory[c, i, 8 + i * (c + 1) % 7 :][:n].normal_() for c in (0, 1)]
+        for i, n in enumerate(sizes)
+    ]
+    expected = memory.clone()
+    for read, written in leaves:
+        place = expected.view(-1)[written.storage_offset() :][: len(written)]
+        place.copy_(written.double() - 2 * read.double())
+    run(backend, kernel, leaves)
+    assert_equal(memory, expected)
 
 
-def test_columns_of_other_sizes_are_refused(backend):
-    a, b = Leaves([torch.ones(3)]), Leaves([torch.ones(4)])
-    with pytest.raises(ValueError, match="equal sizes"):
-        evaluate([(read(a), b)], torch.float32, a.device)
+@compiling
+def test_a_guard_of_zero_leaves_a_leaf_alone(backend):
+    steps, leaves = reading(1), [[torch.ones(9)] for _ in range(4)]
+    kernel = steps.kernel([torch.float32], [(steps("neg", 0), 0)], guard=0)
+    run(backend, kernel, leaves, [[1], [0], [1e-300], [-0.0]])
+    assert [x.sum().item() for (x,) in leaves] == [-9, 9, -9, 9]
 
 
-_VIEWS = st.tuples(
-    st.sampled_from([0, 1, 7, 255, 1023, 1024, 1025, 4099]),
-    st.integers(1, 3),
-    st.integers(0, 9),
-    st.sampled_from(["plain", "transposed", "strided"]),
-)
+@compiling
+def test_a_null_column_is_zeros(backend):
+    steps = reading(2)
+    kernel = steps.kernel([torch.float64] * 2, [(steps("sub", 1, 0), 1)])
+    long, short, one = (torch.ones(n).double() for n in (module(backend).block(kernel) + 9, 3, 3))
+    run(backend, kernel, [[None, long], [one, short]])
+    assert (long == 1).all() and not short.any()
 
 
-def _guarded(views, dtype):
-    """Leaves that are views into NaN, and a mask of what lies between them."""
-    memory = torch.full(
-        (sum(2 * r * c + gap + 16 for r, c, gap, _ in views),), math.nan, dtype=dtype
-    )
-    leaves, at = [], 0
-    for rows, columns, gap, kind in views:
-        strides = {
-            "plain": (columns, 1),
-            "transposed": (1, max(rows, 1)),
-            "strided": (2 * columns, 2),
-        }
-        leaves.append(memory.as_strided((rows, columns), strides[kind], at + gap + 8))
-        leaves[-1].copy_(torch.randn(rows, columns))
-        at += 2 * rows * columns + gap + 16
-    return memory, memory.isnan(), leaves
+@compiling
+def test_leaves_without_elements_need_no_work(backend):
+    kernel = reading(1).kernel([torch.float32], measures=[(0, 2.0)])
+    assert not run(backend, kernel, [[torch.ones(0)]] * 2).any()
 
 
-@quick(25)
-@given(
-    views=st.lists(_VIEWS, min_size=1, max_size=4), dtype=st.sampled_from(DTYPES), data=st.data()
-)
-def test_kernels_stay_between_guard_bytes(backend, views, dtype, data):
-    kinds = st.sampled_from(["plain", "transposed"])
-    others = [(r, c, data.draw(st.integers(0, 9)), data.draw(kinds)) for r, c, _, _ in views]
-    (source, _, reads), (memory, guards, writes) = _guarded(others, dtype), _guarded(views, dtype)
-    table = statistics(Leaves(writes))
-    assert not table[1:].any()
-    assert_close(table[0], torch.stack([leaf.double().norm() for leaf in writes]))
+@compiling
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_measures_beside_a_store(backend, dtype):
+    steps, info = reading(1), torch.finfo(dtype)
+    value = steps("mul", 0, steps("scalar", attr=0))
+    kernel = steps.kernel([dtype] * 2, [(value, 1)], [(value, ord) for ord in ORDS])
+    x = torch.randn(module(backend).block(kernel) + 70, dtype=dtype)
+    faults = [[math.inf, 1, -math.inf], [math.nan, math.inf, 2], [0, 0, -math.nan]]
+    inputs = [x, x[:0], x[:600] * 0, x[:9] * info.tiny, x[:9] * (info.max / 64)]
+    inputs += [torch.cat([x[:600], torch.tensor(f, dtype=dtype)]) for f in faults]
+    leaves = [[x, torch.empty_like(x)] for x in inputs]
+    found = run(backend, kernel, leaves, [[-2.0]] * len(leaves))
+    for ord, table in zip(ORDS, found, strict=True):
+        expected = torch.stack([statistics_of(-2 * x.double(), ord) for x in inputs])
+        assert_close(table, expected, 1e-13 if dtype == torch.float64 else 1e-6)
+    for x, result in leaves:
+        assert_equal(result, -2 * x)
 
-    wide, before = torch.promote_types(dtype, torch.float32), source.clone()
-    expected = [(w.to(wide) - 2 * r.to(wide)).to(dtype) for r, w in zip(reads, writes, strict=True)]
-    target = Leaves(writes)
-    evaluate([(read(target) - 2 * read(Leaves(reads)), target)], wide, target.device)
-    assert_same_bits(writes, expected)
-    assert torch.equal(memory.isnan(), guards)
-    assert_same_bits(source, before)
+
+@compiling
+def test_what_lies_past_a_leaf_is_not_measured(backend):
+    steps, x = reading(1), torch.tensor([2.0, 4.0, 4.0, 0.0])
+    one = steps("constant", attr="1.0")
+    kernel = steps.kernel([x.dtype], measures=[(steps("div", one, 0), 1.0), (one, 2.0)])
+    found = run(backend, kernel, [[x[:3]], [x]])
+    assert found.tolist() == [[[1, 0, 0], [math.inf, 0, 1]], [[math.sqrt(3), 0, 0], [2, 0, 0]]]
+
+
+@compiling
+@pytest.mark.parametrize("n", [13, 24, 2100])
+def test_measures_do_not_depend_on_the_address(backend, n):
+    kernel = reading(1).kernel([torch.float32] * 2, [(0, 1)], [(0, 2.0)])
+    x, leaves = torch.randn(n), []
+    for shift, gap in [(0, 0), (0, 4096 - n), (1, 0), (3, 3)]:
+        memory = torch.empty(2 * n + 4096)[shift:]
+        leaves.append([memory[:n].copy_(x), memory[n + gap :][:n]])
+    assert len(run(backend, kernel, leaves)[0, :, 0].unique()) == 1
+
+
+@compiling
+def test_a_frame_starts_at_zero_and_follows_its_head(backend):
+    frame = frame_for(backend, [], [1.5], workspace=2)
+    assert frame.head[0] == frame.memory.data_ptr() and frame.memory[2:].tolist() == [1.5, 0, 0]
+    frame.head[2:].view("float64")[0] = 2.5
+    frame.upload()
+    assert frame.memory[2:].tolist() == [2.5, 0, 0]
+
+
+@pytest.mark.parametrize("backend", BACKENDS[2:], indirect=True)
+def test_a_head_is_uploaded_if_it_changed_or_is_being_captured(backend, monkeypatch):
+    frame = frame_for(backend, [], [1.5])
+    frame.memory[2] = 0
+    frame.upload()
+    assert frame.memory[2] == 0
+    monkeypatch.setattr("gradtx_kernels.dispatch.capturing", lambda device: True)
+    frame.upload()
+    assert frame.memory[2] == 1.5
+    frame.head[2] = 0
+    with pytest.raises(RuntimeError, match="CUDA graph"):
+        frame.upload()

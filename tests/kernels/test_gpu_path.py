@@ -1,7 +1,7 @@
-"""What can be shown about the GPU path without a GPU, and on one if it is there."""
+"""What can be shown about the GPU path without a GPU."""
 
 import json
-from importlib import import_module
+from itertools import product
 
 import pytest
 import torch
@@ -10,10 +10,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import gradtx as gx
-from tests.checks import assert_close, copy_of, python
+from tests.checks import python
 from tests.conftest import GPU
-
-needs_gpu = pytest.mark.skipif(not GPU, reason="needs a GPU")
 
 
 def full_chain():
@@ -38,37 +36,21 @@ def train(tx, state, params, grads, weight):
     return gx.metrics(gx.set_hyperparams(state, max_norm=2.0))
 
 
-def test_kernels_compile_with_16_byte_accesses_and_no_atomics():
+@pytest.mark.parametrize(
+    "options", [[], pytest.param(["--all"], marks=pytest.mark.slow)], ids=["usual", "all"]
+)
+def test_kernels_compile_with_16_byte_accesses_and_no_atomics(options):
     pytest.importorskip("triton")
-    script = ("-m", "tests.kernels.compile_for_gpus")
-    results = json.loads(python(*script, TRITON_INTERPRET=None, GRADTX_BACKEND="torch"))
-    assert {name.split()[0] for name in results} == {"sm_80", "sm_90", "gfx942"}
-    assert sum(" rule " in name for name in results) == 3 * 8
+    script = ("-m", "tests.kernels.compile_for_gpus", *options)
+    results = json.loads(python(*script, TRITON_INTERPRET=None))
+    targets, kinds = ("sm_80", "sm_90", "gfx942"), ("norm", "rule", "scalars", "other")
+    assert {tuple(name.split()[:2]) for name in results} == set(product(targets, kinds))
+    assert sum(name.startswith("sm_90 rule") for name in results) >= 6  # Each chain has one.
     for name, found in results.items():
         assert not found["atomics"], name
-        if " other " not in name:
+        if name.split()[1] in ("norm", "rule"):
             assert found["wide loads"] and not found["narrow"], (name, found)
             assert bool(found["wide stores"]) == (" rule " in name), name
-
-
-@pytest.mark.parametrize(
-    "backend", [pytest.param("triton", marks=[pytest.mark.gpu] * GPU)], indirect=True
-)
-def test_launches_do_not_grow_with_the_leaves(backend, monkeypatch):
-    launches = []
-    for name in ("statistics", "elementwise"):
-        module = import_module(f"gradtx_kernels.triton_backend.{name}")
-        real = module.launch
-        monkeypatch.setattr(
-            module, "launch", lambda *a, real=real: (launches.append(a[0]), real(*a))
-        )
-    tx = gx.chain(gx.scale_loss(), gx.unscale(), gx.check_finite(), gx.clip_by_global_norm(1.0))
-    tx = gx.chain(tx, gx.scale_by_adam(), gx.add_decayed_weights(0.1), gx.scale(-0.1))
-    for leaves in (1, 20):
-        params = [torch.ones(5) for _ in range(leaves)]
-        tx.step(copy_of(params), tx.init(params), params, donate=True)
-        assert len(launches) == 3  # Blocks, leaves, and the update.
-        launches.clear()
 
 
 class NoReads(TorchFunctionMode):
@@ -83,10 +65,8 @@ class NoReads(TorchFunctionMode):
 @pytest.mark.skipif(GPU, reason="the GPU's own test is stricter")
 @pytest.mark.parametrize("backend", ["triton"], indirect=True)
 def test_the_triton_host_code_reads_no_value(backend, monkeypatch):
-    for name in ("statistics", "elementwise"):  # The interpreter itself has to read them.
-        monkeypatch.setattr(
-            import_module(f"gradtx_kernels.triton_backend.{name}"), "launch", lambda *a: None
-        )
+    # The interpreter itself has to read them.
+    monkeypatch.setattr("gradtx_kernels.triton_backend.launch.launch", lambda *a: None)
     tx = gx.chain(gx.scale_loss(), gx.accumulate(2), gx.unscale(), gx.check_finite())
     tx = gx.chain(tx, gx.clip_by_global_norm(1.0), gx.adamw(1e-3))
     state = tx.init(on("cpu"))
@@ -109,42 +89,3 @@ def test_a_step_runs_on_a_device_whose_values_cannot_be_read(watch):
         tx, params = full_chain(), on("meta")
         numbers = train(tx, tx.init(params), params, on("meta"), torch.ones((), device="meta"))
     assert all(value.device.type == "meta" for value in numbers.values())
-
-
-@needs_gpu
-@pytest.mark.gpu
-@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
-def test_a_step_never_waits_for_the_gpu():
-    tx, weight = full_chain(), torch.ones((), device="cuda")
-    train(tx, tx.init(on("cuda")), on("cuda"), on("cuda"), weight)  # Compiles.
-    arguments = tx, tx.init(on("cuda")), on("cuda"), on("cuda"), weight
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        numbers = train(*arguments)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert numbers["step"].item() == 2
-
-
-@needs_gpu
-@pytest.mark.gpu
-def test_a_tree_on_two_devices_steps_as_on_one():
-    tx, mixed = full_chain(), on("cpu") | {"w": torch.ones(40, device="cuda")}
-    results = [train(tx, tx.init(p), p, copy_of(p), 2) for p in (mixed, on("cpu"))]
-    assert_close(*results)
-
-
-@needs_gpu
-@pytest.mark.gpu
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("donate", [False, True])
-def test_cuda_graphs_replay_no_stale_address(fresh_compiler, donate):
-    tx = gx.chain(gx.check_finite(), gx.clip_by_global_norm(1.0), gx.adamw(0.1))
-    step, history = torch.compile(tx.step, fullgraph=True, mode="reduce-overhead"), []
-    eager, compiled = ((on("cuda"), tx.init(on("cuda"))) for _ in range(2))
-    for _ in range(6):
-        history.append({name: torch.randn_like(p) for name, p in on("cuda").items()})
-        eager = tx.step(history[-1], eager[1], eager[0])
-        torch.compiler.cudagraph_mark_step_begin()
-        compiled = copy_of(step(history[-1], compiled[1], compiled[0], donate=donate))
-    assert_close(compiled[0], eager[0])

@@ -6,19 +6,21 @@ import pytest
 import torch
 
 import gradtx as gx
-from gradtx_kernels import Leaves, dispatch
+from gradtx_kernels import dispatch
 from tests.checks import assert_same_bits, python
 
 pytest.importorskip("numba")
 
 # The kernels alone import in half the time.
 _KERNEL = """
-import torch, gradtx_kernels as k
-from gradtx_kernels.numba_backend.elementwise import _kernel
-x = k.Leaves([torch.arange(4.0)])
-program = k.Lowering().program([(k.read(x) * 3, x)], x.dtype)
-k.evaluate([(k.read(x) * 3, x)], x.dtype, x.device)
-print(x.tensors[0].tolist(), _kernel(program).cache_hits)
+import torch
+from gradtx_kernels.numba_backend.elementwise import compiled
+from tests.kernels.launches import Steps, run
+x, steps = torch.arange(4.0), Steps()
+tripled = steps("mul", steps("read", attr=0), steps("constant", attr=3.0))
+kernel = steps.kernel([x.dtype], [(tripled, 0)])
+run("numba", kernel, [[x]])
+print(x.tolist(), compiled(kernel).cache_hits)
 """
 
 
@@ -60,7 +62,7 @@ print(tx.step(torch.tensor([3.0, 4.0]), tx.init(w), w, donate=True)[0].round().t
 
 def test_the_cpu_gets_numba_by_default(monkeypatch):
     monkeypatch.delenv("GRADTX_BACKEND", raising=False)
-    assert dispatch.choose([Leaves([torch.ones(1)])]).__name__.endswith("numba_backend")
+    assert dispatch.choose(torch.device("cpu")).__name__.endswith("numba_backend")
 
 
 def test_an_unknown_back_end_is_refused(monkeypatch):

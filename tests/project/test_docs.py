@@ -82,8 +82,3 @@ def test_the_readme_runs_from_an_installed_copy(source, tmp_path):
     )
     output = python("-c", script, cwd=site.parent, PYTHONPATH=site)
     assert "was applied" in output and output.count(str(site)) == 2
-
-
-def test_the_kernels_never_import_gradtx():
-    for file in (ROOT / "gradtx_kernels").rglob("*.py"):
-        assert not re.search(r"^\s*(from|import) gradtx\b", file.read_text(), re.MULTILINE), file

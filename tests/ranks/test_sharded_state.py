@@ -12,7 +12,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.utils import _pytree as pytree
 
 import gradtx as gx
-from gradtx.ranks import team
+from gradtx.distributed import process_group
 from tests.checks import assert_close, assert_same_bits, copy_of, t
 from tests.ranks.pool import mesh_of, mine, on_ranks
 from tests.transforms.catalogue import CATALOGUE
@@ -70,7 +70,11 @@ def test_dtensors_equal_one_process(name):
 def test_declared_pieces_and_whole_leaf_rules():
     layout = {"mesh": mesh_of(tp=2), "placements": {"w": {"tp": Shard(0)}}}
     params = {"w": mine(t(1), t(2, 3))}
-    for tx in (gx.lamb(0.1), gx.adafactor(), gx.adaptive_grad_clip(0.1)):
+    tx, whole = gx.lamb(0.1), {"w": t(1, 2, 3)}
+    expected = tx.step({"w": t(4, -5, 6)}, tx.init(whole), whole)[0]["w"]
+    found = tx.step({"w": mine(t(4), t(-5, 6))}, tx.init(params, **layout), params)[0]["w"]
+    assert_close(found, mine(expected[:1], expected[1:]))
+    for tx in (gx.adafactor(), gx.adaptive_grad_clip(0.1)):
         with pytest.raises(ValueError, match="needs whole leaves, and 'w'"):
             tx.init(params, **layout)
     tx = CATALOGUE["GradientTransformation"]
@@ -131,11 +135,11 @@ def test_one_collective_serves_the_check_and_the_norm(ord):
 @contextmanager
 def treated_as_large():
     """Makes gloo use its stand-ins for the native collectives, whatever the size."""
-    threshold, team.BULKY = team.BULKY, 0
+    threshold, process_group.BULKY = process_group.BULKY, 0
     try:
         yield
     finally:
-        team.BULKY = threshold
+        process_group.BULKY = threshold
 
 
 @on_ranks(2, 4)

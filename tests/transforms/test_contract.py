@@ -138,7 +138,9 @@ def test_vmap(tx):
     for i in range(STEPS):
         params, state = torch.func.vmap(tx.step)(stacked(tree(1 + i), tree(21 + i)), state, params)
     members = train(tx.step, tx), train(tx.step, tx, tree(20), steps=range(20, 20 + STEPS))
-    assert_alike((params, state), stacked(*members))
+    for i, (expected, alone) in enumerate(members):
+        found, member = pytree.tree_map(lambda x, i=i: x[i], (params, state))
+        assert_alike((found, gx.state_dict(member)), (expected, gx.state_dict(alone)))
 
 
 def test_fullgraph(tx, fresh_compiler):

@@ -1,6 +1,7 @@
 """The norm and clipping, on inputs that other libraries got wrong."""
 
 import math
+from importlib import import_module
 
 import pytest
 import torch
@@ -57,12 +58,10 @@ def test_1e8_elements():
 def test_offsets_past_32_bits(backend, monkeypatch):
     if backend == "triton" and not torch.cuda.is_available():
         # Longer tiles let the interpreter finish. The offsets are the same.
-        from importlib import import_module
-
-        module = import_module("gradtx_kernels.triton_backend.statistics")
-        monkeypatch.setattr(module, "BLOCK", 1 << 22)
-        for name in ("TILE", "SLOW_TILE"):
-            monkeypatch.setattr(module, name, module.tl.constexpr(1 << 20))
+        module = import_module("gradtx_kernels.triton_backend.elementwise")
+        monkeypatch.setattr(module, "LARGEST_BLOCK", 1 << 22)
+        monkeypatch.setattr(module, "_tile", lambda kernel: 1 << 20)
+        monkeypatch.setattr(module, "_printed", module._printed.__wrapped__)  # Past the cache.
     values = torch.zeros(2**31 + 1, dtype=torch.bfloat16)
     values[0], values[-1] = 3, 4
     assert gx.global_norm(values).item() == 5

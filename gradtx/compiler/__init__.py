@@ -1,0 +1,1 @@
+"""From a chain to a program: trace, shard, schedule."""

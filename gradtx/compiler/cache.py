@@ -1,0 +1,32 @@
+"""Compiling once for each chain and kind of call."""
+
+from gradtx.compiler.graph import Kind
+from gradtx.compiler.program import Program
+from gradtx.compiler.schedule import schedule
+from gradtx.compiler.shard import shard
+from gradtx.compiler.trace import trace
+from gradtx.core.chain import Chain
+from gradtx.core.plan import Plan
+
+PROGRAMS_KEPT = 32  # For each plan.
+
+
+def program_for(chain: Chain, plan: Plan, kind: Kind) -> Program:
+    if (known := plan.programs.get((chain.key, kind))) is None:
+        _refuse_mismatch(chain, plan, kind)
+        program = schedule(shard(trace(chain, plan, kind), plan.layout), plan, kind)
+        known = program, chain  # The key holds the ids of the chain's functions.
+        kept = list(plan.programs.items())[1 - PROGRAMS_KEPT :]
+        plan.programs = {**dict(kept), (chain.key, kind): known}
+    return known[0]
+
+
+def _refuse_mismatch(chain: Chain, plan: Plan, kind: Kind) -> None:
+    if tuple(stage.structure() for stage in chain.stages) != plan.structure:
+        raise ValueError(
+            f"this state was made by another chain ({', '.join(plan.names)}), or by one with "
+            "other settings; use the state from this chain's init"
+        )
+    for name, stage in zip(plan.names, chain.stages, strict=True):
+        if stage.needs_params and not kind.has_params:
+            raise ValueError(f"{name} needs the parameters: call update(grads, state, params)")

@@ -1,0 +1,41 @@
+"""What the compiler is asked for, and the graph that its passes hand on."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+
+from gradtx.core.plan import Chunks
+from gradtx_kernels.ir import Node
+
+
+class Kind(NamedTuple):
+    """A kind of call. Each has its own program."""
+
+    held: bool  # The window stays open.
+    steps: bool  # The results are new parameters, not updates.
+    donates: bool
+    has_params: bool
+    weighting: str | None  # The keyword that gives the number of items.
+    skips_missing: bool  # A leaf without a gradient is left alone, not given zeros.
+    dtypes: tuple[torch.dtype, ...] = ()  # Of each group's gradients.
+    variants: tuple[
+        tuple[Hashable, int], ...
+    ] = ()  # Of users' rules, each with its tensors' count.
+
+
+@dataclass
+class Graph:
+    effects: list[Node] = field(default_factory=list)  # They run in this order.
+    entries: dict[str, Node] = field(default_factory=dict)  # The new small state, all of it.
+    chunks: dict[Chunks, Node] = field(default_factory=dict)  # Those that change.
+    results: dict[int, Node] = field(default_factory=dict)  # By group. A held call has none.
+    # By stage: whether its callback's new tensors are kept, for the tree and for each leaf.
+    commits: dict[str, tuple[Node, Node]] = field(default_factory=dict)
+    origins: dict[Node, list[str]] = field(default_factory=dict)  # The stages that made a node.
+
+    @property
+    def outputs(self) -> list[Node]:
+        gates = (gate for pair in self.commits.values() for gate in pair)
+        return [*self.entries.values(), *self.chunks.values(), *self.results.values(), *gates]

@@ -1,0 +1,67 @@
+"""Lowering what is to be stored and measured over one group's elements into a kernel."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from gradtx.compiler.places import Places
+from gradtx.compiler.program import View
+from gradtx_kernels import ir
+from gradtx_kernels.ir import Elements, Node
+from gradtx_kernels.kernel import Kernel, Step, lower, name_of
+
+Stores = Sequence[tuple[Node, View]]
+
+
+class Lowered(NamedTuple):
+    kernel: Kernel
+    columns: tuple[View, ...]
+    scalars: tuple[Node, ...]
+
+
+def is_operand(n: Node) -> bool:
+    """Whether a kernel loads it. All else is computed anew in each pass that needs it."""
+    return not n.per_element or n.op not in ir.POINTWISE
+
+
+def columns_of(roots: Sequence[Node]) -> set[Node]:
+    return {n for n in ir.walk(roots, is_operand) if n.per_element and is_operand(n)}
+
+
+def lower_pass(
+    elements: Elements, stores: Stores, measures: Sequence[Node], places: Places
+) -> Lowered:
+    values, gate = [n for n, _ in stores], _common_gate(stores, places.view)
+    if gate is not None:  # The kernel is skipped where it is closed, so inside it is open.
+        one = ir.constant(1)
+        opened = ir.rewrite(
+            values,
+            lambda n, args: one if n is gate else n if is_operand(n) else ir.rebuilt(n, args),
+            is_operand,
+        )
+        values = [opened[n] for n in values]
+    columns: dict[View, int] = {}
+    scalars: dict[Node, int] = {}
+
+    def load(n: Node) -> Step:
+        if view := places.view(n):
+            return Step("read", attr=columns.setdefault(view, len(columns)))
+        return Step("scalar", attr=scalars.setdefault(n, len(scalars)))
+
+    steps, roots = lower([*values, *(m.args[0] for m in measures)], is_operand, load)
+    targets = [columns.setdefault(view, len(columns)) for _, view in stores]
+    kernel = Kernel(
+        steps,
+        tuple(zip(roots, targets, strict=False)),
+        tuple(zip(roots[len(stores) :], (m.attr for m in measures), strict=True)),
+        tuple(name_of(view.buffer.dtype) for view in columns),
+        name_of(places.groups[elements.group].compute),
+        None if gate is None else scalars.setdefault(gate, len(scalars)),
+    )
+    return Lowered(kernel, tuple(columns), tuple(scalars))
+
+
+def _common_gate(stores: Stores, view: Callable[[Node], View | None]) -> Node | None:
+    """A number that, where it is 0, leaves every store with what its place already holds."""
+    gates = {n.args[0] if n.op == "where" and view(n.args[2]) == to else None for n, to in stores}
+    gate = gates.pop() if len(gates) == 1 else None
+    return None if gate is None or gate.per_element else gate

@@ -1,0 +1,158 @@
+"""A program: the launches, collectives and callbacks of one kind of call, and their operands."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from gradtx.compiler.graph import Kind
+from gradtx.core.context import Hook
+from gradtx.distributed.process_group import ProcessGroup
+from gradtx_kernels.ir import Elements, Extent
+from gradtx_kernels.kernel import Cell, Kernel, ScalarKernel
+from gradtx_kernels.packing import Packing
+
+# The buffers of cells. The first two entries of an address table are the back end's.
+WORKSPACE, OVERRIDDEN, OLD_NUMBERS, NEW_NUMBERS = range(2, 6)
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """Tensors with a value for each element of one group's leaves."""
+
+    group: int
+    dtype: torch.dtype
+    packing: Packing
+    shaped: bool = False  # They are the leaves in their shapes. Otherwise they are flat.
+    pool: ProcessGroup | None = None  # That keeps its memory from call to call.
+
+
+class View(NamedTuple):
+    buffer: Buffer
+    packing: Packing  # The buffer's, or that of this rank's slice within it.
+
+
+class Scalar(NamedTuple):
+    """A kernel's operand that is a number for the tree or for each leaf."""
+
+    cell: Cell
+    positions: tuple[int, ...] | None  # Of a group's leaves in the vector.
+
+
+class Part(NamedTuple):
+    """The operands that a kernel takes from one group."""
+
+    elements: Elements
+    columns: tuple[View, ...]
+    scalars: tuple[Scalar, ...]
+    measures: tuple[int, ...]  # The numbers by which a `Fold` finds them.
+
+
+class Pass(NamedTuple):
+    """One launch over the elements of all groups that need the same kernel."""
+
+    kernel: Kernel
+    parts: tuple[Part, ...]
+    stages: tuple[str, ...]
+
+
+class Row(NamedTuple):
+    cells: tuple[Cell, ...]  # Norms, NaN counts and inf counts.
+    measures: tuple[tuple[int, tuple[int, ...]], ...]  # Each with the positions of its leaves.
+
+
+class Fold(NamedTuple):
+    """From what passes have measured to statistics for each leaf."""
+
+    ord: float
+    rows: tuple[Row, ...]
+
+
+class Scalars(NamedTuple):
+    kernel: ScalarKernel
+
+
+class UnitRms(NamedTuple):
+    source: View
+    target: Buffer
+    axes: tuple[tuple[int, ...], ...]  # For each leaf.
+
+
+@dataclass(frozen=True, eq=False)
+class Exchange:
+    """A collective, as a function from the tensors of some buffers to those of others."""
+
+    name: str
+    run: Callable[[list[list[torch.Tensor]]], Any]
+    sent: tuple[Extent, ...]
+    received: tuple[Extent, ...]
+    dtype: torch.dtype | None = None  # If not that of the arithmetic.
+    pool: ProcessGroup | None = None
+
+
+class Collective(NamedTuple):
+    exchange: Exchange
+    sent: tuple[Buffer, ...] = ()
+    received: tuple[Buffer, ...] = ()
+    cells: tuple[Cell, ...] = ()  # Or else it works in place on these, which lie end to end.
+
+
+class Callback(NamedTuple):
+    hook: Hook
+    inputs: tuple[tuple[Buffer, ...], ...]  # For each input, a buffer for each group.
+    numbers: tuple[Scalar, ...]
+    outputs: tuple[tuple[Buffer, ...], ...]
+
+
+class Commit(NamedTuple):
+    """Keep the tensors that a stage's callback returned, where these gates are open."""
+
+    stage: str
+    tree: Cell
+    leaves: Cell
+
+
+class Allocate(NamedTuple):
+    buffers: tuple[Buffer, ...]
+
+
+class Free(NamedTuple):
+    buffers: tuple[Buffer, ...]
+
+
+Instruction = Pass | Fold | Scalars | UnitRms | Collective | Callback | Commit | Allocate | Free
+
+
+def buffers_of(instruction: Instruction) -> list[Buffer]:
+    match instruction:
+        case Pass(parts=parts):
+            return [view.buffer for part in parts for view in part.columns]
+        case UnitRms(source, target):
+            return [source.buffer, target]
+        case Collective(_, sent, received):
+            return [*sent, *received]
+        case Callback(_, inputs, _, outputs):
+            return [buffer for buffers in (*inputs, *outputs) for buffer in buffers]
+    return []
+
+
+@dataclass(eq=False)
+class Program:
+    kind: Kind
+    checking: list[Instruction]  # These may fail, and write nothing that the caller holds.
+    writing: list[Instruction]
+    gradients: list[Buffer]  # By group.
+    parameters: list[Buffer]
+    results: list[Buffer]
+    state: dict[tuple[str, ...], Buffer]  # By the keys of their tensors.
+    new_state: dict[tuple[str, ...], Buffer]
+    inputs: dict[int, Cell]  # They open the workspace.
+    constants: dict[Cell, tuple[float, ...]]
+    words: int  # Of the workspace.
+    written: list[str]  # The keys of the state's tensors that change.
+    replays: dict[Any, list[Any]] = field(default_factory=dict)  # Idle, by back end and stream.
+
+    @property
+    def instructions(self) -> list[Instruction]:
+        return self.checking + self.writing

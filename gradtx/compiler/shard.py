@@ -1,0 +1,233 @@
+"""Sharding: sums over ranks become collectives, and ZeRO's values become slices.
+
+Ranks that hold different leaves trace different graphs, and must still communicate alike. So
+every effect is kept, in its order, whether or not this rank uses its result.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from gradtx.compiler.graph import Graph
+from gradtx.compiler.program import Exchange
+from gradtx.compiler.units import geometry
+from gradtx.core.context import Arguments, Hook, Reduction
+from gradtx.core.value import Value
+from gradtx.distributed.dtensors import whole
+from gradtx.distributed.statistics import gather_statistics
+from gradtx.layout.layout import Group, Layout
+from gradtx.layout.partial_sums import add_up_parts
+from gradtx_kernels import ir
+from gradtx_kernels.ir import Elements, Node
+from gradtx_kernels.torch_backend.statistics import unit_rms
+
+Results = Callable[[Node], Node]  # From a "result" of an operation to what stands for it.
+
+
+def shard(graph: Graph, layout: Layout) -> Graph:
+    sharder = _Sharder(layout)
+    new = ir.rewrite([*graph.effects, *graph.outputs], sharder.rule)
+    return Graph(
+        sharder.effects,
+        {key: new[n] for key, n in graph.entries.items()},
+        {c: sliced(new[n]) if c.sliced else new[n] for c, n in graph.chunks.items()},
+        {group: new[n] for group, n in graph.results.items()},
+        {name: (new[a], new[b]) for name, (a, b) in graph.commits.items()},
+        {new[n]: names for n, names in graph.origins.items() if n in new},
+    )
+
+
+def is_sliced(n: Node) -> bool:
+    return isinstance(n.extent, Elements) and n.extent.sliced
+
+
+def sliced(root: Node) -> Node:
+    """This rank's slice of a value. Only what is in memory is cut; the rest is computed from it."""
+
+    def is_source(n: Node) -> bool:
+        return not n.per_element or is_sliced(n) or n.op not in ir.POINTWISE
+
+    def cut(n: Node, args: list[Node]) -> Node:
+        if not is_source(n):
+            return ir.pointwise(n.op, *args)
+        if not isinstance(n.extent, Elements) or n.extent.sliced:
+            return n
+        return ir.node("slice", n, extent=Elements(n.extent.group, True))
+
+    return ir.rewrite([root], cut, is_source)[root]
+
+
+class _Sharder:
+    def __init__(self, layout: Layout) -> None:
+        self.layout, self.topology = layout, layout.topology
+        self.effects: list[Node] = []
+        self.results: dict[Node, Results] = {}
+
+    def rule(self, n: Node, args: list[Node]) -> Node:
+        if n.op == "result":
+            return self.results[n.args[0]](n)
+        if handler := getattr(self, f"_{n.op}", None):
+            return handler(n, args)
+        return ir.rebuilt(n, list(map(sliced, args)) if any(map(is_sliced, args)) else args)
+
+    def effect(self, op: str, *args: Node, attr: Any, extent: ir.Extent = None) -> Node:
+        self.effects.append(ir.node(op, *args, attr=attr, extent=extent))
+        return self.effects[-1]
+
+    def exchange(
+        self, name: str, value: Node, before: Elements, after: Elements, dtype: Any
+    ) -> Node:
+        """One of a process group's collectives, over a group's data ranks."""
+        ranks = self.topology.along(self.layout.groups[before.group].sharding.reduce)
+
+        def run(buffers: list[list[Tensor]]) -> list[list[Tensor]]:
+            return [getattr(ranks, name)(buffers[0])]
+
+        exchange = Exchange(name, run, (before,), (after,), dtype, ranks)
+        return ir.node(
+            "result", self.effect("collective", value, attr=exchange), attr=0, extent=after
+        )
+
+    def gathered(self, value: Node) -> Node:
+        if not isinstance(part := value.extent, Elements) or not part.sliced:
+            return value
+        return self.exchange("all_gather", value, part, Elements(part.group), None)
+
+    def exchange_numbers(
+        self, name: str, run: Any, pairs: Sequence[tuple[Node, Any]]
+    ) -> list[Node]:
+        """`run` works in place on these numbers and vectors, laid end to end."""
+        extents = tuple(extent for _, extent in pairs)
+        exchange = Exchange(name, lambda buffers: run(buffers[0][0]), extents, extents)
+        total = self.effect("collective", *(n for n, _ in pairs), attr=exchange)
+        return [ir.node("result", total, attr=i, extent=e) for i, e in enumerate(extents)]
+
+    def _chunks(self, n: Node, _: list[Node]) -> Node:
+        return ir.node(n.op, attr=n.attr, extent=Elements(n.attr.group, n.attr.sliced))
+
+    def _fold(self, n: Node, measures: list[Node]) -> Node:
+        """Each copy of a value counts by one over the number of ranks that hold it.
+
+        So each element counts once in a sum over all ranks, and yet a NaN in any copy is seen.
+        """
+        reduction: Reduction = n.attr
+        shares: dict[int, float] = {}
+        for i, m in enumerate(measures):
+            assert isinstance(m.extent, Elements)
+            group = self.layout.groups[m.extent.group]
+            shares |= dict.fromkeys(group.numbers, self.share_of(group))
+            if reduction.reduced and group.sharding.reduce:
+                part = Elements(m.extent.group, True)
+                measures[i] = ir.node("measure", sliced(m.args[0]), attr=m.attr, extent=part)
+        fold, extent = ir.node("fold", *measures, attr=reduction.ord, extent=n.extent), n.extent
+
+        def row(result: Node) -> Node:
+            assert isinstance(extent, tuple)
+            power = 1 if result.attr else 1 / reduction.ord
+            share = ir.vector((shares.get(i, 1) ** power for i in extent), extent)
+            own = ir.node("result", fold, attr=result.attr, extent=extent)
+            return ir.pointwise("mul", own, share) if extent else own
+
+        self.results[n] = row
+        return fold
+
+    def share_of(self, group: Group) -> float:
+        """Data ranks hold different values: their own gradients, or slices of the reduced one."""
+        topology, sharding = self.topology, group.sharding
+        holders = topology.ranks // topology.stages * len(sharding.stages)
+        return sharding.pieces * topology.size(sharding.reduce) / holders
+
+    def _combine(self, n: Node, args: list[Node]) -> Node:
+        (ord, reduced), extents, _ = n.attr
+        topology, ranks = self.topology, self.layout.ranks
+        mine = ir.vector((r == topology.process_group.rank for r in ranks), ranks)  # type: ignore[union-attr]
+        rows = [*args[:-1], ir.pointwise("mul", args[-1], mine) if ranks else mine]
+        pairs = list(zip(rows, extents, strict=True))[: len(rows) - (args[-1].known == 0)]
+        own = bool(topology.data) and not reduced  # Then norms stay within each data rank.
+        all_reduce = partial(_all_reduce, topology.process_group)
+        if not ranks or (own and topology.size(topology.data) == len(ranks)):
+            if ranks and pairs[1:]:
+                rows[1 : len(pairs)] = self.exchange_numbers("all_reduce", all_reduce, pairs[1:])
+        elif ord in (1, 2) and not own:
+            pairs[0] = (Value(rows[0]) ** ord).node, extents[0]
+            rows[: len(pairs)] = self.exchange_numbers("all_reduce", all_reduce, pairs)
+            rows[0] = (Value(rows[0]) ** (1 / ord)).node
+        else:
+            gather = partial(gather_statistics, topology, leaves=len(extents[0]), ord=ord, own=own)
+            rows[: len(pairs)] = self.exchange_numbers("all_gather", gather, pairs)
+        self.results[n] = lambda result: rows[result.attr]
+        return n
+
+    def _data_sum(self, n: Node, args: list[Node]) -> Node:
+        topology = self.topology
+        if not isinstance(n.extent, Elements):
+            ranks = topology.along(topology.data)
+            send = [(args[0], None)]
+            return self.exchange_numbers("all_reduce", partial(_all_reduce, ranks), send)[0]
+        name = "reduce_scatter" if topology.scatter else "all_reduce"
+        return self.exchange(
+            name, args[0], n.extent, replace(n.extent, sliced=topology.scatter), n.attr
+        )
+
+    def _sum_parts(self, n: Node, args: list[Node]) -> Node:
+        groups, extents = [self.layout.groups[i] for i in n.attr], tuple(map(Elements, n.attr))
+
+        def run(buffers: list[list[Tensor]]) -> list[list[Tensor]]:
+            add_up_parts(list(zip(groups, buffers, strict=True)), self.topology)
+            return buffers
+
+        if not groups:
+            return n
+        total = self.effect(
+            "collective", *args, attr=Exchange("sum of parts", run, extents, extents)
+        )
+        self.results[n] = lambda r: ir.node(
+            "result", total, attr=n.attr.index(r.attr), extent=r.extent
+        )
+        return total
+
+    def _callback(self, n: Node, args: list[Node]) -> Node:
+        hook: Hook = n.attr
+        count = hook.inputs * len(hook.groups)
+        cut = {arg.extent.group for arg in args[:count] if is_sliced(arg)}  # type: ignore[union-attr]
+        parts = tuple(Elements(g, g in cut and not hook.whole) for g in hook.groups)
+        inputs = [
+            sliced(arg) if part.sliced else self.gathered(arg)
+            for arg, part in zip(args, parts * hook.inputs, strict=False)
+        ]
+        call = self.effect("callback", *inputs, *args[count:], attr=(hook, parts))
+        extents = dict(zip(hook.groups, parts, strict=True))
+
+        def result(r: Node) -> Node:
+            # Replicas stay equal even if the callback gives each rank another result.
+            value = ir.node("result", call, attr=r.attr, extent=extents[r.attr[1]])
+            return sliced(value) if r.attr[1] in cut else value
+
+        self.results[n] = result
+        return call
+
+    def _unit_rms(self, n: Node, args: list[Node]) -> Node:
+        assert isinstance(n.extent, Elements)
+        i, group, value = n.extent.group, self.layout.groups[n.extent.group], self.gathered(args[0])
+        pairs = list(zip(group.leaves, n.attr, strict=True))
+        if not group.has_dtensors and all(geometry(leaf, axes) for leaf, axes in pairs):
+            return self.effect(n.op, value, attr=n.attr, extent=n.extent)
+
+        def run(given: Arguments) -> Any:
+            found = []
+            for (leaf, axes), piece in zip(pairs, given.leaves[0], strict=True):
+                rms = unit_rms(whole(leaf.wrap(piece)), axes)
+                found.append(leaf.form.piece_of(rms.contiguous()) if leaf.form else rms)
+            return [found], {}
+
+        why = "its units span ranks, or too many dims"
+        hook = Hook("the units' RMS", why, run, (i,), 1, 1, True)
+        call = self.effect("callback", value, attr=(hook, (n.extent,)))
+        return ir.node("result", call, attr=(0, i), extent=n.extent)
+
+
+def _all_reduce(ranks: Any, row: Tensor) -> None:
+    ranks.all_reduce([row])

@@ -1,0 +1,232 @@
+"""Tracing: each stage is called once, on symbolic values. Masks and gates are applied here."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from itertools import count
+from typing import Any
+
+from gradtx.compiler.graph import Graph, Kind
+from gradtx.core import outcomes
+from gradtx.core.chain import Chain
+from gradtx.core.context import Context, as_stored
+from gradtx.core.grads import Grads, inverse
+from gradtx.core.hyperparams import join
+from gradtx.core.plan import Plan
+from gradtx.core.stage import Outcome, Role, Stage, summing_place
+from gradtx.core.value import Value, lift, where
+from gradtx_kernels import ir
+from gradtx_kernels.ir import Elements, Node
+
+
+def trace(chain: Chain, plan: Plan, kind: Kind) -> Graph:
+    return _Tracer(chain, plan, kind).run()
+
+
+def _input(index: int, extent: ir.Extent = None) -> Value:
+    return Value(ir.node("input", attr=index, extent=extent))
+
+
+class _Tracer:
+    def __init__(self, chain: Chain, plan: Plan, kind: Kind) -> None:
+        self.chain, self.plan, self.kind, self.graph = chain, plan, kind, Graph()
+        self.groups = range(len(plan.layout.groups))
+        self.old = {
+            key: Value(ir.node("entry", attr=key, extent=entry.extent))
+            for key, entry in plan.entries.items()
+        }
+        chunks: dict[str, dict[int, Node]] = defaultdict(dict)
+        for c in plan.chunks:
+            chunks[c.name][c.group] = ir.node("chunks", attr=c, extent=Elements(c.group))
+        self.old |= {key: Value(nodes) for key, nodes in chunks.items()}
+        self.new: dict[str, Any] = dict(self.old)
+        self.states: dict[str, dict[str, Value]] = defaultdict(dict)
+        for key, value in self.old.items():
+            name, _, slot = key.partition("/")
+            self.states[name][slot] = value
+        self.stages = list(self._bound())
+        variants, inputs = iter(kind.variants), map(_input, count(chain.captured))
+        self.variants = {
+            place: (variant, [next(inputs) for _ in range(tensors)])
+            for place, (variant, tensors) in zip(chain.retraced, variants, strict=True)
+        }
+        self.stored = self._elements("parameter")
+        self.present = _input(chain.present, plan.layout.everywhere) if kind.skips_missing else 1
+        self.ctx = Context(
+            plan.layout,
+            self.graph.effects,
+            self.stored,
+            self.stored,
+            kind.has_params,
+            kind.steps,
+            not kind.held,
+            lift(1),
+        )
+        self.proposed: dict[int, Value] = {}  # Stages whose gate is still to come, with weights.
+
+    def _elements(self, op: str) -> Value:
+        return Value({g: ir.node(op, extent=Elements(g)) for g in self.groups})
+
+    def _bound(self) -> Iterator[Stage]:
+        inputs, overrides = map(_input, count()), count()
+        for name, stage in zip(self.plan.names, self.chain.stages, strict=True):
+            values = {}
+            for key, (given, _) in stage.hyperparams.items():
+                value = join(self.chain.forms[f"{name}.{key}"], inputs)
+                is_set, to = (Value(ir.node("override", attr=next(overrides))) for _ in range(2))
+                if not callable(given):
+                    value = where(is_set, to, value)
+                values[key] = value if isinstance(value, Value) else value(self.old[outcomes.STEP])
+            yield stage.bound(values)
+
+    def _context(self, place: int) -> Context:
+        ctx, layout = self.ctx, self.plan.layout
+        masked, params = self.stages[place].masks, ctx.params
+        if layout.topology.scatter and not ctx.reduced:  # Master weights cover only the slice.
+            params = ctx.per_group(lambda g, _: self.stored if layout.is_sliced(g) else ctx.params)
+        name, variant = self.plan.names[place], self.variants.get(place)
+        return replace(
+            ctx, name=name, place=place if masked else None, params=params, variant=variant
+        )
+
+    def run(self) -> Graph:
+        stages, kind = self.stages, self.kind
+        for place, stage in enumerate(stages):
+            ctx = replace(self._context(place), params=self.ctx.params)
+            asked = stage.prepare(self.states[ctx.name], ctx)
+            self.ctx = replace(self.ctx, params=asked.params, scale=asked.scale)
+        g = self._gradient()
+        reported, summing = self._reported(), summing_place(stages)
+        for place, stage in enumerate(stages):
+            g = self._add_up_parts(g) if place == summing else g
+            if place in reported:
+                self.new |= outcomes.with_norms(self.new, g, g.statistics(g.ord))
+            if stage.role is Role.WINDOW:
+                self._commit(g)
+            g = self._update(place, g)
+            if stage.role is Role.WINDOW and kind.held:
+                return self._finish(g, None)
+        g = self._add_up_parts(g) if summing == len(stages) else g
+        return self._finish(g, self._land(g))
+
+    def _gradient(self) -> Grads:
+        clips: Any = (s for s in self.stages if s.role is Role.CLIP and s.measures and not s.masks)
+        ord = next((clip.ord for clip in clips), 2.0)
+        g = Grads(self.ctx, self._elements("gradient"), ord, scale=self.ctx.scale)
+        if self.kind.weighting:
+            g = replace(g, weight=_input(self.chain.weight))
+        if self.kind.weighting == "count":
+            mean = inverse(g.weight)
+            g = g.times(
+                self.ctx.per_group(lambda _, group: 1 if group.sharding.prereduced else mean)
+            )
+        return g
+
+    def _reported(self) -> set[int]:
+        """Where norms are reported: at the first stage that measures, and again after each sum.
+
+        A masked stage counts as the first only if a later one measures the whole gradient.
+        """
+        places, first = set(), None
+        for place, stage in enumerate(self.stages):
+            if stage.role is Role.WINDOW or (stage.role is Role.REDUCE and self._reduces):
+                first = None
+            elif stage.measures:
+                first = place if first is None else first
+                places |= set() if stage.masks else {first}
+        return places
+
+    @property
+    def _reduces(self) -> bool:
+        return bool(self.plan.layout.topology.data)
+
+    def _add_up_parts(self, g: Grads) -> Grads:
+        """`Partial` gradients, and the copies of weights tied across pipeline stages."""
+        layout = self.plan.layout
+        if not layout.topology.process_group:
+            return g
+        groups = tuple(i for i in self.groups if layout.groups[i].sharding.in_parts)
+        parts = g.values.on(groups)
+        total = self.ctx.effect("sum_parts", *parts.values(), attr=groups)
+        sums = {i: ir.node("result", total, attr=i, extent=Elements(i)) for i in groups}
+        return self._merged(g, g.summed(Value(parts), Value(g.base.on(self.groups) | sums)), groups)
+
+    def _update(self, place: int, g: Grads) -> Grads:
+        stage, ctx, effects = self.stages[place], self._context(place), len(self.graph.effects)
+        given = replace(g, ctx=ctx, version=g.version + bool(stage.masks))
+        result, state = stage.update(given, self.states[ctx.name], ctx)
+        self._keep(place, state, g.weight)
+        made = [result.base, result.local, result.factor, result.ok, *state.values()]
+        self._note(ctx, [*map(Value, self.graph.effects[effects:]), *made], effects)
+        self.ctx = replace(self.ctx, reduced=ctx.reduced or stage.role is Role.REDUCE)
+        return self._merged(g, result, ctx.groups) if stage.masks else replace(result, ctx=self.ctx)
+
+    def _merged(self, g: Grads, part: Grads, groups: Iterable[int]) -> Grads:
+        """`part` in these groups, and `g` in the others."""
+        groups = list(groups)
+        base = g.base.on(self.groups) | part.base.on(groups)
+        local = (g.local * g.factor).on(self.groups) | (part.local * part.factor).on(groups)
+        merged = replace(part, base=Value(base), local=Value(local), factor=lift(1))
+        return replace(merged, ctx=self.ctx, version=part.version + 1)
+
+    def _keep(self, place: int, state: Mapping[str, Any], weight: Value) -> None:
+        name = self.plan.names[place]
+        self.new |= {f"{name}/{slot}": lift(value) for slot, value in state.items()}
+        if self.stages[place].gated:
+            self.proposed[place] = weight
+
+    def _commit(self, g: Grads) -> None:
+        """Keep what stages have proposed, unless the gradient that it came from does not count."""
+        for place, weight in self.proposed.items():
+            name = self.plan.names[place]
+            gate = g.gate if weight.node is g.weight.node else g.gate & (weight != 0)
+            for slot, old in self.states[name].items():
+                key = f"{name}/{slot}"
+                for_tree = key in self.plan.entries and old.node.extent is None
+                self.new[key] = where(gate if for_tree else gate & self.present, self.new[key], old)
+            if self.plan.trees.get(name):
+                self.graph.commits[name] = gate.node, (gate & self.present).node
+        self.proposed.clear()
+
+    def _land(self, g: Grads) -> Value:
+        """Make the results, and return the parameters as the next call will see them."""
+        ctx, gate, stored = self.ctx, g.gate & self.present, self.stored
+        updated = ctx.params + g.values
+        rounded = ctx.per_group(lambda i, group: as_stored(Value(updated.at(i)), group))
+        mastered = {i for i in self.groups if ctx.params.at(i) is not stored.at(i)}
+        if self.kind.steps:
+            results = where(gate, updated, stored)
+        else:
+            change = Value(g.values.on(self.groups) | (rounded - stored).on(mastered))
+            results = where(gate, change, 0)
+        self.graph.results = results.on(self.groups)
+        return Value(rounded.on(self.groups) | updated.on(mastered))
+
+    def _finish(self, g: Grads, params: Value | None) -> Graph:
+        plan, graph, outcome = self.plan, self.graph, Outcome(g.verdict, params)
+        for place, stage in enumerate(self.stages):
+            ctx = self._context(place)
+            state = {slot: self.new[f"{ctx.name}/{slot}"] for slot in self.states[ctx.name]}
+            if (finished := stage.finish(outcome, state, ctx)) is not state:
+                self._keep(place, finished, g.weight)
+                self._note(ctx, list(map(lift, finished.values())), len(graph.effects))
+        self._commit(g)
+        scales = (self.old[plan.scale], self.new[plan.scale]) if plan.scale else (0, 0)
+        self.new |= outcomes.after_call(self.new, g, self.kind.held, scales)
+        graph.entries = {key: lift(self.new[key]).node for key in plan.entries}
+        for c in plan.chunks:
+            if (new := lift(self.new[c.name]).at(c.group)) is not self.old[c.name].at(c.group):
+                graph.chunks[c] = new
+        return graph
+
+    def _note(self, ctx: Context, values: Iterable[Any], effects: int) -> None:
+        """For `explain`, the stage that made each new node, and all that asked for a measure."""
+        origins = self.graph.origins
+        roots = [lift(value).nodes for value in values]
+        nodes = [n for r in roots for n in ([r] if isinstance(r, Node) else r.values())]
+        for n in ir.walk(nodes, origins.__contains__):
+            origins.setdefault(n, [ctx.name] if n.args else [])
+        for effect in self.graph.effects[effects:]:
+            reached = ir.walk(effect.args, lambda n: n.op == "measure" or n.per_element)
+            for n in (effect, *(n for n in reached if n.op == "measure")):
+                origins[n] = list(dict.fromkeys([*origins[n], ctx.name]))

@@ -1,0 +1,182 @@
+"""What a stage can see and do beside the gradient and its own state."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradtx.core.value import Operand, Value, lift
+from gradtx.layout.layout import Group, Layout, Leaf
+from gradtx_kernels import ir
+from gradtx_kernels.ir import Elements, Node
+
+
+class Arguments(NamedTuple):
+    """What a callback gets when it runs."""
+
+    leaves: list[list[Tensor]]  # For each of its inputs, this rank's piece of every leaf.
+    numbers: list[Tensor]  # 0-d, or with an entry for each of those leaves.
+    state: dict[str, Tensor]  # The stage's own tensors. They must not be written to.
+    structure: Any  # Of the pytree that they came in, and its leaves' keys.
+    keywords: Mapping[str, Any]
+
+
+# It returns the leaves of each output, and the stage's new tensors.
+Function = Callable[[Arguments], tuple[Sequence[Sequence[Any]], Mapping[str, Tensor]]]
+
+
+@dataclass(frozen=True, eq=False)
+class Hook:
+    """Python code that runs in the middle of a program."""
+
+    stage: str
+    why: str
+    function: Function
+    groups: tuple[int, ...]
+    inputs: int
+    outputs: int
+    whole: bool  # It needs leaves in their shapes. Otherwise it gets flat pieces.
+
+
+class Reduction(NamedTuple):
+    ord: float
+    reduced: bool  # All data ranks have the same values, or a slice of them each.
+
+
+@dataclass(frozen=True)
+class Context:
+    layout: Layout
+    effects: list[Node]  # What must happen on every rank in this order, used here or not.
+    stored: Value  # The parameters as the caller holds them.
+    params: Value  # The same, or master weights for them.
+    has_params: bool
+    steps: bool  # Whether the call makes new parameters, not updates.
+    closes: bool  # Whether this call closes the window.
+    scale: Value  # What the caller's gradients are scaled by.
+    reduced: bool = False  # Whether `shard_reduce` has come.
+    name: str = ""
+    place: int | None = None  # In the chain, for a stage that is masked.
+    variant: Any = None  # What `Stage.variant` gave, with its tensors as values.
+
+    @cached_property
+    def groups(self) -> dict[int, Group]:
+        """Those that reach the stage."""
+        everything = dict(enumerate(self.layout.groups))
+        return everything if self.place is None else self.layout.selected(self.place)
+
+    @cached_property
+    def leaves(self) -> list[Leaf]:
+        return [leaf for group in self.groups.values() for leaf in group.leaves]
+
+    def per_group(self, function: Callable[[int, Group], Operand]) -> Value:
+        return Value({i: lift(function(i, group)).at(i) for i, group in self.groups.items()})
+
+    def per_leaf(self, function: Callable[[Leaf], float]) -> Value:
+        leaves = sorted(self.leaves, key=lambda leaf: leaf.number)
+        return Value(ir.vector(map(function, leaves), tuple(leaf.number for leaf in leaves)))
+
+    def joined(self, value: Value) -> Value:
+        """A number that differs from group to group as one node."""
+        members: dict[Node, set[int]] = defaultdict(set)
+        for i, n in value.on(self.groups).items():
+            members[n].update(self.groups[i].numbers)
+        result, extent = next(iter(members), ir.constant(1)), self._extent
+        for n, numbers in list(members.items())[1:]:
+            result = ir.pointwise(
+                "where", ir.vector((i in numbers for i in extent), extent), n, result
+            )
+        return Value(result)
+
+    @cached_property
+    def _extent(self) -> tuple[int, ...]:
+        """The leaves of a reduction. Ranks exchange rows of one length, whatever they hold."""
+        if self.layout.topology.process_group:
+            return self.layout.everywhere
+        return tuple(sorted(leaf.number for leaf in self.leaves))
+
+    def effect(self, op: str, *args: Node, attr: Hashable, extent: ir.Extent = None) -> Node:
+        self.effects.append(ir.node(op, *args, attr=attr, extent=extent))
+        return self.effects[-1]
+
+    def measure(self, value: Value, ord: float, reduced: bool) -> list[Value]:
+        """This rank's share of each leaf's norm, NaN count and inf count."""
+        parts = value.on(self.groups).items()
+        measures = (ir.node("measure", n, attr=ord, extent=Elements(i)) for i, n in parts)
+        fold = ir.node("fold", *measures, attr=Reduction(ord, reduced), extent=self._extent)
+        return [Value(ir.node("result", fold, attr=i, extent=self._extent)) for i in range(3)]
+
+    def combine(
+        self, norms: Value, sums: Sequence[Value], flag: Value, ord: float, tag: Hashable
+    ) -> list[Value]:
+        """Over all ranks: leaves' norms, sums of the rest, and then each rank's `flag`.
+
+        Equal nodes are merged, and ranks that hold other leaves must merge alike: they do so only
+        where `tag` is equal.
+        """
+        args = [value.node for value in (norms, *sums, flag)]
+        extents = [
+            self._extent,
+            *(None if n.extent is None else self._extent for n in args[1:-1]),
+            self.layout.ranks,
+        ]
+        attr = Reduction(ord, self.reduced), tuple(extents), tag
+        total = self.effect("combine", *args, attr=attr)
+        return [Value(ir.node("result", total, attr=i, extent=e)) for i, e in enumerate(extents)]
+
+    def leaf_norms(self, value: Value) -> Value:
+        """The 2-norm of each whole leaf, wherever its pieces lie."""
+        norms = self.measure(value, 2.0, self.reduced)[0]
+        return self.combine(norms, [], lift(0), 2.0, len(self.effects))[0]
+
+    def unit_rms(self, value: Value, axes: Callable[[Leaf], Sequence[int]]) -> Value:
+        """For each element, the RMS of those that differ from it only along the leaf's `axes`."""
+
+        def of(i: int, group: Group) -> Value:
+            chosen = tuple(tuple(axes(leaf)) for leaf in group.leaves)
+            return Value(self.effect("unit_rms", value.at(i), attr=chosen, extent=Elements(i)))
+
+        return self.per_group(of)
+
+    def sum_over_data_ranks(self, number: Value) -> Value:
+        return Value(self.effect("data_sum", number.node, attr=None))
+
+    def send_to_data_ranks(self, value: Value, dtype: torch.dtype | None) -> tuple[Value, Value]:
+        """What this rank sends as `dtype`, in the groups that it does; and every group's sum."""
+        sent, total = {}, value.on(self.groups)
+        for i, group in self.groups.items():
+            if group.sharding.reduce:
+                wire = (group.compute.is_floating_point and dtype) or group.compute
+                sent[i] = Value(total[i]).rounded(wire).node if wire != group.compute else total[i]
+                total[i] = self.effect("data_sum", sent[i], attr=wire, extent=Elements(i))
+        return Value(sent), Value(total)
+
+    def callback(
+        self,
+        function: Function,
+        why: str,
+        inputs: Sequence[Value],
+        numbers: Sequence[Value] = (),
+        *,
+        outputs: int = 1,
+        whole: bool = True,
+    ) -> list[Value]:
+        """Run Python on real tensors. `why` finishes the sentence "It is not fused, as ..."."""
+        groups = tuple(self.groups)
+        hook = Hook(self.name, why, function, groups, len(inputs), outputs, whole)
+        args = [n for value in inputs for n in value.on(groups).values()]
+        call = self.effect("callback", *args, *(number.node for number in numbers), attr=hook)
+        return [
+            Value({g: ir.node("result", call, attr=(i, g), extent=Elements(g)) for g in groups})
+            for i in range(outputs)
+        ]
+
+
+def as_stored(value: Value, group: Group) -> Value:
+    """What the group's parameters would hold."""
+    return value if group.dtype == group.compute else value.rounded(group.dtype)

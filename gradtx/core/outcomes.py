@@ -1,0 +1,40 @@
+"""The part of the state that says what happened, kept on the device."""
+
+from collections.abc import Mapping, Sequence
+
+from gradtx.core.grads import Grads, Statistics
+from gradtx.core.value import Operand, Value, where
+
+STEP, SKIPPED, IN_A_ROW = "report/step", "report/skipped", "report/skipped_in_a_row"
+OUTCOME = "report/outcome"  # Of the last call: an index into OUTCOMES.
+NORM, LEAF_NORMS = "report/norm", "report/leaf_norms"  # -1 until measured.
+# Of the latest rejection: its outcome, the step before it, and the scale before and after.
+REJECTION = ("report/cause", "report/rejected_step", "report/scale_before", "report/scale_after")
+NANS, INFS, BAD_RANKS = "report/nans", "report/infs", "report/bad_ranks"
+
+OUTCOMES = ("new", "applied", "accumulating", "empty", "nonfinite", "spike")
+NEW, APPLIED, ACCUMULATING, EMPTY, NONFINITE, SPIKE = range(6)
+
+
+def with_norms(old: Mapping[str, Value], g: Grads, found: Statistics) -> dict[str, Value]:
+    pairs = {NORM: found.norm, LEAF_NORMS: found.leaf_norms}.items()
+    return {key: where(g.gate, (norm / g.scale).detach(), old[key]) for key, norm in pairs}
+
+
+def after_call(
+    old: Mapping[str, Value], g: Grads, held: bool, scales: Sequence[Operand]
+) -> dict[str, Operand]:
+    """The entries that a call changes. `scales` is the loss scale before and after it."""
+    outcome = where(held, ACCUMULATING, where(g.gate, APPLIED, EMPTY))
+    new: dict[str, Operand] = {OUTCOME: outcome, STEP: old[STEP] + where(held, 0, g.gate)}
+    if (verdict := g.verdict) is None:
+        return new
+    cause = where(verdict.finite, verdict.spike * SPIKE, NONFINITE)
+    rejected = cause != NEW
+    # A micro-batch can be rejected in the same call that applies the rest of its window.
+    new[OUTCOME] = where(rejected & (outcome != APPLIED), cause, outcome)
+    new[SKIPPED] = old[SKIPPED] + rejected
+    new[IN_A_ROW] = where(verdict.judged, where(rejected, old[IN_A_ROW] + 1, 0), old[IN_A_ROW])
+    latest = cause, old[STEP], *scales, verdict.nans, verdict.infs, verdict.bad_ranks
+    pairs = zip((*REJECTION, NANS, INFS, BAD_RANKS), latest, strict=True)
+    return new | {key: where(rejected, value, old[key]).detach() for key, value in pairs}

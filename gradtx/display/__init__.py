@@ -1,0 +1,1 @@
+"""Sentences and tables, as plain text and as HTML."""

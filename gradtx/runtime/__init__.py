@@ -1,0 +1,1 @@
+"""Running programs: inputs, replay, the reference executor and the custom operator."""

@@ -1,0 +1,148 @@
+"""A whole call as one custom operator, for `torch.compile` and other tracers.
+
+The operator runs the eager call, with all its checks, when the graph runs.
+"""
+
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import count
+from typing import Any
+from weakref import WeakKeyDictionary, WeakValueDictionary
+
+import torch
+from torch import Tensor
+
+from gradtx.compiler.program import Program
+from gradtx.core.chain import Chain
+from gradtx.core.plan import OVERRIDES
+from gradtx.core.state import check_tensors
+from gradtx.layout.match import as_pieces
+from gradtx.layout.paths import flatten
+from gradtx.runtime.inputs import GRADIENT, PARAMETER, Leaves, read
+from gradtx.runtime.request import Request
+from gradtx.runtime.run import run
+from gradtx_kernels.internals import CUDAGRAPH_UNSAFE
+
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+@dataclass(eq=False)
+class _Site:
+    """All of a call that an operator's arguments cannot hold."""
+
+    key: str
+    request: Any  # Without its chain and its tensors.
+    program: Program
+    present: list[bool]
+    keywords: Any  # Their structure,
+    constants: list[Any]  # and their leaves: `Tensor` or `float` for those that are arguments.
+    chain: Any  # A weak reference.
+
+
+_sites: WeakValueDictionary[str, _Site] = WeakValueDictionary()
+_owners: WeakKeyDictionary[Chain, dict[str, _Site]] = WeakKeyDictionary()
+_numbers = count()  # Not random, so that Inductor's cache serves the next run of a script.
+
+
+def through_op(
+    request: Request, grads: Leaves, params: Leaves | None, tracked: bool
+) -> tuple[Sequence[Tensor], dict[str, Tensor]]:
+    plan, program = request.plan, request.compiled(grads)[0]
+    check_tensors(plan, request.state)
+    leaves, keywords = flatten(dict(request.extra))
+    constants = [
+        Tensor if isinstance(x, Tensor) else float if isinstance(x, _SYMBOLIC) else x
+        for x in leaves
+    ]
+    inputs = [
+        *request.tensors.values(),
+        *(_as_tensor(x) for x in leaves if isinstance(x, (Tensor, *_SYMBOLIC))),
+    ]
+    present = [grad is not None for grad in grads.tensors]
+    bare = request._replace(chain=None, state={}, tensors={}, grads=None, params=None, extra={})  # type: ignore[arg-type]
+    sites = _owners.setdefault(request.chain, {})
+    description = repr((plan.key, program.kind, present, keywords, constants))
+    key = sites[description].key if description in sites else str(next(_numbers))
+    site = _Site(key, bare, program, present, keywords, constants, weakref.ref(request.chain))
+    _sites[key] = sites[description] = site
+
+    state, weights = dict(request.state), list(params.tensors) if params else []
+    reads = [state[OVERRIDES], *(grad for grad in grads.tensors if grad is not None), *inputs]
+    own = [tensor for name, tensor in state.items() if name != OVERRIDES]
+    with torch.no_grad():
+        if not request.donates:
+            made = _step(reads + weights, own, key)
+            state.update(zip(program.written, made, strict=False))
+            return made[len(program.written) :], state
+        results = [] if request.steps else _blank_results(site, weights)
+        if request.steps:
+            _donated_step(reads, own + weights, key)
+        else:
+            _donated_step(reads + weights, own + results, key)
+        return results, state | {name: state[name].detach() for name in plan.marked}
+
+
+def _as_tensor(n: Any) -> Tensor:
+    """Arithmetic, unlike a factory's argument, does not tie the graph to the number's value."""
+    dtype = torch.float64 if isinstance(n, torch.SymFloat) else torch.int64
+    return n if isinstance(n, Tensor) else torch.ones((), dtype=dtype) * n
+
+
+def _run(site: _Site, reads: list[Tensor], own: list[Tensor]) -> tuple[Sequence[Tensor], Any]:
+    chain, layout = site.chain(), site.request.plan.layout
+    rest, written = iter(reads), iter(own)
+    state = {key: next(rest if key == OVERRIDES else written) for key in site.request.plan.tensors}
+    grads = as_pieces(layout, [next(rest) if there else None for there in site.present])
+    tensors = {i: next(rest) for i in chain.tensors}
+    leaves = [
+        next(rest) if x is Tensor else next(rest).item() if x is float else x
+        for x in site.constants
+    ]
+    kind = site.program.kind
+    weights = list(written if kind.donates and kind.steps else rest)
+    params = as_pieces(layout, weights) if kind.has_params else None
+    request = site.request._replace(
+        chain=chain, state=state, tensors=tensors, grads=grads, params=params,
+        extra=site.keywords.unflatten(leaves),
+    )  # fmt: skip
+    request.check_keywords()
+    return run(
+        request, read(layout, grads, GRADIENT), params and read(layout, params, PARAMETER), False
+    )
+
+
+def _blank_results(site: _Site, weights: Sequence[Tensor]) -> list[Tensor]:
+    layout, results = site.request.plan.layout, []
+    for buffer in site.program.results:
+        group, dtype = layout.groups[buffer.group], buffer.dtype
+        like = weights[layout.spans[buffer.group]] or [
+            torch.empty_strided(x.shape, x.strides, device=group.device) for x in group.leaves
+        ]
+        results += [torch.empty_like(leaf, dtype=dtype) for leaf in like]
+    return results
+
+
+@torch.library.custom_op("gradtx::step", mutates_args=(), tags=(CUDAGRAPH_UNSAFE,))
+def _step(reads: list[Tensor], state: list[Tensor], site: str) -> list[Tensor]:
+    results, new = _run(_sites[site], reads, state)
+    return [*(new[key] for key in _sites[site].program.written), *results]
+
+
+@_step.register_fake
+def _(reads: list[Tensor], state: list[Tensor], site: str) -> list[Tensor]:
+    found = _sites[site]
+    plan, program = found.request.plan, found.program
+    old = dict(zip((key for key in plan.tensors if key != OVERRIDES), state, strict=True))
+    weights = reads[len(reads) - len(plan.layout.leaves) :] if program.kind.has_params else []
+    return [
+        *(torch.empty_like(old[key]) for key in program.written),
+        *_blank_results(found, weights),
+    ]
+
+
+@torch.library.custom_op("gradtx::donated_step", mutates_args=("writes",), tags=(CUDAGRAPH_UNSAFE,))
+def _donated_step(reads: list[Tensor], writes: list[Tensor], site: str) -> None:
+    results, _ = _run(_sites[site], reads, writes)
+    for target, result in zip(writes[len(writes) - len(results) :], results, strict=True):
+        target.copy_(result)

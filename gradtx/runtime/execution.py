@@ -1,0 +1,133 @@
+"""One run of a program: its buffers' tensors, and the instructions that the host carries out."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradtx.compiler import program as p
+from gradtx.core.context import Arguments
+from gradtx.core.plan import Plan
+from gradtx.core.state import SPENT
+from gradtx_kernels.internals import observed, transformed
+from gradtx_kernels.kernel import Cell
+from gradtx_kernels.memory import HUGE, chunks_for, empty, prefer_huge_pages
+from gradtx_kernels.tensors import arranged
+
+
+class Execution:
+    def __init__(
+        self,
+        plan: Plan,
+        program: p.Program,
+        state: Mapping[str, Tensor],
+        grads: Sequence[Any],
+        params: Sequence[Tensor],
+        numbers: tuple[float, ...],  # The chain's inputs,
+        inputs: Mapping[int, Any],  # and those that change from call to call.
+        keywords: Mapping[str, Any],
+    ) -> None:
+        self.plan, self.program, self.old, self.new = plan, program, state, dict(state)
+        self.grads, self.params, self.keywords = grads, params, keywords
+        self.numbers, self.inputs = numbers, inputs
+        self.buffers: dict[p.Buffer, Sequence[Any]] = {}
+        self.proposed: dict[str, Tensor] = {}
+
+    def bind_given(self) -> None:
+        program, spans = self.program, self.plan.layout.spans
+        for buffers, leaves in (program.gradients, self.grads), (program.parameters, self.params):
+            self.buffers.update((b, leaves[span]) for b, span in zip(buffers, spans, strict=True))
+        self.buffers.update((b, [self.old[k] for k in keys]) for keys, b in program.state.items())
+
+    def use_up(self) -> None:
+        """Before the first write, so that a call that is interrupted leaves no state to use."""
+        if self.program.kind.donates:
+            for key in self.plan.marked:
+                setattr(self.old[key], SPENT, True)
+
+    def allocate(self, buffer: p.Buffer) -> Sequence[Tensor]:
+        group, dtype = self.plan.layout.groups[buffer.group], buffer.dtype
+        if buffer.shaped:
+            make, device = torch.empty_strided, group.device
+            tensors = [make(x.shape, x.strides, dtype=dtype, device=device) for x in group.leaves]
+            for tensor in tensors if group.largest * dtype.itemsize >= HUGE else ():
+                prefer_huge_pages(tensor)
+        else:
+            source = buffer.pool.buffers.take if buffer.pool else empty
+            tensors = chunks_for(buffer.packing, dtype, group.device, source)
+        self.buffers[buffer] = tensors
+        return tensors
+
+    def free(self, instruction: p.Free) -> None:
+        for buffer in instruction.buffers:
+            del self.buffers[buffer]
+
+    def exchange(self, instruction: p.Collective) -> None:
+        received = instruction.exchange.run([list(self.buffers[b]) for b in instruction.sent])
+        self.buffers.update(zip(instruction.received, received or (), strict=True))
+
+    def call_back(self, instruction: p.Callback, read: Callable[[Cell], Tensor]) -> None:
+        hook, layout = instruction.hook, self.plan.layout
+        numbers = [
+            read(cell).clone() if at is None else read(cell)[list(at)]
+            for cell, at in instruction.numbers
+        ]
+        leaves = [
+            [leaf for buffer in buffers for leaf in self._leaves(buffer, hook.whole)]
+            for buffers in instruction.inputs
+        ]
+        state = {
+            key: form.wrap(self.old[f"{hook.stage}/{key}"])
+            if form
+            else self.old[f"{hook.stage}/{key}"]
+            for key, form in self.plan.trees.get(hook.stage, {}).items()
+        }
+        structure = self.plan.specs.get(hook.stage)
+        outputs, new = hook.function(Arguments(leaves, numbers, state, structure, self.keywords))
+        self.proposed |= {f"{hook.stage}/{key}": tensor for key, tensor in new.items()}
+        # What a donated step is about to overwrite cannot also be read by it.
+        lent = {x.untyped_storage() for x in self.params} if self.program.kind.donates else ()
+        eager = not (observed() or transformed())
+        for buffers, values in zip(instruction.outputs, map(iter, outputs), strict=True):
+            for buffer in buffers:
+                self.buffers[buffer] = tensors = []
+                for leaf, x in zip(layout.groups[buffer.group].leaves, values, strict=False):
+                    if x is not None:
+                        x = x.to(buffer.dtype, copy=bool(lent) and x.untyped_storage() in lent)
+                        x = arranged(x, leaf.order if hook.whole else ()) if eager else x
+                    tensors.append(x)
+
+    def _leaves(self, buffer: p.Buffer, whole: bool) -> Sequence[Tensor]:
+        if buffer.shaped:
+            return self.buffers[buffer]
+        flats, group = (
+            buffer.packing.unpack(self.buffers[buffer]),
+            self.plan.layout.groups[buffer.group],
+        )
+        return (
+            [x.shaped(flat) for x, flat in zip(group.leaves, flats, strict=True)]
+            if whole
+            else flats
+        )
+
+    def commit(self, instruction: p.Commit, read: Callable[[Cell], Tensor]) -> None:
+        tree, leaves = read(instruction.tree) != 0, read(instruction.leaves) != 0
+        for key in (f"{instruction.stage}/{key}" for key in self.plan.trees[instruction.stage]):
+            leaf = leaves.ndim and self.plan.layout.leaf_named_by(key)
+            gate, old = leaves[leaf.number] if leaf else tree, self.old[key]
+            kept = torch.where(gate.to(old.device), self.proposed.pop(key), old)
+            self.new[key] = old.copy_(kept) if self.program.kind.donates else kept
+
+    def results(self) -> list[Tensor]:
+        """Completes the new state, and returns a result for each leaf that has a new one."""
+        program, new = self.program, self.new
+        if program.kind.donates:
+            for key in self.plan.marked:  # The same memory, under objects that are not marked.
+                new[key] = new[key].detach()
+            if program.kind.steps:
+                return []
+        else:
+            for keys, buffer in program.new_state.items():
+                new.update(zip(keys, self.buffers[buffer], strict=True))
+        return [tensor for buffer in program.results for tensor in self.buffers[buffer]]

@@ -1,0 +1,100 @@
+"""Linking: a program's places become words of a frame, and its kernels become launches."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gradtx.compiler import program as p
+from gradtx.compiler.units import geometry
+from gradtx.layout.layout import Layout
+from gradtx_kernels.backend import Backend, Launch, Operands, Units
+from gradtx_kernels.kernel import Cell, name_of
+from gradtx_kernels.memory import upload
+
+
+class Linked:
+    """The frame holds the address table, then the workspace, then what passes measure."""
+
+    def __init__(self, program: p.Program, layout: Layout, backend: Backend) -> None:
+        self.layout, self.backend = layout, backend
+        # The caller's tensors come first, in the order in which a replay lists them.
+        given = [*program.state.values(), *program.gradients]
+        given += program.parameters if program.kind.has_params else []
+        used = (buffer for x in program.instructions for buffer in p.buffers_of(x))
+        self.entries: dict[p.Buffer, int] = {}
+        self.workspace = p.NEW_NUMBERS + 1
+        for buffer in dict.fromkeys([*given, *used, *program.results]):
+            self.entries[buffer] = self.workspace
+            self.workspace += len(buffer.packing.lengths)
+        words = self.workspace + program.words
+        self.partials: dict[int, np.ndarray] = {}  # For each leaf: the first word, and the blocks.
+        for launch in (x for x in program.instructions if isinstance(x, p.Pass)):
+            for part in launch.parts:
+                blocks = -(-self._sizes(part) // backend.block(launch.kernel))
+                for measure in part.measures:
+                    firsts = words + 3 * (np.cumsum(blocks) - blocks)
+                    self.partials[measure] = np.stack([firsts, blocks], axis=1)
+                    words += 3 * int(blocks.sum())
+        inputs = sum(1 if c.length is None else c.length for c in program.inputs.values())
+        self.frame = backend.frame(self.workspace + inputs, words, layout.home)
+        self.frame.head[p.WORKSPACE] = self.frame.memory.data_ptr() + 8 * self.workspace
+        for cell, values in program.constants.items():
+            self.read(cell).copy_(upload(np.array(values, dtype=np.float64), layout.home))
+
+    def read(self, cell: Cell) -> Tensor:
+        """A view of a cell of the workspace."""
+        at, memory = self.workspace + cell.offset, self.frame.memory
+        return memory[at] if cell.length is None else memory[at : at + cell.length]
+
+    def region(self, cells: Sequence[Cell]) -> Tensor:
+        last = cells[-1]
+        end = last.offset + (1 if last.length is None else last.length)
+        return self.read(Cell(p.WORKSPACE, cells[0].offset, end - cells[0].offset))
+
+    @torch.no_grad()
+    def launch(self, instruction: p.Instruction) -> Launch | None:
+        """Built and ready, if the instruction is a kernel."""
+        backend, frame = self.backend, self.frame
+        match instruction:
+            case p.Pass(kernel, parts):
+                tables = zip(*map(self._operands, parts), strict=True)
+                return backend.elementwise(kernel, Operands(*map(np.concatenate, tables)), frame)
+            case p.Fold(ord, rows):
+                return backend.fold(ord, np.concatenate([self._leaves(row) for row in rows]), frame)
+            case p.Scalars(kernel):
+                return backend.scalars(kernel, frame)
+            case p.UnitRms(source, target, axes):
+                leaves = self.layout.groups[target.group].leaves
+                shapes = np.array(list(map(geometry, leaves, axes)), dtype=np.int64)
+                places = self._columns([source, p.View(target, target.packing)], len(leaves))
+                dtypes = name_of(source.buffer.dtype), name_of(target.dtype)
+                return backend.unit_rms(dtypes, Units(*places, shapes[:, 0], shapes[:, 1]), frame)
+        return None
+
+    def _sizes(self, part: p.Part) -> np.ndarray:
+        return np.array(self.layout.groups[part.elements.group].packed(part.elements.sliced).sizes)
+
+    def _columns(self, views: Sequence[p.View], leaves: int) -> tuple[np.ndarray, np.ndarray]:
+        entries = [np.add(view.packing.homes, self.entries[view.buffer]) for view in views]
+        return _table(entries, leaves), _table([view.packing.offsets for view in views], leaves)
+
+    def _operands(self, part: p.Part) -> Operands:
+        sizes = self._sizes(part)
+        count = len(sizes)
+        words = [np.add(at or [0] * count, self.workspace + c.offset) for c, at in part.scalars]
+        partials = _table([self.partials[measure][:, 0] for measure in part.measures], count)
+        return Operands(sizes, *self._columns(part.columns, count), _table(words, count), partials)
+
+    def _leaves(self, row: p.Row) -> np.ndarray:
+        leaves = row.cells[0].length or 0
+        table = np.zeros((leaves, 5), dtype=np.int64)
+        table[:, 2:] = np.arange(leaves)[:, None] + [self.workspace + c.offset for c in row.cells]
+        for measure, positions in row.measures:
+            table[list(positions), :2] = self.partials[measure]
+        return table
+
+
+def _table(columns: Sequence[Sequence[int] | np.ndarray], rows: int) -> np.ndarray:
+    return np.array(columns, dtype=np.int64).reshape(len(columns), rows).T.copy()

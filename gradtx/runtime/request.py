@@ -1,0 +1,93 @@
+"""The arguments of one call, and the program and inputs that they come to."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradtx.compiler.cache import program_for
+from gradtx.compiler.graph import Kind
+from gradtx.compiler.program import Program
+from gradtx.core.chain import Chain
+from gradtx.core.hyperparams import NON_NEGATIVE, check_value
+from gradtx.core.plan import Plan
+from gradtx.layout.match import Given
+from gradtx.layout.paths import flatten
+from gradtx.runtime.inputs import Leaves
+from gradtx_kernels.internals import any_requires_grad, transformed
+
+
+class Request(NamedTuple):
+    chain: Chain
+    plan: Plan
+    state: Mapping[str, Tensor]
+    tensors: Mapping[int, Tensor]  # The chain's inputs that are tensors.
+    grads: Given
+    params: Given | None
+    steps: bool
+    donates: bool
+    held: bool
+    skips_missing: bool
+    extra: Mapping[str, Any]
+
+    @property
+    def weighting(self) -> str | None:
+        extra = self.extra
+        if not extra:
+            return None
+        return next((name for name in ("weight", "count") if extra.get(name) is not None), None)
+
+    def check_keywords(self) -> None:
+        extra = self.extra
+        for keyword in extra.keys() - {"weight", "count", "flush"}:
+            if not any(stage.takes(keyword) for stage in self.chain.stages):
+                raise TypeError(
+                    f"no stage takes {keyword}=; the chain itself takes weight, count and flush"
+                )
+        if extra.get("weight") is not None and extra.get("count") is not None:
+            raise ValueError("pass weight= for a mean or count= for a sum, not both")
+        if name := self.weighting:
+            check_value(name, extra[name], NON_NEGATIVE)
+        if name == "weight":
+            group = next((g for g in self.plan.layout.groups if g.sharding.prereduced), None)
+            if group and any(grad is not None for grad in self.grads.leaves):
+                raise ValueError(
+                    f"the gradient of {group.leaves[0].path!r} already holds other ranks' work, "
+                    "so weight= cannot reweight it; differentiate the summed loss and pass "
+                    "count= instead"
+                )
+
+    def is_tracked(self, grads: Leaves, params: Leaves | None) -> bool:
+        """Whether the result is differentiated or batched. Leaf parameters alone do not ask so."""
+        if transformed():
+            return True
+        if not torch.is_grad_enabled():
+            return False
+        extra = flatten(dict(self.extra))[0] if self.extra else ()
+        if grads.requires_grad or any_requires_grad(
+            (*self.state.values(), *self.tensors.values(), *extra)
+        ):
+            return True
+        leaves = self.params.leaves if self.params and params and params.requires_grad else ()
+        return any(getattr(leaf, "grad_fn", None) for leaf in leaves)
+
+    def compiled(self, grads: Leaves) -> tuple[Program, dict[int, Any]]:
+        """The program, and its inputs beside the chain's numbers and schedules."""
+        chain, weighting = self.chain, self.weighting
+        inputs: dict[int, Any] = dict(self.tensors)
+        variants, first = [], chain.captured
+        for place in chain.retraced:
+            variant, tensors = chain.stages[place].variant()
+            inputs.update(enumerate(tensors, first))
+            variants.append((variant, len(tensors)))
+            first += len(tensors)
+        if weighting:
+            inputs[chain.weight] = self.extra[weighting]
+        if self.skips_missing:
+            inputs[chain.present] = present = [1.0] * len(self.plan.layout.paths)
+            for i in grads.others:
+                present[self.plan.layout.leaves[i].number] = float(grads.tensors[i] is not None)
+        flags = self.held, self.steps, self.donates, self.params is not None
+        kind = Kind(*flags, weighting, self.skips_missing, grads.dtypes, tuple(variants))
+        return program_for(chain, self.plan, kind), inputs

@@ -1,0 +1,119 @@
+"""Running a call's program, on the kernels if they can take it and otherwise on plain torch."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradtx.core import outcomes
+from gradtx.core.hyperparams import scheduled
+from gradtx.core.plan import NUMBERS, Plan
+from gradtx.core.state import check_tensors
+from gradtx.runtime.capture import captured_replay, check_capturable
+from gradtx.runtime.execution import Execution
+from gradtx.runtime.inputs import PARAMETER, Leaves, check_writable, piece_of
+from gradtx.runtime.reference import run_on_torch
+from gradtx.runtime.replay import Replay
+from gradtx.runtime.request import Request
+from gradtx_kernels import dispatch
+from gradtx_kernels.backend import Backend
+from gradtx_kernels.internals import any_requires_grad, lookalike_test
+from gradtx_kernels.tensors import PLAIN, lies_in
+
+
+def run(
+    request: Request, grads: Leaves, params: Leaves | None, tracked: bool
+) -> tuple[Sequence[Tensor], dict[str, Tensor]]:
+    """This rank's piece of each new leaf, unless it was written in place; and the new state."""
+    chain, plan, layout = request.chain, request.plan, request.plan.layout
+    program, inputs = request.compiled(grads)
+    regular = _is_regular(plan, request.state, tracked)
+    capturing = dispatch.capturing(layout.home)
+    if capturing:
+        check_capturable(request, program, inputs)
+    for i, schedule in chain.schedules.items():
+        if i in program.inputs:
+            inputs[i] = scheduled(
+                *schedule, request.state[NUMBERS][plan.entries[outcomes.STEP].offset]
+            )
+            tracked |= torch.is_grad_enabled() and any_requires_grad([inputs[i]])
+    if tracked:
+        _check_trackable(request)
+    writes = request.donates and request.steps
+    tensors = params.tensors if params else ()
+    originals = _originals(request, params) if params and params.others else {}
+    if writes and originals:
+        check_writable(layout, [originals.get(i, x) for i, x in enumerate(tensors)], grads.tensors)
+    execution = Execution(
+        plan, program, request.state, grads.tensors, tensors, chain.numbers, inputs, request.extra
+    )
+    fusable = regular and layout.fusable and grads.plain and (not params or params.plain)
+    backend = dispatch.choose(layout.home) if fusable and not tracked else None
+    if not (backend and _replay(execution, backend, capturing)):
+        if writes:
+            check_writable(layout, tensors, grads.tensors)
+        with torch.set_grad_enabled(tracked and torch.is_grad_enabled()):
+            run_on_torch(execution, functional=tracked)
+    results = execution.results()
+    if originals and not request.held and not tracked:
+        with torch.no_grad():
+            for i, original in originals.items():  # Each goes back to the order that it came in.
+                if writes:
+                    original.copy_(tensors[i])
+                else:
+                    results[i] = torch.empty_like(original, dtype=results[i].dtype).copy_(
+                        results[i]
+                    )
+    return results, execution.new
+
+
+def _originals(request: Request, params: Leaves) -> dict[int, Tensor]:
+    """The parameters that had to be copied into their leaf's order."""
+    layout = request.plan.layout
+    pieces = {i: piece_of(layout, i, request.params, PARAMETER) for i in params.others}  # type: ignore[arg-type]
+    return {i: x for i, x in pieces.items() if not lies_in(x, layout.leaves[i].order)}
+
+
+def _is_regular(plan: Plan, state: Mapping[str, Tensor], tracked: bool) -> bool:
+    """Refuses a state that is not the plan's, and says whether kernels can walk its tensors."""
+    tensors = state.values()
+    for fits in () if tracked else plan.guards:
+        if fits(*tensors):
+            return True
+    check_tensors(plan, state)
+    own = {f"{stage}/{key}" for stage, keys in plan.trees.items() for key in keys}
+    regular = not tracked and all(
+        type(x) in PLAIN and (key in own or lies_in(x, ())) for key, x in state.items()
+    )
+    if regular:
+        plan.guards = [lookalike_test(list(tensors)), *plan.guards[:3]]
+    return regular
+
+
+def _check_trackable(request: Request) -> None:
+    if request.donates:
+        raise ValueError(
+            "donate=True overwrites tensors, which cannot be done under vmap or while "
+            "differentiating through the step; pass donate=False"
+        )
+    if request.plan.layout.topology.process_group:
+        raise ValueError(
+            "a step across ranks cannot be differentiated or vmapped; detach its inputs"
+        )
+
+
+def _replay(run: Execution, backend: Backend, capturing: bool) -> bool:
+    program, plan = run.program, run.plan
+    idle: Any = program.replays.setdefault((backend, backend.stream(plan.layout.home)), [])
+    if capturing:
+        replay, idle = captured_replay(program), []
+    else:
+        try:
+            replay = idle.pop()
+        except IndexError:  # The first call, or others are running.
+            replay = Replay(program, plan, backend)
+    if accepted := replay.accepts(run):
+        replay(run)
+    idle.append(replay)
+    return accepted

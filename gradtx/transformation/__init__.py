@@ -1,0 +1,1 @@
+"""The protocol: `GradientTransformation`, and the functions that go with it."""

@@ -1,0 +1,182 @@
+"""`GradientTransformation` and `chain`: the public face of a sequence of stages."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from itertools import count
+from typing import Any
+
+import torch
+
+from gradtx.core.chain import Chain
+from gradtx.core.stage import Stage
+from gradtx.core.state import State, usable
+from gradtx.core.views import chain_view
+from gradtx.layout.match import match_tree
+from gradtx.layout.paths import Tree
+from gradtx.layout.placements import Placements
+from gradtx.layout.selectors import Selector
+from gradtx.layout.walk import by_path
+from gradtx.runtime.call import call
+from gradtx.runtime.compiled import chains, enter_compiled
+from gradtx.runtime.request import Request
+from gradtx.transformation.custom import Custom
+from gradtx.transformation.initialise import initialise
+
+_keys = count()
+
+
+class GradientTransformation:
+    """A transform of gradients. Every factory returns one, and `chain` joins them.
+
+    Call it with two functions to write your own, as for optax: `init(params) -> state` and
+    `update(updates, state, params, **extra) -> (updates, state)`. They get whole pytrees, with
+    `None` at frozen and duplicate positions. The state is a pytree of tensors of fixed structure.
+
+    >>> def halve():
+    ...     def update(updates, state, params=None):
+    ...         return {name: u / 2 for name, u in updates.items()}, state
+    ...     return gx.GradientTransformation(lambda params: (), update)
+    >>> tx = gx.chain(halve(), gx.sgd(1.0))
+    >>> tx.update({"w": torch.ones(2)}, tx.init({"w": torch.zeros(2)}))[0]
+    {'w': tensor([-0.5000, -0.5000])}
+    """
+
+    def __init__(self, init: Callable[..., Any], update: Callable[..., Any]) -> None:
+        self._adopt([Custom.of(init, update)])
+
+    def _adopt(self, stages: Iterable[Stage]) -> None:
+        self._chain = Chain(stages)
+        # Apart, as Dynamo guards on whatever it reads them through.
+        self._stages, self._tensors, self._key = (
+            self._chain.stages,
+            self._chain.tensors,
+            str(next(_keys)),
+        )
+        chains[self._key] = self._chain
+
+    def init(
+        self,
+        params: Tree,
+        *,
+        frozen: Selector | None = None,
+        ties: Iterable[Sequence[str]] = (),
+        tied_grads: str = "auto",
+        mesh: Any = None,
+        placements: Placements | None = None,
+        pipeline: str | None = None,
+    ) -> State:
+        """Check the chain's order and build its state.
+
+        It is collective where there is a mesh, a DTensor or `shard_reduce`.
+
+        Args:
+            params: Any pytree of tensors. Integer leaves are frozen.
+            frozen: A selector of leaves that get no state and no update.
+            ties: Groups of paths that are one weight, beyond those that share memory.
+            tied_grads: What two tied names with the same gradient mean: `"once"` or `"sum"`.
+                `"auto"` is once, with a warning unless it is the parameter's `.grad`.
+            mesh: The `DeviceMesh` that `placements`, `pipeline` and `shard_reduce` speak of.
+            placements: For plain tensors, `{selector: {dim: Shard(n) | Partial()}}`.
+            pipeline: The mesh dim along which ranks hold different leaves.
+        """
+        return initialise(self._chain, params, frozen, ties, tied_grads, mesh, placements, pipeline)
+
+    def update(
+        self, grads: Tree, state: State, params: Tree = None, *, donate: bool = False, **extra: Any
+    ) -> tuple[Tree, State]:
+        """Transform gradients into updates for `apply_updates`. The keywords are `step`'s."""
+        like = _fullest(grads, usable(state)._plan.layout.skeleton) if params is None else params
+        return self._call(grads, state, params, like, donate, extra)
+
+    def step(
+        self, grads: Tree, state: State, params: Tree, *, donate: bool = False, **extra: Any
+    ) -> tuple[Tree, State]:
+        """`update` and `apply_updates` in one, with no tree of updates in between.
+
+        Args:
+            grads: A tree with the parameters' paths. `None` is a zero gradient.
+            state: From `init` or the last call.
+            params: The parameters.
+            donate: Overwrite the parameters and the state's buffers, and use up `state`.
+            **extra: `weight=n` if the gradients are a mean over n items, `count=n` if they are a
+                sum, `flush=True` to close the window, and whatever your own transforms take.
+        """
+        if params is None:
+            raise TypeError("step needs the parameters; update works without them")
+        return self._call(grads, state, params, None, donate, extra)
+
+    def _call(
+        self,
+        grads: Tree,
+        state: State,
+        params: Tree,
+        like: Tree,
+        donate: bool,
+        extra: Any,
+        skips_missing: bool = False,
+    ) -> tuple[Tree, State]:
+        """`like` is the tree that updates take the form of. None asks for new parameters."""
+        plan, position = usable(state)._plan, state._position + 1
+        held = plan.windowed
+        if extra.get("flush") or position == plan.every:  # A branch, for the compiler to guard.
+            held = False
+        if torch.compiler.is_dynamo_compiling():
+            trees, flags = (grads, params, like), (bool(donate), held)
+            result, tensors = enter_compiled(self._key, self._tensors, state, trees, flags, extra)
+        else:
+            layout = plan.layout
+            given = None if params is None else match_tree(layout, params)
+            form = None if like is None else given or match_tree(layout, like)
+            request = Request(
+                self._chain, plan, state._tensors, self._tensors, match_tree(layout, grads), given,
+                like is None, bool(donate), held, skips_missing, extra,
+            )  # fmt: skip
+            leaves, tensors = call(request, form)
+            result = (form or given).holding(leaves)  # type: ignore[union-attr]
+        return result, State(self._chain, plan, tensors, position if held and plan.every else 0)
+
+    def __reduce__(self) -> Any:
+        return of_stages, self._stages
+
+    def __repr__(self) -> str:
+        if len(self._stages) == 1:
+            return repr(self._stages[0])
+        return "chain(" + "".join(f"\n    {stage}," for stage in self._stages) + "\n)"
+
+    def _repr_html_(self) -> str:
+        return chain_view(self._stages).html()
+
+
+def _fullest(grads: Tree, skeleton: Tree) -> Tree:
+    """Updates take the form of the gradients, unless those leave positions out."""
+    given = by_path(grads)
+    return grads if grads is not None and set(given) == set(by_path(skeleton)) else skeleton
+
+
+def of_stages(*stages: Stage) -> GradientTransformation:
+    transformation = GradientTransformation.__new__(GradientTransformation)
+    transformation._adopt(stages)
+    return transformation
+
+
+def stages_of(transformation: Any, what: str) -> tuple[Stage, ...]:
+    if not isinstance(transformation, GradientTransformation):
+        cure = "; call it first" if callable(transformation) else ""
+        raise TypeError(
+            f"{what} takes gradtx transforms, not {type(transformation).__name__}{cure}"
+        )
+    return transformation._stages
+
+
+def chain(*args: GradientTransformation) -> GradientTransformation:
+    """Apply transforms one after the other. Nested chains are flattened.
+
+    >>> gx.chain(gx.check_finite(), gx.chain(gx.clip_by_global_norm(1.0), gx.sgd(0.1)))
+    chain(
+        check_finite(),
+        clip_by_global_norm(max_norm=1, ord=2.0),
+        scale_by_learning_rate(learning_rate=0.1),
+    )
+    """
+    return of_stages(*(stage for arg in args for stage in stages_of(arg, "chain")))

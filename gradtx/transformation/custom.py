@@ -1,0 +1,129 @@
+"""A user's own transform, written as for optax, as a stage."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import optree
+import torch
+from torch import Tensor
+
+from gradtx.core.context import Arguments, Context
+from gradtx.core.grads import Grads
+from gradtx.core.stage import Setup, Slot, Stage, Tensors, Values
+from gradtx.core.state import State
+from gradtx.distributed.dtensors import copy_like, local, summed
+from gradtx.internals import NAMESPACE
+from gradtx.layout.layout import Layout, Leaf
+from gradtx.layout.match import firsts, match_tree
+from gradtx.layout.paths import Tree, named
+from gradtx.layout.walk import filled
+from gradtx.runtime.inputs import piece_of
+
+
+def factory_name(function: Callable[..., Any], default: str) -> str:
+    """The function that made this one."""
+    scopes = getattr(function, "__qualname__", "").split(".<locals>.")
+    name = scopes[-2].rpartition(".")[2] if len(scopes) > 1 else default
+    return name if name.isidentifier() else default
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Custom(Stage):
+    init_fn: Callable[..., Any]
+    update_fn: Callable[..., Any]
+    keywords: frozenset[str] | None  # That it takes. None is all.
+
+    @staticmethod
+    def of(init: Callable[..., Any], update: Callable[..., Any]) -> "Custom":
+        if not callable(init) or not callable(update):
+            raise TypeError("GradientTransformation takes two functions, init and update")
+        arguments = list(inspect.signature(update).parameters.values())
+        names = frozenset(
+            a.name for i, a in enumerate(arguments) if i > 2 or a.kind == a.KEYWORD_ONLY
+        )
+        return Custom(
+            init, update, None if any(a.kind == a.VAR_KEYWORD for a in arguments) else names
+        )
+
+    @property
+    def factory(self) -> str:  # type: ignore[override]
+        return factory_name(self.update_fn, "custom")
+
+    def arguments(self) -> list[str]:
+        return []
+
+    def takes(self, keyword: str) -> bool:
+        return self.keywords is None or keyword in self.keywords
+
+    def structure(self) -> Any:
+        return "custom", len(self.masks)
+
+    def init(self, setup: Setup) -> Mapping[str, Slot]:
+        leaves = [leaf for group in setup.groups.values() for leaf in group.leaves]
+        state = self.init_fn(_tree(setup.layout, leaves, setup.params))
+        nested = optree.tree_leaves(state, lambda x: isinstance(x, State), namespace=NAMESPACE)
+        if any(isinstance(inner, State) and inner._plan.windowed for inner in nested):
+            raise ValueError(f"{setup.name} holds an accumulate; put that in the outer chain")
+        for path, leaf in named(state).items():
+            if leaf is not None and not isinstance(leaf, Tensor):
+                raise TypeError(
+                    f"the state of {setup.name} holds a {type(leaf).__name__} at {path!r}; make "
+                    "it a tensor, so that a skipped step can keep the old value"
+                )
+        return {"state": Tensors(optree.tree_map(_stored, state, namespace=NAMESPACE))}
+
+    def update(self, g: Grads, state: Values, ctx: Context) -> tuple[Grads, Values]:
+        inputs = [g.values, ctx.params] if ctx.has_params else [g.values]
+        (updates,) = ctx.callback(
+            partial(self._run, ctx), "it is a function of whole trees", inputs
+        )
+        return g.with_values(updates), state
+
+    def _run(self, ctx: Context, given: Arguments) -> tuple[Any, Mapping[str, Tensor]]:
+        layout, name = ctx.layout, ctx.name
+        grads, params = [*(_tree(layout, ctx.leaves, x) for x in given.leaves), None][:2]
+        # Copies, since an `update` that works in place must not reach the old state.
+        spec, keys = given.structure
+        state = spec.unflatten([key and given.state[key].clone() for key in keys])
+        extra = {key: value for key, value in given.keywords.items() if self.takes(key)}
+        result = self.update_fn(grads, state, params, **extra)
+        if not isinstance(result, tuple) or len(result) != 2:
+            raise TypeError(f"the update of {name} must return (updates, state)")
+        updates = match_tree(layout, result[0])
+        firsts(layout, updates, f"{name} updates")
+        places = (i for group in ctx.groups for i in range(len(layout.leaves))[layout.spans[group]])
+        pieces = [piece_of(layout, i, updates, f"{name} update") for i in places]
+        return [pieces], _new_state(name, result[1], given.state)
+
+
+def _new_state(name: str, state: Any, before: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    found = {path or "state": leaf for path, leaf in named(state).items() if leaf is not None}
+    for key in sorted(found.keys() | before.keys()):
+        new, old = found.get(key), before.get(key)
+        if not (
+            isinstance(new, Tensor)
+            and old is not None
+            and new.shape == old.shape
+            and torch.can_cast(new.dtype, old.dtype)
+        ):
+            raise ValueError(
+                f"the state of {name} changed its structure or shape at {key!r}; return tensors "
+                "of the shapes and dtypes that its init made"
+            )
+    # Copies, as one may be a parameter that this step goes on to overwrite.
+    return {key: local(copy_like(new, before[key])) for key, new in found.items()}
+
+
+def _stored(leaf: Tensor) -> Tensor:
+    """A copy for the state: no narrower than float32, and with no sum left pending."""
+    half = leaf.dtype in (torch.float16, torch.bfloat16)
+    return summed(leaf.to(torch.float32 if half else leaf.dtype, copy=True))
+
+
+def _tree(layout: Layout, leaves: Sequence[Leaf], pieces: Sequence[Tensor]) -> Tree:
+    """The parameters' tree, with each of these weights once and None everywhere else."""
+    values = {leaf.names[0]: leaf.wrap(piece) for leaf, piece in zip(leaves, pieces, strict=True)}
+    return filled(layout.skeleton, values)

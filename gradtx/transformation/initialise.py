@@ -1,0 +1,111 @@
+"""`init`: from a chain and parameters to the first state."""
+
+import gc
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from gradtx.core.chain import Chain
+from gradtx.core.order import check_order
+from gradtx.core.plan import make_plan, stage_names
+from gradtx.core.stage import Role, first_with
+from gradtx.core.state import State
+from gradtx.distributed.agreement import require_same, together
+from gradtx.distributed.dtensors import is_dtensor
+from gradtx.distributed.topology import Topology, process_group_for
+from gradtx.layout.build import Request, build_layout
+from gradtx.layout.match import match_tree
+from gradtx.layout.paths import Tree, flatten
+from gradtx.layout.placements import Placements
+from gradtx.layout.selectors import Selector
+from gradtx.runtime.inputs import PARAMETER, piece_of
+from gradtx.transformation.slots import Slots
+from gradtx_kernels.internals import transformed
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """A large tree's lasting objects set off passes over the whole heap, which free nothing."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+@_without_collection()
+def initialise(
+    chain: Chain,
+    params: Tree,
+    frozen: Selector | None,
+    ties: Iterable[Sequence[str]],
+    tied_grads: str,
+    mesh: Any,
+    placements: Placements | None,
+    pipeline: str | None,
+) -> State:
+    stages = chain.stages
+    reducer, window, scale = (
+        first_with(role, stages) for role in (Role.REDUCE, Role.WINDOW, Role.SCALE)
+    )
+    names = stage_names(stages)
+    values = flatten(params)[0]
+    meshes = list({id(v.device_mesh): v.device_mesh for v in values if is_dtensor(v)}.values())
+    if mesh is None and meshes and reducer and reducer.dims:
+        mesh = max(meshes, key=lambda candidate: candidate.size())
+    process_group = process_group_for(
+        mesh if hasattr(mesh, "mesh_dim_names") else None, meshes, bool(reducer)
+    )
+
+    with together(process_group):
+        check_order(stages)
+        if tied_grads not in ("auto", "sum", "once"):
+            raise ValueError(f'tied_grads must be "auto", "sum" or "once", not {tied_grads!r}')
+        topology = Topology.of(
+            process_group,
+            mesh,
+            pipeline,
+            reducer and (reducer.dims, reducer.scatter),
+        )
+        ties = list(ties)
+        facts = {f"stage {i}": repr(stage) for i, stage in enumerate(stages)}
+        facts |= {"mesh": str(topology.sizes), "pipeline": str(pipeline)}
+        facts |= {"ties": str(sorted(map(sorted, ties))), "tied_grads": tied_grads}
+    require_same(process_group, facts, "the chain")
+    topology.connect()
+
+    masks = {name: stage.masks for name, stage in zip(names, stages, strict=True)}
+    chunk_bytes = reducer and reducer.bucket_bytes
+    request = Request(frozen, ties, tied_grads, placements or {}, masks, chunk_bytes)
+    layout = build_layout(params, request, topology)
+
+    tracked = transformed() or any(getattr(value, "grad_fn", None) for value in values)
+    with together(process_group), torch.set_grad_enabled(tracked and torch.is_grad_enabled()):
+        check_order(stages, prereduced=any(group.sharding.prereduced for group in layout.groups))
+        given = match_tree(layout, params)
+        slots = Slots(
+            layout, [piece_of(layout, i, given, PARAMETER) for i in range(len(layout.leaves))]
+        )
+        reduction = stages.index(reducer) if reducer else len(stages)
+        for place, stage in enumerate(stages):
+            slots.add(place, names[place], stage, reduced=place > reduction)
+        tensors = slots.finished(sum(len(stage.hyperparams) for stage in stages))
+
+    plan = make_plan(
+        layout,
+        tuple(names),
+        tuple(stage.structure() for stage in stages),
+        {key: (tensor.shape, tensor.dtype, tensor.device) for key, tensor in tensors.items()},
+        slots.entries,
+        tuple(slots.chunks),
+        slots.trees,
+        slots.specs,
+        window and window.every,
+        window is not None,
+        scale and f"{names[stages.index(scale)]}/scale",
+    )
+    return State(chain, plan, tensors, 0)

@@ -1,0 +1,119 @@
+"""The first state: a place and a starting value for each stage's slots."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradtx.core import outcomes
+from gradtx.core.plan import NUMBERS, OVERRIDES, Chunks, Entry
+from gradtx.core.stage import CopyOfParams, Count, Number, PerElement, Setup, Slot, Stage, Tensors
+from gradtx.distributed.dtensors import DTensorForm, form_of, local
+from gradtx.layout import slices
+from gradtx.layout.layout import Layout
+from gradtx.layout.paths import flatten, paths_of
+from gradtx_kernels.internals import transformed
+from gradtx_kernels.memory import empty
+from gradtx_kernels.norms import widest
+
+
+@dataclasses.dataclass
+class Slots:
+    layout: Layout
+    params: Sequence[Tensor]  # This rank's piece of each leaf.
+    entries: dict[str, Entry] = dataclasses.field(default_factory=dict)
+    starts: list[float] = dataclasses.field(default_factory=list)
+    chunks: list[Chunks] = dataclasses.field(default_factory=list)
+    tensors: dict[str, Tensor] = dataclasses.field(default_factory=dict)
+    trees: dict[str, dict[str, DTensorForm | None]] = dataclasses.field(default_factory=dict)
+    specs: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        leaves, ranks = self.layout.everywhere, self.layout.ranks
+        for key in (outcomes.STEP, outcomes.SKIPPED, outcomes.IN_A_ROW, outcomes.OUTCOME):
+            self._number(key, Number(0, torch.int64))
+        self._number(outcomes.NORM, Number(-1))
+        self._number(outcomes.LEAF_NORMS, Number(-1), leaves)
+        for key, extent in (
+            (outcomes.NANS, leaves),
+            (outcomes.INFS, leaves),
+            (outcomes.BAD_RANKS, ranks),
+        ):
+            self._number(key, Number(), extent)
+        for key in outcomes.REJECTION:
+            self._number(key, Number())
+
+    def add(self, place: int, name: str, stage: Stage, reduced: bool) -> None:
+        """`reduced` says that `shard_reduce` comes before the stage."""
+        layout, groups = self.layout, self.layout.selected(place)
+        params = [piece for i in groups for piece in self.params[layout.spans[i]]]
+        slot: Slot
+        for what, slot in stage.init(Setup(name, layout, groups, params)).items():
+            key = f"{name}/{what}"
+            match slot:
+                case Number():
+                    self._number(key, slot)
+                case Count():
+                    self._number(key, Number(0, torch.int64))
+                case PerElement(start):
+                    self._filled(key, groups, start, reduced)
+                case CopyOfParams(some):
+                    self._copies(key, some)
+                case Tensors(tree):
+                    self._tree(name, tree)
+
+    def finished(self, hyperparams: int) -> dict[str, Tensor]:
+        home = self.layout.home
+        numbers = torch.tensor(self.starts, dtype=widest(home), device="cpu").to(home)
+        small = {OVERRIDES: numbers.new_zeros(2 * hyperparams), NUMBERS: numbers}
+        tensors = small | self.tensors
+        if transformed() and self.params:
+            # Under vmap each member gets memory of its own, so that it can be donated later.
+            like = self.params[0]
+            tensors = {
+                key: x + like.new_zeros((), dtype=x.dtype, device=x.device)
+                for key, x in tensors.items()
+            }
+        return tensors
+
+    def _number(self, key: str, slot: Number, extent: tuple[int, ...] | None = None) -> None:
+        shape = slot.shape if extent is None else (len(extent),)
+        self.entries[key] = Entry(
+            len(self.starts), extent, slot.dtype or widest(self.layout.home), shape
+        )
+        self.starts += [slot.start] * (1 if extent is None else len(extent))
+
+    def _chunks(self, name: str, i: int, sliced: bool, chunks: Sequence[Tensor]) -> None:
+        keys = tuple(f"{name}/{i}.{n}" for n in range(len(chunks)))
+        self.chunks.append(Chunks(name, i, self.layout.groups[i].packed(sliced), sliced, keys))
+        self.tensors.update(zip(keys, chunks, strict=True))
+
+    def _filled(self, name: str, groups: Iterable[int], start: float, reduced: bool) -> None:
+        for i in groups:
+            group, sliced = self.layout.groups[i], reduced and self.layout.is_sliced(i)
+            packing = group.packed(sliced)
+            chunks = [empty(n, group.compute, group.device).zero_() for n in packing.lengths]
+            for leaf in packing.unpack(chunks) if start else ():
+                leaf.fill_(start)
+            self._chunks(name, i, sliced, chunks)
+
+    def _copies(self, name: str, groups: Iterable[int]) -> None:
+        for i in groups:
+            group, sliced = self.layout.groups[i], self.layout.is_sliced(i)
+            pairs = zip(group.leaves, self.params[self.layout.spans[i]], strict=True)
+            flats = [leaf.flat(piece) for leaf, piece in pairs]
+            wide = [x.to(group.compute) for x in (slices.cut(group, flats) if sliced else flats)]
+            self._chunks(name, i, sliced, group.packed(sliced).pack(wide))
+
+    def _tree(self, name: str, tree: Any) -> None:
+        leaves, spec = flatten(tree)
+        keys = [
+            None if x is None else path or "state"
+            for path, x in zip(paths_of(spec), leaves, strict=True)
+        ]
+        named = {key: leaf for key, leaf in zip(keys, leaves, strict=True) if key}
+        self.trees[name] = {key: form_of(leaf) for key, leaf in named.items()}
+        self.specs[name] = spec, keys
+        self.tensors |= {f"{name}/{key}": local(leaf) for key, leaf in named.items()}

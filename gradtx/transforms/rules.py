@@ -1,0 +1,147 @@
+"""Stages made from a function whose signature says what it needs."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from gradtx.core.context import Context
+from gradtx.core.grads import Grads
+from gradtx.core.hyperparams import FINITE, Hyperparam, Limit, check_number
+from gradtx.core.stage import Count, PerElement, Role, Setup, Slot, Stage, Values
+from gradtx.core.value import Value, lift
+from gradtx.layout.layout import Group
+from gradtx.transformation.chain import GradientTransformation, of_stages
+from gradtx_kernels import ir
+
+Hyperparams = Mapping[str, tuple[Hyperparam, Limit]]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Rule(Stage):
+    """`rule(g, *moments, **keywords)` returns the update, and then the new moments.
+
+    It gets its hyperparameters and options, and `param`, `count` and `ctx` if it names them.
+    """
+
+    factory: str = field()  # type: ignore[misc]
+    role: Role = field()  # type: ignore[misc]
+    rule: Callable[..., Any] = field()
+    given: Hyperparams = field()
+    options: Mapping[str, Any] = field()
+    moments: Mapping[str, float] = field(default_factory=dict)  # With their starting values.
+
+    @cached_property
+    def wants(self) -> set[str]:
+        return set(inspect.signature(self.rule).parameters)
+
+    @property
+    def needs_params(self) -> bool:  # type: ignore[override]
+        return "param" in self.wants
+
+    @property
+    def has_moments(self) -> bool:  # type: ignore[override]
+        return bool(self.moments)
+
+    @property
+    def hyperparams(self) -> dict[str, tuple[Hyperparam, Limit]]:
+        return dict(self.given)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return dict(self.options)
+
+    def bound(self, values: Mapping[str, Any]) -> Stage:
+        return super().bound(
+            {"given": {name: (values[name], x[1]) for name, x in self.given.items()}}
+        )
+
+    def structure(self) -> Any:
+        return super().structure(), tuple(self.moments), "count" in self.wants
+
+    def key(self) -> Any:
+        return super().key(), id(self.rule)
+
+    def init(self, setup: Setup) -> Mapping[str, Slot]:
+        counts: dict[str, Slot] = {"count": Count()} if "count" in self.wants else {}
+        return counts | {name: PerElement(start) for name, start in self.moments.items()}
+
+    def numbers(self, state: Values) -> dict[str, Any]:
+        """The keywords that are one number for the tree, or for each leaf."""
+        numbers = {name: value for name, (value, _) in self.given.items()}
+        return numbers | ({"count": state["count"] + 1} if "count" in self.wants else {})
+
+    def update(self, g: Grads, state: Values, ctx: Context) -> tuple[Grads, Values]:
+        numbers = self.numbers(state)
+        elements = [g.values, *(state.get(name, Value({})) for name in self.moments)]
+        update, *moments = self.results(elements, numbers, ctx)
+        new = dict(zip(self.moments, moments, strict=True))
+        return g.with_values(update), new | {k: v for k, v in numbers.items() if k == "count"}
+
+    def results(
+        self, elements: list[Value], numbers: dict[str, Any], ctx: Context
+    ) -> Sequence[Any]:
+        extras = {"param": ctx.params, "ctx": ctx}
+        return self.call(elements, numbers | {k: v for k, v in extras.items() if k in self.wants})
+
+    def call(self, elements: Sequence[Any], keywords: Mapping[str, Any]) -> Sequence[Any]:
+        results = self.rule(*elements, **keywords, **self.options)
+        results = results if isinstance(results, tuple) else (results,)
+        if len(results) != len(elements):
+            raise TypeError(
+                f"the rule of {self.factory} returned {len(results)} values; return the update, "
+                f"then each of the moments {list(self.moments)}"
+            )
+        return results
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Elementwise(Rule):
+    """A rule that needs nothing but its own element."""
+
+    def init(self, setup: Setup) -> Mapping[str, Slot]:
+        for group in setup.groups.values():
+            if group.dtype.is_complex:
+                self._refuse_comparisons(setup.name, group)
+        return super().init(setup)
+
+    def trial(self, number: Callable[[str], Any]) -> list[ir.Node]:
+        """The rule's results, on stand-ins for the elements that are named by their place."""
+        elements = [argument(i, ir.Elements(-1)) for i in range(2 + len(self.moments))]
+        keywords = {name: number(name) for name in (*self.given, *self.wants & {"count"})}
+        keywords |= dict.fromkeys(self.wants & {"param"}, elements[-1])
+        return [lift(result).node for result in self.call(elements[:-1], keywords)]
+
+    def _refuse_comparisons(self, name: str, group: Group) -> None:
+        if any(n.op in ("lt", "le") and n.per_element for n in ir.walk(self.sample())):
+            raise TypeError(
+                f"{name} compares elements, and {group.leaves[0].path!r} is complex; mask it out, "
+                "or train torch.view_as_real of it"
+            )
+
+    def sample(self) -> list[ir.Node]:
+        return self.trial(argument)
+
+
+def argument(name: Any, extent: ir.Extent = None) -> Value:
+    return Value(ir.node("argument", attr=name, extent=extent))
+
+
+def starts(factory: str, moments: Mapping[str, float] | None) -> dict[str, float]:
+    pairs = (moments or {}).items()
+    return {name: check_number(f"{factory}: the start of {name}", x, FINITE) for name, x in pairs}
+
+
+def rule_stage(
+    factory: str,
+    rule: Callable[..., Any],
+    hyper: Hyperparams,
+    moments: Mapping[str, float] | None = None,
+    *,
+    role: Role = Role.OPTIMIZER,
+    **options: Any,
+) -> GradientTransformation:
+    """One of gradtx's own rules. One that takes `ctx` can reduce over leaves."""
+    kind = Rule if "ctx" in inspect.signature(rule).parameters else Elementwise
+    return of_stages(kind(factory, role, rule, hyper, options, starts(factory, moments)))

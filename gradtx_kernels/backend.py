@@ -1,0 +1,85 @@
+"""What the Triton and Numba back ends offer: launches that are built once and called many times.
+
+Launches take no arguments. They find their tensors through the address table of a `Frame`, and
+their numbers in the rest of it, so that a call only has to fill in the frame.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gradtx_kernels.kernel import Kernel, ScalarKernel
+
+Launch = Callable[[], None]
+
+
+class Frame(Protocol):
+    """One buffer of 8-byte words on the device: a head that the host fills, then a workspace.
+
+    The head begins with the address table. Its entry 0 is the frame's own address, and entry 1
+    is that of a block of zeros; `Backend.frame` sets both. The rest of the frame starts at zero.
+    """
+
+    head: np.ndarray  # int64, on the host.
+    memory: Tensor  # float64: all of the frame, on the device.
+
+    def upload(self) -> None:
+        """Have later launches see the head as it is now. Cheap if it has not changed."""
+
+
+class Operands(NamedTuple):
+    """Where a kernel finds its operands, as int64 arrays with a row for each leaf.
+
+    A column is a tensor's entry in the address table and an offset in elements. A column that is
+    only read may have the address 0, and is then zeros.
+    """
+
+    sizes: np.ndarray  # (leaves,) Some or all may be 0.
+    entries: np.ndarray  # (leaves, columns)
+    offsets: np.ndarray  # (leaves, columns)
+    scalars: np.ndarray  # (leaves, scalars): words of the frame.
+    # (leaves, measures): the first of 3 words for each of the leaf's `ceil(size / block)` blocks,
+    # which get the block's norm, NaN count and inf count.
+    partials: np.ndarray
+
+
+class Units(NamedTuple):
+    """A leaf's elements as units, such as its rows or columns. int64, with a row for each leaf.
+
+    Element `r` of unit `u` is at `index(u, units) + index(r, members)`, where `index(i, (n0, s0,
+    n1, s1))` is `i // n1 * s0 + i % n1 * s1` for `i < n0 * n1`.
+    """
+
+    entries: np.ndarray  # (leaves, 2): the source and the target, as in `Operands`.
+    offsets: np.ndarray  # (leaves, 2)
+    units: np.ndarray  # (leaves, 4)
+    members: np.ndarray  # (leaves, 4)
+
+
+class Backend(Protocol):
+    """A back end's module. Making a launch compiles it, so that calling one cannot fail."""
+
+    def accepts(self, device: torch.device) -> bool: ...
+
+    def stream(self, device: torch.device) -> int:
+        """The stream that launches go to now. A frame serves one stream and one call at a time."""
+
+    def block(self, kernel: Kernel) -> int:
+        """How many elements of a leaf one task of this kernel takes."""
+
+    def frame(self, head: int, words: int, device: torch.device) -> Frame:
+        """A frame of `words` in all."""
+
+    def elementwise(self, kernel: Kernel, operands: Operands, frame: Frame) -> Launch: ...
+
+    def fold(self, ord: float, leaves: np.ndarray, frame: Frame) -> Launch:
+        """From blocks to leaves. A row of `leaves` holds the word of the first partial, the number
+        of blocks, which may be 0, and the words that get the norm, NaN count and inf count."""
+
+    def scalars(self, kernel: ScalarKernel, frame: Frame) -> Launch: ...
+
+    def unit_rms(self, dtypes: Sequence[str], units: Units, frame: Frame) -> Launch:
+        """Give each element of the target the RMS of its unit in the source, summed in float64."""

@@ -1,0 +1,81 @@
+"""Kernels: parts of a graph as numbered steps.
+
+They are plain values with no tensor and no name in them, and so the keys of the back ends' caches.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from gradtx_kernels.ir import Node, walk
+
+
+class Step(NamedTuple):
+    op: str
+    args: tuple[int, ...] = ()  # Earlier steps.
+    attr: Any = None
+    length: int | None = None  # In a scalar kernel: that of a vector, which may be 0.
+
+
+class Kernel(NamedTuple):
+    """One pass over the elements of many leaves.
+
+    Beside `POINTWISE`, a step is a "constant" (`attr` is its text), a "read" of the column `attr`,
+    or the "scalar" number `attr`. All of an element's reads come before its stores, so a column
+    may be both. A kernel that measures never stores to a column that it reads.
+    """
+
+    steps: tuple[Step, ...]
+    stores: tuple[tuple[int, int], ...]  # (step, column)
+    measures: tuple[tuple[int, float], ...]  # (step, ord): its norm, NaNs and infs, by leaf.
+    columns: tuple[str, ...]  # The dtype of each.
+    dtype: str  # Of the arithmetic.
+    guard: int | None = None  # A scalar. Leaves for which it is 0 are not touched.
+
+    @property
+    def scalars(self) -> int:
+        used = [step.attr for step in self.steps if step.op == "scalar"]
+        return 1 + max([*used, -1 if self.guard is None else self.guard])
+
+
+class Cell(NamedTuple):
+    """The place of a float64 number or vector."""
+
+    buffer: int  # An entry of the frame's address table. 0 is the frame itself.
+    offset: int  # In elements.
+    length: int | None = None
+
+
+class ScalarKernel(NamedTuple):
+    """All the arithmetic on numbers and vectors between two passes, in float64.
+
+    Beside `POINTWISE` and "constant", a step is a "load" of the cell `attr`; a "take" of the
+    entries of the cell `attr[0]` at the positions that the cell `attr[1]` holds; or a number
+    that is the "sum" of a vector, or its "norm" of the order `attr`, which neither overflows nor
+    drops a NaN. A number that meets a vector, or is stored to one, is broadcast. All loads come
+    before the stores.
+    """
+
+    steps: tuple[Step, ...]
+    stores: tuple[tuple[int, Cell], ...]
+
+
+def name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def lower(
+    roots: Sequence[Node], is_source: Callable[[Node], bool], source: Callable[[Node], Step]
+) -> tuple[tuple[Step, ...], list[int]]:
+    """The steps that compute `roots`, and the step of each. `source` says how one is loaded."""
+    steps: list[Step] = []
+    places: dict[Node, int] = {}
+    for n in walk(roots, is_source):
+        places[n] = len(steps)
+        if n.op != "constant" and is_source(n):
+            steps.append(source(n))
+        else:
+            length = len(n.extent) if isinstance(n.extent, tuple) else None
+            steps.append(Step(n.op, tuple(places[arg] for arg in n.args), n.attr, length))
+    return tuple(steps), [places[root] for root in roots]

@@ -1,0 +1,58 @@
+"""Which tensors a kernel can walk by their address, and in which order."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from gradtx_kernels.internals import is_virtual_zero
+
+PLAIN = {Tensor, torch.nn.Parameter}
+
+# A tensor's dims from the slowest in memory to the fastest. () is row-major.
+Order = tuple[int, ...]
+
+
+def order_of(tensor: Tensor) -> Order:
+    """The order in which its elements fill their memory, or () if they do not."""
+    if tensor.is_contiguous():
+        return ()
+    order = tuple(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
+    return order if tensor.permute(order).is_contiguous() else ()
+
+
+def flat(tensor: Tensor, order: Order) -> Tensor:
+    """Its elements in this order. It is a view if they lie so."""
+    tensor = tensor.permute(order) if order else tensor
+    return tensor if tensor.ndim == 1 else tensor.reshape(-1)
+
+
+def shaped(values: Tensor, shape: Sequence[int], order: Order) -> Tensor:
+    """The way back from `flat`, as a view."""
+    if not order:
+        return values.view(tuple(shape))
+    back = sorted(range(len(order)), key=order.__getitem__)
+    return values.view([shape[dim] for dim in order]).permute(back)
+
+
+def lies_in(tensor: Tensor, order: Order) -> bool:
+    """Whether its memory is simply its values in this order."""
+    ordered = tensor.permute(order) if order else tensor
+    return ordered.is_contiguous() and not tensor.is_neg() and not tensor.is_conj()
+
+
+def arranged(tensor: Tensor, order: Order) -> Tensor:
+    """The tensor, or a copy of it, that lies in this order."""
+    if lies_in(tensor, order):
+        return tensor
+    ordered = tensor.permute(order) if order else tensor
+    copy = ordered.clone(memory_format=torch.contiguous_format)
+    return shaped(copy.view(-1), tensor.shape, order)
+
+
+def addressable(tensor: Tensor) -> bool:
+    """Whether a kernel may follow its address. Autograd's zeros without memory have none."""
+    address = tensor.data_ptr()
+    if address == 0 and tensor.numel() and not is_virtual_zero(tensor):
+        raise ValueError("a tensor's memory has been freed; pass tensors that still hold values")
+    return address % tensor.itemsize == 0
