@@ -46,9 +46,28 @@ def gradtx(sizes, device, optimizer=None, donate=True, compiled=False, **layout)
     return lambda: partial(work, gradients())
 
 
-def through_optimizer(sizes, device):
+def rates_for(sizes, count):
+    """A rate for each name, as layer-wise decay gives."""
+    return {name: RATE * 0.98 ** (i * count // len(sizes)) for i, name in enumerate(sizes)}
+
+
+def groups_of(params, rates):
+    members = {}
+    for param, rate in zip(params, rates.values(), strict=True):
+        members.setdefault(rate, []).append(param)
+    return [{"params": some, "lr": rate} for rate, some in members.items()]
+
+
+def partitioned(sizes, device, rates):
+    labels = rates_for(sizes, rates)
+    parts = {rate: gx.adamw(rate, weight_decay=DECAY) for rate in labels.values()}
+    return gradtx(sizes, device, gx.partition(parts, labels))
+
+
+def through_optimizer(sizes, device, rates=1):
     model = torch.nn.ParameterList(shapes.tree(sizes, device).values())
-    optimizer = gx.Optimizer(model, chain(), own_loop=True)
+    trained = model if rates == 1 else groups_of(model, rates_for(sizes, rates))
+    optimizer = gx.Optimizer(trained, chain(), own_loop=True)
     gradients, loss = fresh_gradients(sizes, device), torch.ones((), device=device)
 
     def prepare():
@@ -60,9 +79,10 @@ def through_optimizer(sizes, device):
     return prepare
 
 
-def stock(sizes, device, scaling=True):
+def stock(sizes, device, scaling=True, rates=1):
     params = [torch.nn.Parameter(p) for p in shapes.tree(sizes, device).values()]
-    optimizer = torch.optim.AdamW(params, RATE, weight_decay=DECAY, fused=True)
+    groups = groups_of(params, rates_for(sizes, rates))
+    optimizer = torch.optim.AdamW(groups, RATE, weight_decay=DECAY, fused=True)
     scaler = torch.amp.GradScaler(torch.device(device).type, SCALE, enabled=scaling)
     scaler.scale(torch.ones((), device=device))
     gradients = fresh_gradients(sizes, device, SCALE if scaling else 1)

@@ -86,6 +86,39 @@ def growth(device, rounds):
         }
 
 
+def _labelled(labels, device):
+    """A step of gx.Optimizer and of a scheduler, with four leaves under each label."""
+    model = torch.nn.ParameterList(shapes.tree(shapes.small(4 * labels, (64,)), device).values())
+    parts = {i: gx.adamw(c.RATE * 0.98**i) for i in range(labels)}
+    optimizer = gx.Optimizer(
+        model, gx.partition(parts, {str(i): i // 4 for i in range(4 * labels)})
+    )
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.999)
+    for param in model:
+        param.grad = torch.ones_like(param)
+    return lambda: lambda: (optimizer.step(), scheduler.step())
+
+
+def _users_sum(leaves, device):
+    def update(updates, state, params):
+        total = {name: state[name] + update for name, update in updates.items()}
+        return total, total
+
+    tx = gx.GradientTransformation(lambda p: {k: torch.zeros_like(v) for k, v in p.items()}, update)
+    return c.gradtx(shapes.small(leaves, (64,)), device, tx)
+
+
+def chain_growth(device, rounds):
+    few, many = harness.in_turns([_labelled(n, device) for n in (20, 80)], device, 10 * rounds)
+    yield {"row": "4 times the labels", "step": many / few, "larger step ms": many}
+    few, many = harness.in_turns([_users_sum(n, device) for n in (1_000, 16_000)], device, 7)
+    yield {
+        "row": "16 times the leaves of a user's transform",
+        "step": many / few,
+        "larger step ms": many,
+    }
+
+
 def main(args):
     trees = {"GPT-2": "gpt2()", "10,000 leaves": "small(10_000)"}
     parts = {
@@ -95,6 +128,7 @@ def main(args):
         ),
         "memory": memory(args.device),
         "growth": growth(args.device, args.rounds),
+        "chains": chain_growth(args.device, args.rounds),
     }
     rows = [harness.show(row) for name, part in parts.items() if args.only in name for row in part]
     if not args.only:

@@ -37,7 +37,6 @@ def traffic(state):
         donates=True,
         has_params=True,
         weighting=None,
-        skips_missing=False,
         dtypes=tuple(group.dtype for group in state._plan.layout.groups),
     )
     totals = Counter()

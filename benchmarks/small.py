@@ -26,6 +26,12 @@ ROWS = {
         partial(c.gradtx, optimizer=gx.lamb(c.RATE, weight_decay=c.DECAY)),
     ),
 }
+# The peer gets the same groups.
+RATES, LAYERED = 40, shapes.small(160, (64,))
+GROUPED = {
+    "40 rates over 160 such leaves, as param groups": partial(c.through_optimizer, rates=RATES),
+    "the same rates, as a partition": partial(c.partitioned, rates=RATES),
+}
 COUNTED = {"torch operations, the MLP": MLP, "torch operations, 148 leaves": TINY}
 
 
@@ -49,9 +55,13 @@ def _inside_aten(event):
 
 def main(args):
     rows = []
-    for name, (sizes, ours) in ROWS.items():
+    cases = [(name, sizes, ours, c.stock) for name, (sizes, ours) in ROWS.items()]
+    cases += [
+        (name, LAYERED, ours, partial(c.stock, rates=RATES)) for name, ours in GROUPED.items()
+    ]
+    for name, sizes, ours, peer in cases:
         if args.only in name:
-            pair = [c.stock(sizes, args.device), ours(sizes, args.device)]
+            pair = [peer(sizes, args.device), ours(sizes, args.device)]
             theirs, mine = harness.in_turns(pair, args.device, REPEATS * args.rounds, warmup=20)
             row = {"row": name, "gradtx µs": 1e3 * mine, "peer µs": 1e3 * theirs}
             rows.append(harness.show(row | {"speed-up": theirs / mine}))

@@ -91,10 +91,14 @@ def _listed(rows):
 
 def figures():
     step, costs = record("step"), record("costs")["rows"]
-    ratio = {row["row"]: row["speed-up"] for row in step["rows"] + record("norm")["rows"]}
+    small = record("small")["rows"]
+    ratio = {
+        row["row"]: row.get("speed-up") for row in step["rows"] + record("norm")["rows"] + small
+    }
     headline = {
         "GradScaler + `clip_grad_norm_` + fused AdamW": "GradScaler + clip + fused AdamW",
         "The same, on 1,000 small leaves": "the same, 1,000 small leaves",
+        "The same, on an MLP of 6 leaves": "an MLP of 6 leaves",
         "optax under `jit`": "optax under jit, donated",
         "torchopt, against the pure step": "torchopt, against the pure step",
         "`get_total_norm`, against `global_norm`": "GPT-2, float32",
@@ -115,7 +119,7 @@ def figures():
     layout = simulated.pop("row")
     versions = ", ".join(f"{name} {version}" for name, version in step["versions"].items())
     return {
-        "headline": f"On a CPU ({step['hardware']}), with GPT-2's shapes:\n\n"
+        "headline": f"On a CPU ({step['hardware']}), with GPT-2's shapes unless stated:\n\n"
         + table(
             [
                 {"row": name, "gradtx is": f"{ratio[key]:.1f}x as fast"}
@@ -125,8 +129,9 @@ def figures():
         "machine": f"Hardware: {step['hardware']}. Versions: {versions}.",
         "agreement": table(agreement),
         "simulated": table([{"row": key, layout: value} for key, value in simulated.items()]),
-        "split": table([row for row in costs if "ms" in row]),
-        "costs": _listed([row for row in costs if "ms" not in row] + record("backward")["rows"]),
+        "small": table([row for row in small if "speed-up" in row]),
+        "operations": table([row for row in small if "speed-up" not in row]),
+        "costs": _listed(costs + record("backward")["rows"]),
         **{name: table(record(name)["rows"]) for name in ("step", "norm", "ranks")},
     }
 
@@ -148,7 +153,9 @@ def chart(path):
     import matplotlib.pyplot as plt
 
     rows = [
-        row for row in record("step")["rows"] if not re.search("against (AdamW|eager)", row["row"])
+        row
+        for row in record("step")["rows"]
+        if not re.search("against (AdamW|eager|contiguous)", row["row"])
     ]
     figure, axes = plt.subplots(figsize=(8, 3.4), layout="constrained")
     colours = ["tab:blue" if row["speed-up"] > 1.05 else "grey" for row in rows]

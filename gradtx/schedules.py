@@ -5,6 +5,7 @@ and then return a float.
 """
 
 import math
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -30,6 +31,16 @@ def constant_schedule(value: float) -> Schedule:
     return Curve(_constant, (value,))
 
 
+def _no_transition(name: str, value: float, surprising: bool) -> Schedule:
+    if surprising:
+        warnings.warn(
+            f"{name} stays at its init_value of {value} for ever, as in optax, since it has no "
+            "steps or no rate to move by; give it some, or use constant_schedule",
+            stacklevel=3,
+        )
+    return constant_schedule(value)
+
+
 def _linear(t: Tensor, start: float, end: float, steps: int, begin: int) -> Tensor:
     return end + (start - end) * (1 - (t - begin).clamp(0, steps) / steps)
 
@@ -44,7 +55,7 @@ def linear_schedule(
     """
     _finite(init_value=init_value, end_value=end_value, transition_steps=transition_steps)
     if transition_steps <= 0:
-        return constant_schedule(init_value)
+        return _no_transition("linear_schedule", init_value, init_value != end_value)
     return Curve(_linear, (init_value, end_value, transition_steps, max(transition_begin, 0)))
 
 
@@ -74,7 +85,7 @@ def exponential_decay(
     """`init_value * decay_rate ** (step / transition_steps)`, stopping at `end_value`."""
     _finite(init_value=init_value, transition_steps=transition_steps, decay_rate=decay_rate)
     if transition_steps <= 0 or decay_rate == 0:
-        return constant_schedule(init_value)
+        return _no_transition("exponential_decay", init_value, decay_rate != 1)
     begin, shape = max(transition_begin, 0), "stairs" if staircase else "smooth"
     ends = (end_value, None) if decay_rate < 1 else (None, end_value)
     # A negative rate changes sign from one stair to the next.
@@ -110,7 +121,7 @@ def warmup_cosine_decay_schedule(
     if not decay_steps > warmup_steps:
         raise ValueError(f"decay_steps ({decay_steps}) must be above warmup_steps ({warmup_steps})")
     alpha = 0.0 if peak_value == 0 else end_value / peak_value
-    rise = linear_schedule(init_value, peak_value, warmup_steps)
+    rise = linear_schedule(init_value, peak_value if warmup_steps > 0 else init_value, warmup_steps)
     fall = cosine_decay_schedule(peak_value, decay_steps - warmup_steps, alpha, exponent)
     return join_schedules([rise, fall], [warmup_steps])
 

@@ -5,6 +5,7 @@ import importlib.util
 import os
 import warnings
 from functools import cache
+from subprocess import CalledProcessError
 from typing import Any
 
 import torch
@@ -28,7 +29,7 @@ def capturing(device: torch.device) -> bool:
 
 def choose(device: torch.device) -> Backend | None:
     """The back end for this device. None stands for plain torch."""
-    return _choose(device, os.environ.get("GRADTX_BACKEND") or None)
+    return _choose(device, os.getenv("GRADTX_BACKEND") or None)
 
 
 @cache
@@ -40,6 +41,16 @@ def _choose(device: torch.device, forced: str | None) -> Backend | None:
         return None
     backend = _load(name)
     if backend is not None and backend.accepts(device):
+        try:
+            backend.stream(device)  # Triton's driver is built here, with the system's C compiler.
+        except (RuntimeError, OSError, CalledProcessError) as error:
+            if forced:
+                raise
+            cure = "install a C compiler and Python's headers"
+            warnings.warn(
+                f"{name} cannot start ({error}); using plain torch, so {cure}", stacklevel=2
+            )
+            return None
         return backend
     if forced:
         cure = "install it" if backend is None else f"it cannot take {device.type} tensors"

@@ -1,10 +1,13 @@
 """Every use of torch's private API in this package."""
 
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch.autograd import forward_ad
+
+_is_nested = attrgetter("is_nested")
 
 
 def transformed() -> bool:
@@ -31,7 +34,15 @@ def lookalike_test(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
     """A native test of whether as many tensors have these types, dtypes, devices, shapes, strides,
     dispatch keys and `requires_grad`. It is the compiler's guard, and keeps none of the tensors."""
     guards: Any = torch._C._dynamo.guards
-    return guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    check = guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+    def fits(*values: Any) -> bool:
+        try:  # The guard aborts the process on a nested tensor.
+            return not any(map(_is_nested, values)) and check(*values)
+        except AttributeError:
+            return False
+
+    return fits
 
 
 # Symbols are looked up through its dependencies, so this finds the OpenMP that torch uses.

@@ -25,9 +25,12 @@ def upload(table: np.ndarray, device: torch.device) -> Tensor:
     if observed():  # Becomes a constant of the graph.
         return torch.as_tensor(table, device=device)
     tensor = torch.from_numpy(table)
-    if device.type == "cuda":
-        tensor = tensor.pin_memory()
-    return tensor.to(device, non_blocking=True)
+    # Only CUDA's allocator keeps the source of a queued copy until the copy is done.
+    return (
+        tensor.pin_memory().to(device, non_blocking=True)
+        if device.type == "cuda"
+        else tensor.to(device)
+    )
 
 
 def prefer_huge_pages(tensor: Tensor) -> None:

@@ -8,7 +8,11 @@ from torch import Tensor
 
 def widest(device: torch.device) -> torch.dtype:
     """float64, where the device has it."""
-    return torch.float32 if device.type == "mps" else torch.float64
+    kind = device.type
+    lacks = kind == "mps" or (
+        kind == "xpu" and not torch.xpu.get_device_properties(device).has_fp64
+    )
+    return torch.float32 if lacks else torch.float64
 
 
 def combine(parts: Tensor, ord: float, *, extreme: bool = True) -> Tensor:

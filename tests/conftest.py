@@ -16,6 +16,14 @@ _NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(not GPU, reason="needs a GPU")
 BACKENDS = ["torch", "numba", pytest.param("triton", marks=_NEEDS_GPU if GPU else [])]
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        params = getattr(getattr(item, "callspec", None), "params", {})
+        if item.get_closest_marker("many_steps") and params.get("backend") == "triton" and not GPU:
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)

@@ -1,36 +1,11 @@
-"""Hearing about an optimizer's steps without making the host wait for them."""
+"""Logging an optimizer's skipped steps."""
 
 import logging
-from collections.abc import Callable, Sequence
-
-import torch
-from torch import Tensor
+from collections.abc import Callable
 
 from gradtx.reporting.report import Report
 
 logger = logging.getLogger("gradtx")
-
-
-class Mailbox:
-    """Numbers from the device. On a GPU they arrive one step late, when they are long ready."""
-
-    def __init__(self) -> None:
-        self._waiting: tuple[Tensor, torch.Event] | None = None
-
-    def exchange(self, values: Sequence[Tensor]) -> list[float] | None:
-        row = torch.stack([value.to(values[-1].dtype) for value in values])
-        if not row.is_cuda:
-            return row.tolist()
-        copy, event = row.to("cpu", non_blocking=True), torch.Event(row.device)
-        event.record(torch.accelerator.current_stream(row.device))
-        earlier, self._waiting = self._waiting, (copy, event)
-        if earlier is None:
-            return None
-        earlier[1].synchronize()
-        return earlier[0].tolist()
-
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return Mailbox, ()
 
 
 class SkipLog:

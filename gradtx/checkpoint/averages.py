@@ -1,7 +1,7 @@
 """`ema_params`."""
 
 from gradtx.checkpoint.pieces import local_leaves
-from gradtx.core.state import State, usable
+from gradtx.core.state import State, state_of
 from gradtx.layout.paths import Tree
 from gradtx.layout.walk import filled
 from gradtx.transforms.weights import TrackEma
@@ -11,8 +11,10 @@ def ema_params(state: State) -> Tree:
     """A copy of the average that `track_ema` keeps, as a tree like the parameters.
 
     Leaves that it does not track, such as frozen ones, are `None`. Under ZeRO it is collective.
+    It also takes a `gx.Optimizer`.
     """
-    plan = usable(state)._plan
+    state = state_of(state)
+    plan = state._plan
     names = [n for n, s in zip(plan.names, state._stages, strict=True) if isinstance(s, TrackEma)]
     if not names:
         raise ValueError("the chain keeps no average; add gx.track_ema(decay) to it")

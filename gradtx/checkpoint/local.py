@@ -1,77 +1,119 @@
-"""This rank's own state, by parameter, as `torch.optim` saves it: with no communication."""
+"""This rank's own state, as `torch.optim` saves it: with no communication."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 
-from gradtx.checkpoint.schema import (
-    check_entries,
-    outline,
-    own_tensors,
-    small_entries,
-    small_tensors,
-)
+from gradtx.checkpoint import schema
+from gradtx.checkpoint.counts import leaf_counts
+from gradtx.checkpoint.pieces import unreduced_trees
+from gradtx.core.plan import Chunks, Plan
 from gradtx.core.state import State
-from gradtx.distributed.dtensors import copy_like, local
+from gradtx.distributed.dtensors import is_dtensor, is_foreign
+from gradtx.layout import slices
+from gradtx.layout.layout import Group, Leaf
+from gradtx.layout.paths import listed
 
-RANK = "rank"
+RANK = "rank"  # Marks entries that only this rank can use, where their own form does not say so.
 
 
-def views(state: State, tensors: Mapping[str, Tensor]) -> dict[str, dict[str, Tensor]]:
-    """By leaf name, views of its part of each moment. ZeRO slices are flat."""
-    plan = state._plan
-    result: dict[str, dict[str, Tensor]] = {leaf.names[0]: {} for leaf in plan.layout.leaves}
+class LeafView(NamedTuple):
+    """One leaf's part of one moment, in the state's own memory."""
+
+    chunks: Chunks
+    group: Group
+    place: int  # Of the leaf in its group.
+    flat: Tensor
+
+    @property
+    def leaf(self) -> Leaf:
+        return self.group.leaves[self.place]
+
+    def entry(self) -> Tensor:
+        """A ZeRO slice stays flat."""
+        return self.flat if self.chunks.sliced else self.leaf.wrap(self.leaf.shaped(self.flat))
+
+    def write(self, piece: Tensor) -> None:
+        """From values in the shape of this rank's piece of the leaf."""
+        values = self.leaf.flat(piece)
+        sliced = self.chunks.sliced
+        self.flat.copy_(slices.cut_one(self.group, self.place, values) if sliced else values)
+
+
+def leaf_views(plan: Plan, tensors: Mapping[str, Tensor]) -> dict[str, LeafView]:
+    """By a checkpoint's key."""
+    views, paths = {}, plan.layout.saved_paths
     for chunks in plan.chunks:
-        flats = chunks.packing.unpack([tensors[key] for key in chunks.keys])
-        for leaf, flat in zip(plan.layout.groups[chunks.group].leaves, flats, strict=True):
-            result[leaf.names[0]][chunks.name] = (
-                flat if chunks.sliced else leaf.wrap(leaf.shaped(flat))
-            )
-    return result
+        group = plan.layout.groups[chunks.group]
+        flats = chunks.packing.unpack([tensors[key].detach() for key in chunks.keys])
+        for place, (leaf, flat) in enumerate(zip(group.leaves, flats, strict=True)):
+            views[f"{chunks.name}/{paths[leaf.number]}"] = LeafView(chunks, group, place, flat)
+    return views
 
 
-def shared_entries(state: State) -> dict[str, Tensor]:
-    """All that belongs to no one parameter."""
-    entries, topology = small_entries(state), state._plan.layout.topology
-    if topology.process_group and topology.data and (topology.scatter or state._plan.windowed):
-        entries[RANK] = torch.tensor([topology.process_group.rank, topology.process_group.size])
-    return entries
+def local_entries(state: State) -> dict[str, Tensor]:
+    """They are not copies."""
+    moments = {key: view.entry() for key, view in leaf_views(state._plan, state._tensors).items()}
+    return schema.small_entries(state) | leaf_counts(state) | moments
 
 
-@torch.no_grad()
-def save_local(state: State) -> tuple[dict[str, Tensor], dict[str, dict[str, Tensor]]]:
-    by_leaf = {name: _copies(entries) for name, entries in views(state, state._tensors).items()}
-    return _copies(shared_entries(state)), by_leaf
+class _Rank(Tensor):
+    """Keeps torch.distributed.checkpoint from taking one rank's entries for those of all."""
 
+    __torch_function__ = torch.nn.Parameter.__torch_function__  # Operations give plain tensors.
 
-@torch.no_grad()
-def load_local(
-    state: State, shared: Mapping[str, Tensor], by_leaf: Mapping[str, Mapping[str, Tensor]]
-) -> State:
-    tensors = {
-        key: torch.zeros_like(state._tensors[key]) for c in state._plan.chunks for key in c.keys
-    }
-    mine, targets, saved = shared_entries(state), _flat(views(state, tensors)), _flat(by_leaf)
-    if RANK in mine and RANK in shared and mine[RANK].tolist() != shared[RANK].tolist():
+    def __create_write_items__(self, *_: Any, **__: Any) -> NoReturn:
         raise ValueError(
-            "this optimizer state is that of rank {} of {}, and holds only that rank's share; "
-            "save and load one file on each rank".format(*shared[RANK].tolist())
+            "optimizer.state_dict() holds only this rank's share; give torch.distributed."
+            "checkpoint the optimizer itself, or what get_state_dict returns"
         )
-    check_entries({**shared, **saved}, outline(mine | targets))
-    small, position = small_tensors(state, shared)
-    for key, target in targets.items():
-        local(target).copy_(local(copy_like(saved[key], target)))
-    tensors |= small
-    tensors |= {
-        key: local(copy_like(shared[key], like)) for key, like in own_tensors(state).items()
-    }
-    return State(state._chain, state._plan, {k: tensors[k] for k in state._plan.tensors}, position)
+
+    new_empty = __create_write_items__  # async_save would make a plain copy with it first.
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.clone().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, _: Any) -> Tensor:
+        return self.clone().as_subclass(_Rank)
 
 
-def _copies(entries: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {key: entry.clone() for key, entry in entries.items()}
+def rank_entry(state: State) -> dict[str, Tensor]:
+    """The mark, if `local_entries` are not those of a portable checkpoint."""
+    layout, topology = state._plan.layout, state._plan.layout.topology
+    in_parts = topology.data or any(group.sharding.in_parts for group in layout.groups)
+    cut = topology.scatter or any(leaf.cuts for leaf in layout.leaves)
+    ranks = topology.process_group
+    if ranks and (cut or (state._plan.windowed and in_parts) or unreduced_trees(state)):
+        return {RANK: torch.tensor([ranks.rank, ranks.size], device="cpu").as_subclass(_Rank)}
+    return {}
 
 
-def _flat(by_leaf: Mapping[str, Mapping[str, Tensor]]) -> dict[str, Tensor]:
-    return {f"{key}/{name}": v for name, entries in by_leaf.items() for key, v in entries.items()}
+def without_rank(plan: Plan, saved: Any) -> tuple[Any, bool]:
+    """The entries less the mark, and whether they had one. Another rank's are refused."""
+    schema.version_of(saved)
+    ranks, saved = plan.layout.topology.process_group, dict(saved)
+    mark = saved.pop(RANK, None)
+    if mark is not None and (not ranks or mark.tolist() != [ranks.rank, ranks.size]):
+        rank, size = mark.tolist()
+        raise ValueError(
+            f"this optimizer state is that of rank {rank} of {size}, and holds only that rank's "
+            "share; save and load one file on each rank, or use gx.state_dict(optimizer)"
+        )
+    if foreign := [key for key, value in saved.items() if is_dtensor(value) and is_foreign(value)]:
+        raise ValueError(
+            f"another rank saved {listed(foreign, 2)}, which hold only that rank's share; save and "
+            "load one file on each rank, or use torch.distributed.checkpoint"
+        )
+    return saved, mark is not None
+
+
+def check_slices(state: State, misfits: Collection[str]) -> None:
+    """Slices that have moved lie in other ranks' files, so no part of such a file can be kept."""
+    views = leaf_views(state._plan, state._tensors) if misfits else {}
+    if moved := [key for key in misfits if key in views and views[key].chunks.sliced]:
+        raise ValueError(
+            f"the checkpoint does not fit this state: this rank's slices of {listed(moved)} were "
+            "cut for other parameters or buckets; save gx.state_dict(optimizer) instead"
+        )

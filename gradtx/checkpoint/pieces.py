@@ -1,14 +1,15 @@
 """Between this rank's piece of a leaf's state and the entry that a checkpoint holds for it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
 from gradtx.core.plan import Chunks, Plan
+from gradtx.core.stage import Role
+from gradtx.core.state import State
 from gradtx.distributed.dtensors import DTensorForm, form_of, whole
 from gradtx.distributed.topology import Topology
-from gradtx.layout import slices
 from gradtx.layout.layout import Leaf
 
 
@@ -21,13 +22,6 @@ def local_leaves(
         flats = ranks.all_gather(flats)
     pairs = zip(group.leaves, group.packing.unpack(flats), strict=True)
     return [(leaf, leaf.shaped(values)) for leaf, values in pairs]
-
-
-def pack_leaves(plan: Plan, chunks: Chunks, pieces: Sequence[Tensor]) -> list[Tensor]:
-    """The way back."""
-    group = plan.layout.groups[chunks.group]
-    flats = [leaf.flat(piece) for leaf, piece in zip(group.leaves, pieces, strict=True)]
-    return chunks.packing.pack(slices.cut(group, flats) if chunks.sliced else flats)
 
 
 def entry_of(leaf: Leaf, piece: Tensor, topology: Topology, *, spread: bool, full: bool) -> Tensor:
@@ -62,3 +56,23 @@ def piece_of(leaf: Leaf, entry: Tensor, device: torch.device) -> Tensor:
 
 def _window(leaf: Leaf, values: Tensor) -> Tensor:
     return values[tuple(slice(at, at + n) for at, n in zip(leaf.origin, leaf.shape, strict=True))]
+
+
+def users_pieces(state: State) -> dict[str, Leaf]:
+    """The tensors of users' transforms that follow a declared piece of a leaf."""
+    cut = {leaf.number: leaf for leaf in state._plan.layout.leaves if leaf.cuts}
+    pieces = {key: cut[number] for key, number in state._plan.owners.items() if number in cut}
+    for key, leaf in pieces.items():
+        if state._tensors[key].shape != leaf.shape:
+            raise ValueError(
+                f"cannot save {key!r}: it belongs to this rank's piece of {leaf.path!r} and has "
+                "another shape, so the ranks' values cannot be joined"
+            )
+    return pieces
+
+
+def unreduced_trees(state: State) -> list[str]:
+    """The stages with tensors of their own that see each data rank's own gradient."""
+    plan, roles = state._plan, [stage.role for stage in state._stages]
+    before = plan.names[: roles.index(Role.REDUCE)] if plan.layout.topology.data else ()
+    return [name for name in before if plan.trees.get(name)]

@@ -1,23 +1,21 @@
 """`state_dict` and `load_state_dict`: checkpoints that do not depend on chunks or on ranks."""
 
+import hashlib
+import warnings
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from gradtx.checkpoint.pieces import entry_of, local_leaves, pack_leaves, piece_of
-from gradtx.checkpoint.schema import (
-    check_entries,
-    outline,
-    own_tensors,
-    small_entries,
-    small_tensors,
-)
+from gradtx.checkpoint import schema
+from gradtx.checkpoint.counts import leaf_counts
+from gradtx.checkpoint.loading import load
+from gradtx.checkpoint.pieces import entry_of, local_leaves, unreduced_trees, users_pieces
 from gradtx.checkpoint.window import Window
-from gradtx.core.state import State, check_tensors, usable
+from gradtx.core.state import State, check_tensors, optimizer_of, usable
 from gradtx.distributed.agreement import gather, together
-from gradtx.distributed.dtensors import copy_like, local, whole
-from gradtx.layout.layout import Leaf
+from gradtx.distributed.dtensors import whole
 
 
 @torch.no_grad()
@@ -26,20 +24,24 @@ def state_dict(state: State, *, full: bool = False) -> dict[str, Tensor]:
 
     On several ranks it is collective, and sharded entries are DTensors for
     `torch.distributed.checkpoint`. `full=True` gathers plain tensors, from all pipeline stages.
+    It also takes a `gx.Optimizer`.
 
     >>> saved = gx.state_dict(gx.adam(1e-3).init({"w": torch.zeros(2)}))
     >>> [key for key in saved if key.startswith("scale_by_adam")]
     ['scale_by_adam/count', 'scale_by_adam/mu/w', 'scale_by_adam/nu/w']
     """
+    if (optimizer := optimizer_of(state)) is not None:
+        state = optimizer._as_state(saving=True)
     plan, tensors = usable(state)._plan, state._tensors
     topology = plan.layout.topology
     with together(topology.process_group):
         check_tensors(plan, tensors)
-        pieces = _users_pieces(state)
+        pieces = {schema.spelled(plan, key): leaf for key, leaf in users_pieces(state).items()}
+    _warn_of_own_states(state)
     if plan.windowed:
         state = state._with(Window(state).totalled(tensors))
     saved = {}
-    for key, entry in small_entries(state).items():
+    for key, entry in (schema.small_entries(state) | leaf_counts(state)).items():
         if key in pieces:
             saved[key] = entry_of(pieces[key], entry, topology, spread=False, full=full)
         else:
@@ -47,7 +49,7 @@ def state_dict(state: State, *, full: bool = False) -> dict[str, Tensor]:
     for chunks in plan.chunks:
         for leaf, piece in local_leaves(plan, chunks, state._tensors):
             entry = entry_of(leaf, piece, topology, spread=chunks.sliced, full=full)
-            saved[f"{chunks.name}/{leaf.path}"] = entry
+            saved[f"{chunks.name}/{plan.layout.saved_paths[leaf.number]}"] = entry
     if full and topology.pipeline:
         mine = {key: entry.cpu() for key, entry in saved.items()}
         for theirs in gather(topology.along([topology.pipeline]), mine):
@@ -55,57 +57,36 @@ def state_dict(state: State, *, full: bool = False) -> dict[str, Tensor]:
     return saved
 
 
-@torch.no_grad()
-def load_state_dict(state: State, saved: Mapping[str, Tensor]) -> State:
+def load_state_dict(state: Any, saved: Mapping[str, Tensor], *, strict: bool = True) -> Any:
     """A new state like `state`, with a copy of the saved values.
 
     The checkpoint may come from another number of ranks. On several ranks it is collective. A
-    mismatch names the keys and changes nothing.
+    mismatch names the keys and changes nothing. Stages without state may have come or gone. With
+    `strict=False`, new leaves and stages keep fresh state, the rest is dropped, and the logger
+    `gradtx` says which. A `gx.Optimizer` is changed in place, and returned.
 
     >>> tx, w = gx.adam(1e-3), torch.zeros(2)
     >>> _, state = tx.update(torch.ones(2), tx.init(w))
     >>> gx.report(gx.load_state_dict(tx.init(w), gx.state_dict(state))).step
     1
     """
-    plan = usable(state)._plan
-    layout, topology = plan.layout, plan.layout.topology
-    with together(topology.process_group) as step:
-        check_tensors(plan, state._tensors)
-        pieces, expected = _users_pieces(state), outline(small_entries(state))
-        expected |= {key: (leaf.whole, expected[key][1]) for key, leaf in pieces.items()}
-        for chunks in plan.chunks:
-            group = layout.groups[chunks.group]
-            expected |= {f"{chunks.name}/{x.path}": (x.whole, group.compute) for x in group.leaves}
-        step.share(list(expected) if topology.pipeline else [])
-    with together(topology.process_group):
-        check_entries(saved, expected, frozenset().union(*step.shared))
-        tensors, position = small_tensors(state, saved)
-
-    for chunks in plan.chunks:
-        group = layout.groups[chunks.group]
-        leaves = [piece_of(x, saved[f"{chunks.name}/{x.path}"], group.device) for x in group.leaves]
-        tensors.update(zip(chunks.keys, pack_leaves(plan, chunks, leaves), strict=True))
-    for key, like in own_tensors(state).items():
-        if key in pieces:
-            tensors[key] = piece_of(pieces[key], saved[key], like.device).clone()
-        else:
-            tensors[key] = local(copy_like(saved[key], like))
-    if plan.windowed:
-        Window(state).share_out(tensors)
-    return State(state._chain, plan, {key: tensors[key] for key in plan.tensors}, position)
+    if (optimizer := optimizer_of(state)) is not None:
+        optimizer._load(saved, strict)
+        return state
+    return load(usable(state), saved, strict=strict)
 
 
-def _users_pieces(state: State) -> dict[str, Leaf]:
-    """The entries of users' transforms that follow a declared piece of a leaf."""
-    plan, pieces = state._plan, {}
-    for name, keys in plan.trees.items():
-        for key in (f"{name}/{key}" for key in keys):
-            leaf = plan.layout.leaf_named_by(key)
-            if leaf and leaf.cuts:
-                if state._tensors[key].shape != leaf.shape:
-                    raise ValueError(
-                        f"cannot save {key!r}: it belongs to this rank's piece of {leaf.path!r} "
-                        "and has another shape, so the ranks' values cannot be joined"
-                    )
-                pieces[key] = leaf
-    return pieces
+def _warn_of_own_states(state: State) -> None:
+    plan, topology = state._plan, state._plan.layout.topology
+    for name in unreduced_trees(state):
+        digest = hashlib.sha256()
+        for key in plan.trees[name]:
+            values = state._tensors[f"{name}/{key}"].detach().cpu().contiguous()
+            digest.update(values.view(-1).view(torch.uint8).numpy().data)
+        if len(set(gather(topology.along(topology.data), digest.digest()))) > 1:
+            warnings.warn(
+                f"the state of {name} differs from rank to rank, as it comes before shard_reduce, "
+                "and a shared checkpoint keeps one rank's; put it after shard_reduce, or have "
+                "each rank save and load a file of its own",
+                stacklevel=4,
+            )

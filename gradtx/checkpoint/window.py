@@ -20,6 +20,7 @@ class Window:
         self.unreduced = any(stage.role is Role.REDUCE for stage in stages[place:])
         self.in_parts = place < summing_place(stages)
         self.weight = self.plan.entries[f"{self.name}/weight"].offset
+        self.seen = self.plan.entries.get(f"{self.name}/seen")
         self.sums = [
             (self.plan.layout.groups[chunks.group], chunks.keys)
             for chunks in self.plan.chunks
@@ -34,7 +35,8 @@ class Window:
         if self.in_parts:
             add_up_parts(sums, self.topology)
         if self.unreduced:
-            self.topology.sum_over(self.topology.data, [result[NUMBERS][self.weight]])
+            places = [self.weight, self.seen.place] if self.seen else [self.weight]
+            self.topology.sum_over(self.topology.data, [result[NUMBERS][at] for at in places])
             for group, chunks in sums:
                 self.topology.sum_over(group.sharding.reduce, chunks)
         return result

@@ -13,7 +13,7 @@ PROGRAMS_KEPT = 32  # For each plan.
 
 def program_for(chain: Chain, plan: Plan, kind: Kind) -> Program:
     if (known := plan.programs.get((chain.key, kind))) is None:
-        _refuse_mismatch(chain, plan, kind)
+        _require_params(chain, plan, kind)
         program = schedule(shard(trace(chain, plan, kind), plan.layout), plan, kind)
         known = program, chain  # The key holds the ids of the chain's functions.
         kept = list(plan.programs.items())[1 - PROGRAMS_KEPT :]
@@ -21,12 +21,7 @@ def program_for(chain: Chain, plan: Plan, kind: Kind) -> Program:
     return known[0]
 
 
-def _refuse_mismatch(chain: Chain, plan: Plan, kind: Kind) -> None:
-    if tuple(stage.structure() for stage in chain.stages) != plan.structure:
-        raise ValueError(
-            f"this state was made by another chain ({', '.join(plan.names)}), or by one with "
-            "other settings; use the state from this chain's init"
-        )
+def _require_params(chain: Chain, plan: Plan, kind: Kind) -> None:
     for name, stage in zip(plan.names, chain.stages, strict=True):
         if stage.needs_params and not kind.has_params:
             raise ValueError(f"{name} needs the parameters: call update(grads, state, params)")

@@ -18,7 +18,6 @@ class Kind(NamedTuple):
     donates: bool
     has_params: bool
     weighting: str | None  # The keyword that gives the number of items.
-    skips_missing: bool  # A leaf without a gradient is left alone, not given zeros.
     dtypes: tuple[torch.dtype, ...] = ()  # Of each group's gradients.
     variants: tuple[
         tuple[Hashable, int], ...

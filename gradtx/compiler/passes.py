@@ -1,6 +1,7 @@
 """Lowering what is to be stored and measured over one group's elements into a kernel."""
 
 from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import NamedTuple
 
 from gradtx.compiler.places import Places
@@ -30,9 +31,10 @@ def columns_of(roots: Sequence[Node]) -> set[Node]:
 def lower_pass(
     elements: Elements, stores: Stores, measures: Sequence[Node], places: Places
 ) -> Lowered:
-    values, gate = [n for n, _ in stores], _common_gate(stores, places.view)
-    if gate is not None:  # The kernel is skipped where it is closed, so inside it is open.
-        one = ir.constant(1)
+    one = ir.constant(1)
+    values, gates = [n for n, _ in stores], _gates(stores, places.view)
+    gate = reduce(lambda a, b: ir.pointwise("where", a, one, b), gates) if gates else None
+    if len(gates) == 1:  # The kernel is skipped where it is closed, so inside it is open.
         opened = ir.rewrite(
             values,
             lambda n, args: one if n is gate else n if is_operand(n) else ir.rebuilt(n, args),
@@ -60,8 +62,9 @@ def lower_pass(
     return Lowered(kernel, tuple(columns), tuple(scalars))
 
 
-def _common_gate(stores: Stores, view: Callable[[Node], View | None]) -> Node | None:
-    """A number that, where it is 0, leaves every store with what its place already holds."""
-    gates = {n.args[0] if n.op == "where" and view(n.args[2]) == to else None for n, to in stores}
-    gate = gates.pop() if len(gates) == 1 else None
-    return None if gate is None or gate.per_element else gate
+def _gates(stores: Stores, view: Callable[[Node], View | None]) -> list[Node]:
+    """Numbers that, where all are 0, leave every store with what its place already holds."""
+    gates = [n.args[0] for n, to in stores if n.op == "where" and view(n.args[2]) == to]
+    if len(gates) < len(stores) or any(gate.per_element for gate in gates):
+        return []
+    return list(dict.fromkeys(gates))

@@ -14,8 +14,10 @@ from torch import Tensor
 from gradtx.compiler.graph import Graph
 from gradtx.compiler.program import Exchange
 from gradtx.compiler.units import geometry
+from gradtx.core.chain import FINGERPRINT, FLUSHED
 from gradtx.core.context import Arguments, Hook, Reduction
 from gradtx.core.value import Value
+from gradtx.distributed.drift import DriftCheck
 from gradtx.distributed.dtensors import whole
 from gradtx.distributed.statistics import gather_statistics
 from gradtx.layout.layout import Group, Layout
@@ -161,12 +163,22 @@ class _Sharder:
         self.results[n] = lambda result: rows[result.attr]
         return n
 
+    def _number_sum(self, n: Node, args: list[Node]) -> Node:
+        ranks = self.topology.along(self.topology.data)
+        assert ranks is not None
+        seats = tuple(range(ranks.size))
+        mine = ir.vector((seat == ranks.rank for seat in seats), seats)
+        alike = [
+            ir.pointwise("mul", ir.node("input", attr=i), mine) for i in (FLUSHED, FINGERPRINT)
+        ]
+        pairs = [(x, x.extent) for x in (*alike, *args)]
+        sums = self.exchange_numbers("all_reduce", DriftCheck(ranks), pairs)[len(alike) :]
+        self.results[n] = lambda result: sums[result.attr]
+        return n
+
     def _data_sum(self, n: Node, args: list[Node]) -> Node:
         topology = self.topology
-        if not isinstance(n.extent, Elements):
-            ranks = topology.along(topology.data)
-            send = [(args[0], None)]
-            return self.exchange_numbers("all_reduce", partial(_all_reduce, ranks), send)[0]
+        assert isinstance(n.extent, Elements)
         name = "reduce_scatter" if topology.scatter else "all_reduce"
         return self.exchange(
             name, args[0], n.extent, replace(n.extent, sliced=topology.scatter), n.attr

@@ -8,7 +8,7 @@ from typing import Any
 
 from gradtx.compiler.graph import Graph, Kind
 from gradtx.core import outcomes
-from gradtx.core.chain import Chain
+from gradtx.core.chain import BY_LEAF, PRESENT, WEIGHT, Chain
 from gradtx.core.context import Context, as_stored
 from gradtx.core.grads import Grads, inverse
 from gradtx.core.hyperparams import join
@@ -45,21 +45,20 @@ class _Tracer:
             name, _, slot = key.partition("/")
             self.states[name][slot] = value
         self.stages = list(self._bound())
-        variants, inputs = iter(kind.variants), map(_input, count(chain.captured))
+        variants, inputs = iter(kind.variants), map(_input, count(len(chain.numbers)))
         self.variants = {
             place: (variant, [next(inputs) for _ in range(tensors)])
             for place, (variant, tensors) in zip(chain.retraced, variants, strict=True)
         }
         self.stored = self._elements("parameter")
-        self.present = _input(chain.present, plan.layout.everywhere) if kind.skips_missing else 1
         self.ctx = Context(
             plan.layout,
             self.graph.effects,
             self.stored,
             self.stored,
             kind.has_params,
-            kind.steps,
             not kind.held,
+            self.old[outcomes.STEP],
             lift(1),
         )
         self.proposed: dict[int, Value] = {}  # Stages whose gate is still to come, with weights.
@@ -68,11 +67,15 @@ class _Tracer:
         return Value({g: ir.node(op, extent=Elements(g)) for g in self.groups})
 
     def _bound(self) -> Iterator[Stage]:
-        inputs, overrides = map(_input, count()), count()
-        for name, stage in zip(self.plan.names, self.chain.stages, strict=True):
+        chain, overrides = self.chain, count()
+        for place, (name, stage) in enumerate(zip(self.plan.names, chain.stages, strict=True)):
             values = {}
             for key, (given, _) in stage.hyperparams.items():
-                value = join(self.chain.forms[f"{name}.{key}"], inputs)
+                form, first = chain.forms[f"{name}.{key}"], chain.firsts[f"{name}.{key}"]
+                if form == BY_LEAF:
+                    value = _input(first, tuple(x.number for x in self.plan.layout.reaching(place)))
+                else:
+                    value = join(form, map(_input, count(first)))
                 is_set, to = (Value(ir.node("override", attr=next(overrides))) for _ in range(2))
                 if not callable(given):
                     value = where(is_set, to, value)
@@ -96,17 +99,19 @@ class _Tracer:
             asked = stage.prepare(self.states[ctx.name], ctx)
             self.ctx = replace(self.ctx, params=asked.params, scale=asked.scale)
         g = self._gradient()
-        reported, summing = self._reported(), summing_place(stages)
+        reported, summing, rechecked = self._reported(), summing_place(stages), self._rechecked()
         for place, stage in enumerate(stages):
             g = self._add_up_parts(g) if place == summing else g
             if place in reported:
                 self.new |= outcomes.with_norms(self.new, g, g.statistics(g.ord))
+            g = g.checked_again() if place == rechecked else g
             if stage.role is Role.WINDOW:
                 self._commit(g)
             g = self._update(place, g)
             if stage.role is Role.WINDOW and kind.held:
                 return self._finish(g, None)
         g = self._add_up_parts(g) if summing == len(stages) else g
+        g = g.checked_again() if rechecked == len(stages) else g
         return self._finish(g, self._land(g))
 
     def _gradient(self) -> Grads:
@@ -114,13 +119,37 @@ class _Tracer:
         ord = next((clip.ord for clip in clips), 2.0)
         g = Grads(self.ctx, self._elements("gradient"), ord, scale=self.ctx.scale)
         if self.kind.weighting:
-            g = replace(g, weight=_input(self.chain.weight))
+            g = replace(g, weight=_input(WEIGHT))
+        if self.plan.skips_missing:
+            g = replace(g, present=self._present())
         if self.kind.weighting == "count":
             mean = inverse(g.weight)
             g = g.times(
                 self.ctx.per_group(lambda _, group: 1 if group.sharding.prereduced else mean)
             )
         return g
+
+    def _present(self) -> Value:
+        """A leaf whose gradient lies in parts always counts, as another rank may hold one."""
+        layout = self.plan.layout
+        parts = {n for group in layout.groups if group.sharding.in_parts for n in group.numbers}
+        always = ir.vector((n in parts for n in layout.everywhere), layout.everywhere)
+        return Value(always) | _input(PRESENT, layout.everywhere)
+
+    def _rechecked(self) -> int | None:
+        """Where a window is checked, if only its micro-batches were: their sum can overflow."""
+        roles = [stage.role for stage in self.stages]
+        if (
+            Role.WINDOW not in roles
+            or Role.CHECK not in roles
+            or Role.CHECK in roles[roles.index(Role.WINDOW) :]
+        ):
+            return None
+        later = range(roles.index(Role.WINDOW), len(roles))
+        return next(
+            (i for i in later if not self.stages[i].linear and roles[i] is not Role.REDUCE),
+            len(roles),
+        )
 
     def _reported(self) -> set[int]:
         """Where norms are reported: at the first stage that measures, and again after each sum.
@@ -180,17 +209,18 @@ class _Tracer:
         for place, weight in self.proposed.items():
             name = self.plan.names[place]
             gate = g.gate if weight.node is g.weight.node else g.gate & (weight != 0)
+            by_leaf = gate if self.stages[place].every_leaf else gate & g.present
             for slot, old in self.states[name].items():
                 key = f"{name}/{slot}"
                 for_tree = key in self.plan.entries and old.node.extent is None
-                self.new[key] = where(gate if for_tree else gate & self.present, self.new[key], old)
+                self.new[key] = where(gate if for_tree else by_leaf, self.new[key], old)
             if self.plan.trees.get(name):
-                self.graph.commits[name] = gate.node, (gate & self.present).node
+                self.graph.commits[name] = gate.node, by_leaf.node
         self.proposed.clear()
 
     def _land(self, g: Grads) -> Value:
         """Make the results, and return the parameters as the next call will see them."""
-        ctx, gate, stored = self.ctx, g.gate & self.present, self.stored
+        ctx, gate, stored = self.ctx, g.gate & g.present, self.stored
         updated = ctx.params + g.values
         rounded = ctx.per_group(lambda i, group: as_stored(Value(updated.at(i)), group))
         mastered = {i for i in self.groups if ctx.params.at(i) is not stored.at(i)}
@@ -200,12 +230,12 @@ class _Tracer:
             change = Value(g.values.on(self.groups) | (rounded - stored).on(mastered))
             results = where(gate, change, 0)
         self.graph.results = results.on(self.groups)
-        return Value(rounded.on(self.groups) | updated.on(mastered))
+        return where(g.present, Value(rounded.on(self.groups) | updated.on(mastered)), ctx.params)
 
     def _finish(self, g: Grads, params: Value | None) -> Graph:
         plan, graph, outcome = self.plan, self.graph, Outcome(g.verdict, params)
         for place, stage in enumerate(self.stages):
-            ctx = self._context(place)
+            ctx = replace(self._context(place), params=self.ctx.params)
             state = {slot: self.new[f"{ctx.name}/{slot}"] for slot in self.states[ctx.name]}
             if (finished := stage.finish(outcome, state, ctx)) is not state:
                 self._keep(place, finished, g.weight)

@@ -3,12 +3,19 @@
 import hashlib
 from collections.abc import Iterable
 from typing import Any
+from weakref import WeakKeyDictionary
 
+import numpy as np
 from torch import Tensor
 
-from gradtx.core.hyperparams import Limit, Schedule, compilable, split
-from gradtx.core.plan import declared_hyperparams
+from gradtx.core.hyperparams import Limit, Schedule, compilable, is_tree, split
+from gradtx.core.plan import Plan, stage_names
 from gradtx.core.stage import Stage
+from gradtx.layout.selectors import Scope
+
+# The inputs that each call brings. Those of the chain count from 0, and rules' tensors follow them.
+WEIGHT, PRESENT, FLUSHED, FINGERPRINT = range(-4, 0)
+BY_LEAF = "by leaf"  # The form of a hyperparameter that is a tree.
 
 
 class Chain:
@@ -16,19 +23,25 @@ class Chain:
 
     def __init__(self, stages: Iterable[Stage]) -> None:
         self.stages = tuple(stages)
-        self.declared = declared_hyperparams(self.stages)
+        self.declared: dict[str, tuple[Any, Limit]] = {}  # By "stage.name", in the chain's order.
         self.forms: dict[str, Any] = {}
+        self.firsts: dict[str, int] = {}  # Each hyperparameter's first input.
         self.schedules: dict[int, tuple[str, Schedule, Limit]] = {}  # Those that the host calls.
         inputs: list[Any] = []
-        for name, (value, limit) in self.declared.items():
-            if callable(value) and not compilable(value, limit):
-                self.schedules[len(inputs)], value = (name, value, limit), 0.0
-            self.forms[name] = split(value, inputs)
+        for stage_name, stage in zip(stage_names(self.stages), self.stages, strict=True):
+            for key, (value, limit) in stage.hyperparams.items():
+                name = f"{stage_name}.{key}"
+                self.declared[name], self.firsts[name] = (value, limit), len(inputs)
+                if callable(value) and not compilable(value, limit):
+                    self.schedules[len(inputs)], value = (name, value, limit), 0.0
+                form = split(0.0 if is_tree(value) else value, inputs)
+                self.forms[name] = BY_LEAF if is_tree(value) else form
         self.tensors = {i: x for i, x in enumerate(inputs) if isinstance(x, Tensor)}
         self.numbers = tuple(0.0 if isinstance(x, Tensor) else float(x) for x in inputs)
         self.retraced = [place for place, stage in enumerate(self.stages) if stage.retraced]
         keys = [stage.key() for stage in self.stages], self.forms, list(self.schedules)
         self.key = hashlib.sha256(repr(keys).encode()).hexdigest()
+        self._bound: WeakKeyDictionary[Plan, tuple[Any, ...]] = WeakKeyDictionary()
 
     def __reduce__(self) -> Any:
         return Chain, (self.stages,)
@@ -36,15 +49,42 @@ class Chain:
     def __deepcopy__(self, _: Any) -> "Chain":
         return self
 
-    # A call's own inputs follow the chain's.
-    @property
-    def weight(self) -> int:
-        return len(self.numbers)
+    def numbers_for(self, plan: Plan, made_it: bool = False) -> tuple[Any, ...]:
+        """Its inputs, with an array over a stage's leaves for a tree. Refuses another's plan."""
+        if (numbers := self._bound.get(plan)) is None:
+            if not made_it:
+                self._check(plan)
+            numbers = self._bound[plan] = self._resolved(plan)
+        return numbers
 
-    @property
-    def present(self) -> int:
-        return len(self.numbers) + 1
+    def _check(self, plan: Plan) -> None:
+        if tuple(stage.structure() for stage in self.stages) != plan.structure:
+            raise ValueError(
+                f"this state was made by another chain ({', '.join(plan.names)}), or by one with "
+                "other settings; use the state from this chain's init"
+            )
+        scope = plan.layout.scope() if any(stage.masks for stage in self.stages) else None
+        for place, (name, stage) in enumerate(zip(plan.names, self.stages, strict=True)):
+            if scope and stage.masks and (paths := scope.recheck(stage.masks)) is not None:
+                for group in plan.layout.groups:
+                    for leaf in group.leaves:
+                        if (leaf.names[0] in paths) != (place in group.stages):
+                            raise ValueError(
+                                f"this state was made with another mask for {name}: they differ "
+                                f"in {leaf.names[0]!r}. Call init, and carry the values over with "
+                                "load_state_dict(state, state_dict(old), strict=False)"
+                            )
 
-    @property
-    def captured(self) -> int:
-        return len(self.numbers) + 2
+    def _resolved(self, plan: Plan) -> tuple[Any, ...]:
+        numbers: list[Any] = list(self.numbers)
+        scope: Scope | None = None
+        for name in (name for name, form in self.forms.items() if form == BY_LEAF):
+            scope = scope or plan.layout.scope()
+            leaves = plan.layout.reaching(plan.names.index(name.partition(".")[0]))
+            names = [path for leaf in leaves for path in leaf.names]
+            values = scope.entries(self.declared[name][0], name, names)
+            for leaf in leaves:
+                if len({values[path] for path in leaf.names}) > 1:
+                    raise ValueError(f"{name} differs between the tied names {leaf.names}")
+            numbers[self.firsts[name]] = np.array([values[x.names[0]] for x in leaves], dtype=float)
+        return tuple(numbers)

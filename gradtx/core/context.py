@@ -56,8 +56,8 @@ class Context:
     stored: Value  # The parameters as the caller holds them.
     params: Value  # The same, or master weights for them.
     has_params: bool
-    steps: bool  # Whether the call makes new parameters, not updates.
     closes: bool  # Whether this call closes the window.
+    step: Value  # The updates applied so far.
     scale: Value  # What the caller's gradients are scaled by.
     reduced: bool = False  # Whether `shard_reduce` has come.
     name: str = ""
@@ -143,8 +143,10 @@ class Context:
 
         return self.per_group(of)
 
-    def sum_over_data_ranks(self, number: Value) -> Value:
-        return Value(self.effect("data_sum", number.node, attr=None))
+    def sum_over_data_ranks(self, *numbers: Value) -> list[Value]:
+        total = self.effect("number_sum", *(number.node for number in numbers), attr=None)
+        extents = enumerate(number.node.extent for number in numbers)
+        return [Value(ir.node("result", total, attr=i, extent=extent)) for i, extent in extents]
 
     def send_to_data_ranks(self, value: Value, dtype: torch.dtype | None) -> tuple[Value, Value]:
         """What this rank sends as `dtype`, in the groups that it does; and every group's sum."""

@@ -51,6 +51,7 @@ class Grads:
     factor: Value = field(default_factory=lambda: _ONE)
     weight: Value = field(default_factory=lambda: _ONE)
     ok: Value = field(default_factory=lambda: _ONE)
+    present: Value = field(default_factory=lambda: _ONE)  # For each leaf: whether it has one.
     scale: Value = field(default_factory=lambda: _ONE)  # The loss scale that is still on it.
     verdict: Verdict | None = None
     # For groups that have been summed over ranks: what this rank sent, to tell whose was bad.
@@ -109,7 +110,7 @@ class Grads:
 
     def statistics(self, ord: float) -> Statistics:
         ctx = self.ctx
-        live, local = ctx.joined(self._live), ctx.joined(self.local)
+        live, local = ctx.joined(self._live) & self.present, ctx.joined(self.local)
         norms, nans, infs = (
             where(live, row, 0) for row in ctx.measure(self.base, ord, ctx.reduced)
         )
@@ -127,6 +128,15 @@ class Grads:
         judged = voters > 0
         return Statistics(
             norm, norms * self.factor, nans, infs, finite | ~judged, judged, bad_ranks
+        )
+
+    def checked_again(self) -> Grads:
+        """After a sum of gradients that passed a check, since that can overflow."""
+        assert self.verdict is not None
+        again = self.skip_unless(self.all_finite(), "nonfinite")
+        assert again.verdict is not None
+        return replace(
+            again, verdict=again.verdict._replace(judged=self.verdict.judged | ~again.ok)
         )
 
     def skip_unless(self, passes: Value, reason: str) -> Grads:

@@ -1,21 +1,24 @@
-"""Hyperparameters: a float, a 0-d tensor or a schedule, unless the state overrides it."""
+"""Hyperparameters: a float, a 0-d tensor, a schedule or a tree of floats."""
 
 import math
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from gradtx.core.value import Value
 from gradtx.layout.aliasing import visible
+from gradtx.layout.walk import by_path
 from gradtx_kernels.internals import observed
 from gradtx_kernels.norms import widest
 
 Schedule = Callable[[Any], Any]
-Hyperparam = float | Tensor | Schedule
+Hyperparam = float | Tensor | Schedule | Mapping[Any, Any] | Sequence[Any]
 
 
 class Limit(NamedTuple):
@@ -57,8 +60,17 @@ def check_value(what: str, value: Any, limit: Limit) -> None:
         raise ValueError(f"{what} must be {limit.words}, not {value}")
 
 
-def check_hyperparam(what: str, value: Any, limit: Limit) -> None:
-    if not callable(value):
+def is_tree(value: Any) -> bool:
+    """Whether a hyperparameter gives each leaf its own number."""
+    return isinstance(value, Mapping | list | tuple)
+
+
+def check_hyperparam(what: str, value: Any, limit: Limit, by_leaf: bool) -> None:
+    if is_tree(value) and by_leaf:
+        for path, number in by_path(value).items():
+            if number is not None:
+                check_number(f"{what}[{path!r}]", number, limit)
+    elif not callable(value):
         check_value(what, value, limit)
 
 
@@ -78,7 +90,7 @@ def check_count(what: str, value: Any, least: int = 1) -> int:
 def as_scalar(value: Any, device: torch.device) -> Tensor:
     """A wide 0-d tensor. Filling one on the device, unlike copying it there, does not wait."""
     if isinstance(value, Tensor):
-        return value.to(device, widest(device), non_blocking=device.type != "cpu")
+        return value.to(device, widest(device), non_blocking=device.type == "cuda")
     return torch.full((), float(value), dtype=widest(device), device=device)
 
 
@@ -139,11 +151,36 @@ def compilable(schedule: Schedule, limit: Limit) -> bool:
     return all(map(limit.holds, schedule([0, *schedule.knots, 2**53])))
 
 
+class _Float64(TorchFunctionMode):
+    """Arithmetic on a step as on Python's numbers: where integers give a fraction, it is wide.
+
+    torch would give the default dtype, or 0 for a negative power.
+    """
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        tensors = [x for x in args if isinstance(x, Tensor)]
+        if not tensors or any(x.dtype != torch.int64 for x in tensors):
+            return func(*args, **(kwargs or {}))
+        name = func.__name__.strip("_")
+        exponent = args[name == "pow"] if name in ("pow", "rpow") and len(args) == 2 else 0
+        if not isinstance(exponent, Tensor) and exponent >= 0:
+            result = func(*args, **(kwargs or {}))
+            if not (isinstance(result, Tensor) and result.is_floating_point()) or name in _CASTS:
+                return result
+        wide = [x.to(widest(x.device)) if isinstance(x, Tensor) else x for x in args]
+        return func(*wide, **(kwargs or {}))
+
+
+_CASTS = ("to", "float", "double", "half", "bfloat16", "type")
+
+
 def scheduled(name: str, schedule: Schedule, limit: Limit, step: Tensor) -> Any:
     """A schedule's value at a float64 `step`. It gets an integer tensor of its own."""
     # Indexing a table with a 0-d tensor reads it, which a trace cannot do.
     traced = observed() and step.ndim == 0
-    value = schedule((step[None] if traced else step).detach().long())
+    count = (step[None] if traced else step).detach().long()
+    with nullcontext() if torch.compiler.is_dynamo_compiling() else _Float64():
+        value = schedule(count)
     if traced and isinstance(value, Tensor):
         value = value.reshape(())
     if step.ndim == 0:  # Not so in the metrics of a batch of states.

@@ -11,7 +11,6 @@ from weakref import WeakValueDictionary
 
 import torch
 
-from gradtx.core.hyperparams import Hyperparam, Limit
 from gradtx.core.stage import Stage
 from gradtx.distributed.dtensors import DTensorForm
 from gradtx.layout.layout import Layout
@@ -35,12 +34,6 @@ def stage_names(stages: Sequence[Stage]) -> list[str]:
     return list(names)[2:]
 
 
-def declared_hyperparams(stages: Sequence[Stage]) -> dict[str, tuple[Hyperparam, Limit]]:
-    """By "stage.name", in the chain's order."""
-    pairs = zip(stage_names(stages), stages, strict=True)
-    return {f"{name}.{k}": v for name, stage in pairs for k, v in stage.hyperparams.items()}
-
-
 class Entry(NamedTuple):
     """A number or a vector in the state's `NUMBERS`, and the form in which it is saved."""
 
@@ -48,6 +41,7 @@ class Entry(NamedTuple):
     extent: tuple[int, ...] | None  # The leaves or ranks of a vector.
     dtype: torch.dtype
     shape: tuple[int, ...]
+    counts: bool = False  # It is a stage's `Count`.
 
     @property
     def place(self) -> int | slice:
@@ -63,6 +57,7 @@ class Chunks:
     group: int
     packing: Packing = field(repr=False)
     sliced: bool
+    start: float | None  # None for a copy of the parameters.
     keys: tuple[str, ...]  # Of those tensors in the state.
 
 
@@ -76,6 +71,8 @@ class Plan:
     chunks: tuple[Chunks, ...]
     trees: dict[str, dict[str, DTensorForm | None]]  # By stage, the tensors of its callback.
     specs: dict[str, Any]  # By stage, the structure that holds those.
+    owners: dict[str, int]  # For those that belong to one leaf, its number.
+    skips_missing: bool  # A leaf without a gradient is left alone, not given zeros.
     every: int | None  # The window, if calls close it.
     windowed: bool
     scale: str | None  # The key of the loss scale.
@@ -84,6 +81,7 @@ class Plan:
     def __post_init__(self) -> None:
         self.programs: dict[Any, Any] = {}
         self.guards: list[Any] = []
+        self.compared = False  # Whether ranks have compared parameters since a state was made.
         # The tensors that donation marks. States share all of a stage's tensors, or none.
         stages = {key.partition("/")[0]: key for key in self.tensors if "/" in key}
         self.marked = [NUMBERS, *stages.values()]
@@ -92,7 +90,22 @@ class Plan:
         return self
 
     def __reduce__(self) -> Any:
-        return make_plan, tuple(getattr(self, f.name) for f in fields(self) if f.name != "key")
+        return make_plan, tuple(self._parts().values())
+
+    def _parts(self) -> dict[str, Any]:
+        return {f.name: getattr(self, f.name) for f in fields(self) if f.name != "key"}
+
+    def with_own_counts(self) -> Plan:
+        """The plan in which each leaf has its own counts."""
+        entries, offset = {}, 0
+        for key, entry in self.entries.items():
+            if entry.counts:
+                leaves = self.layout.reaching(self.names.index(key.partition("/")[0]))
+                entry = entry._replace(extent=tuple(x.number for x in leaves), shape=(len(leaves),))
+            entries[key] = entry._replace(offset=offset)
+            offset += 1 if entry.extent is None else len(entry.extent)
+        tensors = self.tensors | {NUMBERS: (torch.Size([offset]), *self.tensors[NUMBERS][1:])}
+        return make_plan(*(self._parts() | {"entries": entries, "tensors": tensors}).values())
 
 
 def make_plan(*parts: Any) -> Plan:
@@ -101,6 +114,9 @@ def make_plan(*parts: Any) -> Plan:
     mesh = topology.mesh is not None and id(topology.mesh)
     key = hashlib.sha256(repr((parts, mesh)).encode()).hexdigest()
     plan = plans.setdefault(key, Plan(*parts, key=key))  # type: ignore[misc]
+    plan.compared = False
+    for match in list(plan.layout.matches.values()):  # The choice of back end may have changed.
+        match.repeats.clear()
     if not topology.process_group and plan not in list(_recent):  # A group must be free to end.
         _recent.append(plan)
     return plan

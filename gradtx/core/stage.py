@@ -13,7 +13,7 @@ from torch import Tensor
 
 from gradtx.core.context import Context
 from gradtx.core.grads import Grads, Verdict
-from gradtx.core.hyperparams import Hyperparam, Limit, check_hyperparam
+from gradtx.core.hyperparams import Hyperparam, Limit, check_hyperparam, is_tree
 from gradtx.core.value import Operand, Value
 from gradtx.layout.layout import Group, Layout
 from gradtx.layout.selectors import Selector
@@ -44,7 +44,7 @@ class Number(NamedTuple):
 
 
 class Count(NamedTuple):
-    """A slot that counts updates."""
+    """A slot that counts updates: for the tree, or for each leaf where leaves can miss one."""
 
 
 class PerElement(NamedTuple):
@@ -75,6 +75,7 @@ class Setup(NamedTuple):
     layout: Layout
     groups: dict[int, Group]  # Those that its masks select.
     params: list[Tensor]  # This rank's piece of each of their leaves.
+    skips_missing: bool
 
 
 class Outcome(NamedTuple):
@@ -100,13 +101,19 @@ class Stage:
     needs_params: ClassVar[bool] = False
     has_moments: ClassVar[bool] = False
     gated: ClassVar[bool] = True  # A skipped step keeps its old state.
+    every_leaf: ClassVar[bool] = False  # Its state moves even for a leaf without a gradient.
     retraced: ClassVar[bool] = False  # It has a `variant`.
 
     masks: tuple[Selector, ...] = field(default=(), kw_only=True)
 
     def __post_init__(self) -> None:
         for name, (value, limit) in self.hyperparams.items():
-            check_hyperparam(f"{self.factory}: {name}", value, limit)
+            check_hyperparam(f"{self.factory}: {name}", value, limit, not self.whole)
+
+    @property
+    def whole(self) -> bool:
+        """Whether it acts on all its leaves as one, and so cannot take a value for each."""
+        return self.measures or self.role is Role.UNSCALE
 
     def init(self, setup: Setup) -> Mapping[str, Slot]:
         """The stage's state."""
@@ -182,9 +189,11 @@ def summing_place(stages: Sequence[Stage]) -> int:
     return next((i for i, stage in enumerate(stages) if not stage.linear), len(stages))
 
 
-def _show(value: Hyperparam) -> str:
+def _show(value: Any) -> str:
     if isinstance(value, Tensor):
         return "<tensor>"
+    if is_tree(value):
+        return "<by leaf>"
     return "<schedule>" if callable(value) else f"{value:.10g}"
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from itertools import repeat
 from typing import Any
 
 import torch
@@ -45,8 +44,21 @@ class State:
     def _with(self, tensors: Mapping[str, Tensor]) -> State:
         return State(self._chain, self._plan, {**self._tensors, **tensors}, self._position)
 
+    def _next(self, flush: Any) -> tuple[bool, bool, int]:
+        """Whether the next call is held or closes its window early, and the position after it."""
+        plan, position = self._plan, self._position + 1
+        # Branches, for the compiler to guard.
+        if flush and plan.every and plan.layout.topology.data and position != plan.every:
+            return False, True, 0
+        if flush or position == plan.every or not plan.windowed:
+            return False, False, 0
+        return True, False, position if plan.every else 0
+
     def _spent(self) -> bool:
-        return any(map(hasattr, map(self._tensors.get, self._plan.marked), repeat(SPENT)))
+        for key in self._plan.marked:
+            if SPENT in getattr(self._tensors[key], "__dict__", ()):
+                return True
+        return False
 
     def _page(self) -> Page:
         return state_view(self._plan, self._tensors, self._position, self._spent())
@@ -56,6 +68,19 @@ class State:
 
     def _repr_html_(self) -> str:
         return self._page().html()
+
+
+def optimizer_of(source: Any) -> Any:
+    """The `gx.Optimizer` that this is, or that a host has wrapped in it. Otherwise None."""
+    while not isinstance(source, State) and hasattr(source, "optimizer"):
+        source = source.optimizer
+    return source if not isinstance(source, State) and hasattr(source, "_as_state") else None
+
+
+def state_of(source: Any) -> State:
+    """A state, or that of a `gx.Optimizer`."""
+    optimizer = optimizer_of(source)
+    return usable(source if optimizer is None else optimizer._as_state())
 
 
 def usable(state: Any) -> State:

@@ -215,6 +215,7 @@ _FUSED: dict[str, Callable[..., Value]] = {
     "lerp": lambda input, end, weight: input + weight * (lift(end) - input),
     "where": lambda condition, input, other: where(condition, input, other),
     "method_where": lambda input, condition, other: where(condition, input, other),
+    "masked_fill": lambda input, mask, value: where(mask, value, input),
     "and": _primitive("mul"),
     "or": lambda a, b: where(a, 1, b),
     "gt": lambda input, other: lift(input) > other,

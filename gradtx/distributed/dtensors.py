@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradtx.internals import with_piece
+
 
 def is_dtensor(value: Any) -> bool:
     # Nobody holds one before its module is imported, and not every build of torch has it.
@@ -39,9 +41,16 @@ class DTensorForm:
         from torch.distributed.tensor import DTensor
 
         stride = torch.empty(self.shape, device="meta").stride()
-        return DTensor.from_local(
-            piece, self.mesh, self.placements, shape=torch.Size(self.shape), stride=stride
+        # from_local would copy a piece that is offloaded to the CPU to the mesh's device.
+        elsewhere = piece.device.type != self.mesh.device_type
+        tensor = DTensor.from_local(
+            piece.to("meta") if elsewhere else piece,
+            self.mesh,
+            self.placements,
+            shape=torch.Size(self.shape),
+            stride=stride,
         )
+        return with_piece(tensor, piece) if elsewhere else tensor
 
     def piece_of(self, tensor: Any) -> Tensor:
         """This rank's piece, under these placements, of a DTensor or of a whole plain tensor."""
@@ -52,6 +61,16 @@ class DTensorForm:
         if tensor.placements != self.placements:
             tensor = tensor.redistribute(self.mesh, self.placements)
         return local(tensor)
+
+    def part_of(self, tensor: Any, dims: tuple[int, ...]) -> Tensor:
+        """The same, as one of the parts that add up to it over these dims of the mesh."""
+        from torch.distributed.tensor import Partial
+
+        wanted = tuple(Partial() if i in dims else p for i, p in enumerate(self.placements))
+        if tensor.placements == wanted:
+            return local(tensor)
+        piece = self.piece_of(tensor)
+        return torch.zeros_like(piece) if any(map(self.mesh.get_local_rank, dims)) else piece
 
 
 def form_of(tensor: Any) -> DTensorForm | None:
@@ -64,6 +83,14 @@ def form_of(tensor: Any) -> DTensorForm | None:
 @lru_cache(maxsize=64)  # Also because a trace cannot read a mesh's tensor.
 def ranks_of(mesh: Any) -> tuple[int, ...]:
     return tuple(mesh.mesh.flatten().tolist())
+
+
+def is_foreign(tensor: Any) -> bool:
+    """Whether a DTensor holds another rank's piece. Once unpickled, its mesh still says whose."""
+    mesh = tensor.device_mesh
+    here = (mesh.mesh == torch.distributed.get_rank()).nonzero().tolist() or [[-1] * mesh.ndim]
+    places = zip(tensor.placements, mesh.get_coordinate() or here[0], here[0], strict=True)
+    return any(theirs != mine and not how.is_replicate() for how, theirs, mine in places)
 
 
 def whole(tensor: Any) -> Tensor:

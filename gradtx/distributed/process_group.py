@@ -83,7 +83,7 @@ Pending = tuple[list[Any], Callable[[], Any]]  # Work to wait for, and what to d
 def _exchange(
     group: ProcessGroup, kind: str, sources: list[Tensor], targets: list[Tensor], peers: list[int]
 ) -> None:
-    sent, received = ([_carried(group, t) for t in tensors] for tensors in (sources, targets))
+    sent, received = ([_carried(group, t, kind) for t in tensors] for tensors in (sources, targets))
     flight: deque[Pending] = deque()
     try:
         for pending in _STARTERS[kind](group, sent, received, peers):
@@ -103,10 +103,12 @@ def _exchange(
             target.copy_(result.view(torch.uint8).view(target.dtype).view(target.shape))
 
 
-def _carried(group: ProcessGroup, tensor: Tensor) -> Tensor:
+def _carried(group: ProcessGroup, tensor: Tensor, kind: str) -> Tensor:
     """The tensor as the back end can take it: flat, real, and on one of the group's devices."""
     if tensor.device.type not in group.backends and not tensor.is_meta:
         tensor = tensor.to(next(iter(group.backends)))
+    if kind == "swap" and group.backends.get(tensor.device.type) == "gloo":
+        tensor = tensor.cpu()  # gloo sends from nowhere else.
     return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).view(-1)
 
 

@@ -43,6 +43,7 @@ class Request:
     placements: Placements
     masks: Mapping[str, Sequence[Selector]]  # By stage name, in the chain's order.
     chunk_bytes: int | None
+    dormant: Sequence[str]  # Of parameters that are not in the tree, but may come to be.
 
 
 def build_layout(params: Tree, request: Request, topology: Topology) -> Layout:
@@ -58,8 +59,8 @@ def build_layout(params: Tree, request: Request, topology: Topology) -> Layout:
 
     with together(process_group) as step:
         stage_of = _stages(holdings)
-        scope = Scope(params, list(tensors), list(stage_of))
-        ties = checked_ties(request.ties, scope.everywhere)
+        scope = Scope(params, list(tensors), [*stage_of, *request.dormant])
+        ties = checked_ties(request.ties, list(stage_of))
         everything = weights(
             stage_of, [*ties, *(t for _, found in holdings.values() for t in found)]
         )
@@ -110,6 +111,7 @@ def build_layout(params: Tree, request: Request, topology: Topology) -> Layout:
         groups=groups,
         frozen={path: _outline(tensors.get(path)) for path in paths if path not in names},
         paths=tuple(numbers),
+        known=tuple(scope.everywhere),
         tied_grads=request.tied_grads,
         topology=topology,
         home=next((device for device in devices if device.type != "cpu"), torch.device("cpu")),
@@ -132,6 +134,8 @@ def _tensors(values: Mapping[str, Any]) -> dict[str, Tensor]:
             of_model = isinstance(value, torch.nn.Module | Iterator)
             cure = "use gx.params(model)" if of_model else "use a tensor"
             raise TypeError(f"the parameter {path!r} is a {type(value).__name__}; {cure}")
+        if value is not None and value.is_nested:
+            raise TypeError(f"the parameter {path!r} is a nested tensor; make its parts leaves")
     return {path: value for path, value in values.items() if value is not None}
 
 
@@ -206,13 +210,18 @@ class _Survey:
         form, by_dim = form_of(tensor), self.placed.get(path, {})
         cuts = () if form else cuts_of(path, tensor, by_dim, topology)
         if form:
-            sharding = dtensor_sharding(path, form, stages, topology)
+            sharding = dtensor_sharding(path, form, by_dim, stages, topology)
         else:
             sharding = plain_sharding(by_dim, stages, topology)
         apart = tuple(n for n in names[1:] if identity(self.tensors[n]) != identity(tensor))
         shape, whole = tuple(local(tensor).shape), tuple(tensor.shape)
+        partial = (
+            tuple(map(form.mesh.mesh_dim_names.index, sharding.partial))
+            if form and sharding.partial
+            else ()
+        )
         order = () if form else order_of(tensor)
-        leaf = Leaf(everywhere[0], names, apart, 0, shape, whole, cuts, (), form, order)
+        leaf = Leaf(everywhere[0], names, apart, 0, shape, whole, cuts, (), form, partial, order)
         chosen = frozenset(i for i, mask in enumerate(self.masks.values()) if path in mask)
         kind = tensor.device, tensor.dtype, chosen, sharding
         self.leaves.append((leaf, self._kinds.setdefault(kind, kind)))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -17,8 +16,10 @@ from torch import Tensor
 from gradtx.distributed.dtensors import DTensorForm
 from gradtx.distributed.process_group import IN_FLIGHT
 from gradtx.distributed.topology import Topology
-from gradtx.layout.paths import Tree
+from gradtx.layout.paths import Tree, unwrapped
 from gradtx.layout.placements import Sharding
+from gradtx.layout.selectors import Scope
+from gradtx.layout.walk import filled
 from gradtx_kernels.packing import Packing
 from gradtx_kernels.tensors import Order, flat, shaped
 
@@ -38,6 +39,7 @@ class Leaf:
     cuts: tuple[tuple[str, int], ...] = ()  # Declared (mesh dim, tensor dim) pairs.
     origin: tuple[int, ...] = ()  # Where a declared piece starts in the whole.
     form: DTensorForm | None = None
+    partial: tuple[int, ...] = ()  # Dims of that mesh where its gradient is left `Partial`.
     order: Order = ()  # Of its elements in memory, which its state follows.
 
     @cached_property
@@ -127,6 +129,7 @@ class Layout:
     groups: tuple[Group, ...]
     frozen: dict[str, tuple[tuple[int, ...], torch.dtype, torch.device, DTensorForm | None] | None]
     paths: tuple[str, ...]  # Of the trained weights on all pipeline stages.
+    known: tuple[str, ...]  # All the names that selectors may use.
     tied_grads: str
     topology: Topology
     home: torch.device  # Where the scalars live.
@@ -165,6 +168,10 @@ class Layout:
         return tuple(range(len(self.paths)))
 
     @cached_property
+    def ones(self) -> np.ndarray:
+        return np.ones(len(self.paths))
+
+    @cached_property
     def ranks(self) -> tuple[int, ...]:
         """Those that communicate, numbered within their process group."""
         return tuple(range(self.topology.ranks)) if self.topology.process_group else ()
@@ -177,16 +184,26 @@ class Layout:
         """Whether this rank updates only its slice of the group (ZeRO)."""
         return self.topology.scatter and bool(self.groups[group].sharding.reduce)
 
-    def leaf_named_by(self, key: str) -> Leaf | None:
-        """The leaf whose path ends this key of a stage's own per-leaf state."""
-        for separator in re.finditer(r"[./]", key):
-            if (leaf := self._by_any_name.get(key[separator.end() :])) is not None:
-                return leaf
-        return None
+    def reaching(self, place: int) -> list[Leaf]:
+        """The leaves of those groups, in the order of their numbers."""
+        leaves = (leaf for group in self.selected(place).values() for leaf in group.leaves)
+        return sorted(leaves, key=lambda leaf: leaf.number)
 
     @cached_property
-    def _by_any_name(self) -> dict[str, Leaf]:
-        return {name: leaf for leaf in self.leaves for name in (leaf.path, *leaf.names)}
+    def saved_paths(self) -> list[str]:
+        """`paths` as checkpoints spell them."""
+        bare = dict(zip(self.known, unwrapped(self.known), strict=True))
+        return [bare[path] for path in self.paths]
+
+    def scope(self) -> Scope:
+        """For selectors after `init`. Functions among them see tensors without values."""
+        outlines = {path: x[:2] for path, x in self.frozen.items() if x}
+        for leaf, i in zip(self.leaves, self.group_of, strict=True):
+            outlines |= dict.fromkeys(
+                leaf.names, (leaf.whole if leaf.form else leaf.shape, self.groups[i].dtype)
+            )
+        stand_ins = {p: torch.empty(s, dtype=d, device="meta") for p, (s, d) in outlines.items()}
+        return Scope(filled(self.skeleton, stand_ins), list(outlines), self.known)
 
     @cached_property
     def spans(self) -> list[slice]:

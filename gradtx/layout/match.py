@@ -21,6 +21,7 @@ class Match:
     strangers: list[int]  # Positions that the parameters do not have. They may only hold None.
     missing: list[str]  # Leaves that are neither there nor under a stranger.
     local: bool = False  # It holds DTensors' local pieces.
+    repeats: dict[Any, Any] = field(default_factory=dict)  # For calls with these gradients.
     guards: dict[str, list[Any]] = field(default_factory=dict)  # For trees that were checked.
 
 
@@ -30,10 +31,13 @@ class Given(NamedTuple):
     match: Match
     leaves: Sequence[Any]
     structure: Any = None  # The keys of a flat dict, or else optree's description.
+    tree: Tree = None
 
     def holding(self, leaves: Sequence[Any]) -> Tree:
         """A tree like this one."""
         if type(self.structure) is tuple:
+            if leaves is self.leaves:
+                return self.tree.copy()
             return dict(zip(self.structure, leaves, strict=True))
         return self.structure.unflatten(leaves)
 
@@ -57,13 +61,20 @@ def match_paths(layout: Layout, paths: Sequence[str]) -> Match:
 
 
 def match_tree(layout: Layout, tree: Tree) -> Given:
+    # A dict with the keys of one that held just the leaves. Its values are checked later.
+    if (
+        type(tree) is dict
+        and (match := layout.matches.get(keys := tuple(tree)))
+        and not match.strangers
+    ):
+        return Given(match, list(tree.values()), keys, tree)
     leaves, structure = (list(tree.values()), tuple(tree)) if is_flat(tree) else flatten(tree)
     if (match := layout.matches.get(structure)) is None:
         if len(layout.matches) > 16:
             layout.matches.clear()
         paths = list(by_path(tree)) if isinstance(structure, tuple) else paths_of(structure)
         match = layout.matches[structure] = match_paths(layout, paths)
-    return Given(match, leaves, structure)
+    return Given(match, leaves, structure, tree)
 
 
 def as_pieces(layout: Layout, pieces: Sequence[Any]) -> Given:

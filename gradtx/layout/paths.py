@@ -12,6 +12,8 @@ from gradtx.internals import NAMESPACE
 from gradtx_kernels.tensors import PLAIN
 
 Tree = Any
+WRAPPERS = re.compile(r"(?<![^./])(_orig_mod|_(checkpoint|fsdp)_wrapped_module)\.")
+DDP = "module."
 
 
 def flatten(tree: Tree) -> tuple[list[Any], optree.PyTreeSpec]:
@@ -45,6 +47,14 @@ def paths_of(spec: optree.PyTreeSpec) -> list[str]:
 def named(tree: Tree) -> dict[str, Any]:
     leaves, spec = flatten(tree)
     return dict(zip(paths_of(spec), leaves, strict=True))
+
+
+def unwrapped(paths: Sequence[str]) -> list[str]:
+    """The paths less what torch.compile, DDP and torch's other wrappers of a module put in them."""
+    bare = [WRAPPERS.sub("", path) for path in paths]
+    if all(path.startswith(DDP) for path in bare):
+        bare = [path.removeprefix(DDP) for path in bare]
+    return bare if len(set(bare)) == len(set(paths)) else list(paths)
 
 
 def prefixes(path: str) -> list[str]:

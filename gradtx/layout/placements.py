@@ -84,7 +84,11 @@ def plain_sharding(
 
 
 def dtensor_sharding(
-    path: str, form: DTensorForm, stages: tuple[int, ...], topology: Topology
+    path: str,
+    form: DTensorForm,
+    by_dim: Mapping[str, Any],
+    stages: tuple[int, ...],
+    topology: Topology,
 ) -> Sharding:
     if any(placement.is_partial() for placement in form.placements):
         raise ValueError(f"the parameter {path!r} is Partial; redistribute it first")
@@ -98,9 +102,15 @@ def dtensor_sharding(
                 f"the mesh of {path!r} does not line up with {dim!r}; pass init the whole mesh, "
                 "and name its data-parallel dims in shard_reduce"
             )
+    partial = tuple(d for d, p in by_dim.items() if p.is_partial() and topology.sizes[d] > 1)
+    own = dict(zip(form.mesh.mesh_dim_names or (), form.placements, strict=False))
+    partial = tuple(
+        d for d in partial if d in own and own[d].is_replicate() and d not in topology.data
+    )
     cut = [i for i, placement in enumerate(form.placements) if not placement.is_replicate()]
     return Sharding(
         pieces=math.prod(form.mesh.size(i) for i in cut),
+        partial=partial,
         stages=stages,
         reduce=tuple(dim for dim in topology.data if dim not in covered),
         prereduced=topology.size(covered) if covered else None,

@@ -1,14 +1,17 @@
 """Selectors: globs, trees of bools, functions that make them, and the labels of a partition."""
 
 import fnmatch
+import re
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 
-from gradtx.layout.paths import Tree, listed, named, nearest, prefixes
+from gradtx.layout.paths import DDP, WRAPPERS, Tree, listed, nearest, prefixes, unwrapped
+from gradtx.layout.walk import by_path
 
 Selector = str | Sequence[str] | Callable[[Tree], Tree] | Tree
 
@@ -28,11 +31,11 @@ class Scope:
 
     params: Tree
     paths: Sequence[str]  # Of this rank's tensors.
-    everywhere: Sequence[str]  # Over all pipeline stages.
+    everywhere: Sequence[str]  # Over all pipeline stages, with those that may come to be trained.
 
     def select(self, selector: Selector, what: str) -> set[str]:
         if isinstance(selector, Labelled):
-            labels = self._spread(selector.labels, what)
+            labels = self.entries(selector.labels, what, self.paths)
             for path, label in labels.items():
                 if label not in selector.known:
                     raise ValueError(
@@ -43,7 +46,7 @@ class Scope:
         globs = [selector] if isinstance(selector, str) else selector
         if isinstance(globs, list | tuple | set) and all(isinstance(g, str) for g in globs):
             return {path for glob in globs for path in self._glob(glob, what)}
-        flags = self._spread(selector, what)
+        flags = self.entries(selector, what, self.paths)
         for path, flag in flags.items():
             is_flag = isinstance(flag, bool | np.bool_) or (
                 isinstance(flag, torch.Tensor) and flag.dtype == torch.bool and flag.ndim == 0
@@ -55,22 +58,62 @@ class Scope:
                 )
         return {path for path, flag in flags.items() if flag}
 
+    def recheck(self, masks: Sequence[Selector]) -> set[str] | None:
+        """What all the masks select. None if one is a function that stand-ins do not satisfy."""
+        try:
+            return set.intersection(*(self.select(mask, "the mask") for mask in masks))
+        except Exception:
+            if not any(callable(getattr(mask, "labels", mask)) for mask in masks):
+                raise
+            return None
+
+    @cached_property
+    def _bare(self) -> dict[str, str]:
+        return dict(zip(self.everywhere, unwrapped(self.everywhere), strict=True))
+
+    @cached_property
+    def _subtrees(self) -> set[str]:
+        return {p for pair in self._bare.items() for path in pair for p in prefixes(path)}
+
     def _glob(self, glob: str, what: str) -> list[str]:
-        found = [p for p in self.everywhere if p == glob or fnmatch.fnmatchcase(p, glob)]
-        if not found:
-            raise ValueError(f"{what}: {glob!r} matches no leaf; {nearest(glob, self.everywhere)}")
-        return found
+        """A glob is matched with and without the names of wrappers, on either side."""
+        bare = WRAPPERS.sub("", glob)
+        for pattern in dict.fromkeys((glob, bare, bare.removeprefix(DDP))):
+            fits = re.compile(fnmatch.translate(pattern)).match
+            pairs = self._bare.items()
+            if found := [p for p, q in pairs if pattern in (p, q) or fits(p) or fits(q)]:
+                return found
+        raise ValueError(f"{what}: {glob!r} matches no leaf; {nearest(glob, self.everywhere)}")
+
+    def entries(self, tree: Any, what: str, paths: Sequence[str]) -> dict[str, Any]:
+        """Each path's entry in a tree, where one may stand for a subtree, or be under a glob.
+
+        A path takes its own entry, or else the first glob that matches, or else its subtree's.
+        """
+        if id(tree) not in self._resolved:  # A partition asks once for each of its stages.
+            self._resolved[id(tree)] = tree, self._spread(tree, what)
+        found = self._resolved[id(tree)][1]
+        for missing in (path for path in paths if path not in found):
+            raise ValueError(f"{what} has no entry for {missing!r}; give every leaf one")
+        return {path: found[path] for path in paths}
+
+    @cached_property
+    def _resolved(self) -> dict[int, tuple[Any, dict[str, Any]]]:
+        return {}
 
     def _spread(self, tree: Any, what: str) -> dict[str, Any]:
-        """Each leaf's entry in a tree, where one entry may stand for a whole subtree."""
-        entries = named(tree(self.params) if callable(tree) else tree)
-        known = {prefix for path in self.everywhere for prefix in prefixes(path)}
-        if unknown := [p for p, entry in entries.items() if p not in known and entry is not None]:
+        entries = by_path(tree(self.params) if callable(tree) else tree)
+        found = {p: entries[q] for p, bare in self._bare.items() for q in (bare, p) if q in entries}
+        others = [p for p, x in entries.items() if p not in self._subtrees and x is not None]
+        if unknown := [p for p in others if not re.search(r"[*?[]", p) and not WRAPPERS.search(p)]:
             raise ValueError(f"{what} names {listed(unknown)}, which the parameters do not have")
-        spread = {}
-        for path in self.paths:
-            holder = next((prefix for prefix in prefixes(path) if prefix in entries), None)
-            if holder is None:
-                raise ValueError(f"{what} has no entry for {path!r}; give every leaf one")
-            spread[path] = entries[holder]
-        return spread
+        for n, glob in enumerate(others):
+            new = [path for path in self._glob(glob, what) if path not in found]
+            if not new and n and glob != "*":
+                raise ValueError(f"{what}: earlier globs take all leaves of {glob!r}; put it first")
+            found |= dict.fromkeys(new, entries[glob])
+        for path in self._bare.keys() - found.keys():
+            subtrees = (*prefixes(path)[:-1], *prefixes(self._bare[path]))
+            if (holder := next((p for p in subtrees if p in entries), None)) is not None:
+                found[path] = entries[holder]
+        return found

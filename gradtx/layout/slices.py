@@ -13,6 +13,10 @@ def cut(group: Group, flats: Sequence[Tensor]) -> list[Tensor]:
     return _pieces(flats, group.starts, group.slice.sizes)
 
 
+def cut_one(group: Group, place: int, flat: Tensor) -> Tensor:
+    return flat.narrow(0, group.starts[place], group.slice.sizes[place])
+
+
 def _pieces(flats: Sequence[Tensor], starts: Sequence[int], sizes: Sequence[int]) -> list[Tensor]:
     return [leaf.narrow(0, at, n) for leaf, at, n in zip(flats, starts, sizes, strict=True)]
 

@@ -37,6 +37,10 @@ def _power_decay(step: Tensor, exponent: Tensor) -> Tensor:
     return 1 - (step + 1).clamp(min=1) ** -exponent
 
 
+def _mean(values: Tensor, axis: int) -> Tensor:
+    return (values / values.shape[axis]).sum(axis, keepdim=True)  # The sum itself could overflow.
+
+
 def _factored_rms(
     g: Tensor, *moments: Tensor,
     decay_rate: Tensor, epsilon: Tensor, count: Tensor,
@@ -47,12 +51,12 @@ def _factored_rms(
     square = square + epsilon.to(square.dtype)
     decay = decay_rate_fn(count - 1 - step_offset, decay_rate)
     axes = _factored_axes(g.shape, factored, min_dim_size_to_factor)
-    news = [square.mean(axis, keepdim=True) for axis in axes] or [square]
+    news = [_mean(square, axis) for axis in axes] or [square]
     news = [average(old, new, decay).to(old.dtype) for old, new in zip(moments, news, strict=True)]
     if not axes:
         return quotient(g, news[0].sqrt()), *news
     # Roots first: the ratio of a tiny row to a large mean can underflow.
-    rows = quotient(news[1].sqrt(), news[1].mean(axes[0], keepdim=True).sqrt())
+    rows = quotient(news[1].sqrt(), _mean(news[1], axes[0]).sqrt())
     return quotient(quotient(g, rows), news[0].sqrt()), *news
 
 
@@ -70,6 +74,7 @@ def scale_by_factored_rms(
         _factored_rms,
         {"decay_rate": (decay_rate, NON_NEGATIVE), "epsilon": (epsilon, NON_NEGATIVE)},
         shapes=_shapes,
+        power=2,
         factored=factored,
         step_offset=step_offset,
         min_dim_size_to_factor=check_count("min_dim_size_to_factor", min_dim_size_to_factor, 0),

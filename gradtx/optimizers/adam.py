@@ -34,7 +34,9 @@ def scale_by_adam(
     require_float32("mu_dtype", mu_dtype)
     hyper = {"b1": (b1, BELOW_ONE), "b2": (b2, BELOW_ONE)}
     hyper |= {"eps": (eps, NON_NEGATIVE), "eps_root": (eps_root, NON_NEGATIVE)}
-    return rule_stage("scale_by_adam", _adam, hyper, {"mu": 0.0, "nu": 0.0}, nesterov=nesterov)
+    return rule_stage(
+        "scale_by_adam", _adam, hyper, {"mu": 0.0, "nu": 0.0}, power=2, nesterov=nesterov
+    )
 
 
 def adam(

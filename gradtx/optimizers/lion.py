@@ -5,10 +5,12 @@ from typing import Any
 from torch import Tensor
 
 from gradtx.core.hyperparams import FRACTION, Hyperparam
+from gradtx.core.stage import Role
 from gradtx.layout.selectors import Selector
-from gradtx.transformation.chain import GradientTransformation, chain
+from gradtx.transformation.chain import GradientTransformation, chain, of_stages
+from gradtx.transforms.elementwise import RetracedRule
 from gradtx.transforms.momentum import average, require_float32
-from gradtx.transforms.rules import rule_stage
+from gradtx.transforms.rules import Elementwise
 from gradtx.transforms.scaling import add_decayed_weights, scale_by_learning_rate
 
 
@@ -37,9 +39,10 @@ def scale_by_lion(
     if mode not in ("hard", "smooth", "refined"):
         raise ValueError(f'scale_by_lion: mode must be "hard", "smooth" or "refined", not {mode!r}')
     hyper = {"b1": (b1, FRACTION), "b2": (b2, FRACTION)}
-    return rule_stage(
-        "scale_by_lion", _lion, hyper, {"mu": 0.0}, mode=mode, smooth_beta=smooth_beta
-    )
+    # A tensor among the options has to be found again on every call.
+    kind = RetracedRule if isinstance(smooth_beta, Tensor) else Elementwise
+    options = {"mode": mode, "smooth_beta": smooth_beta}
+    return of_stages(kind("scale_by_lion", Role.OPTIMIZER, _lion, hyper, options, {"mu": 0.0}))
 
 
 def lion(

@@ -47,7 +47,7 @@ def _root_stage(
     check_number(f"{name}: initial_scale", moments["nu"], NON_NEGATIVE)
     limit = BELOW_ONE if flags["bias_correction"] else FRACTION
     return rule_stage(
-        name, rule, {"decay": (decay, limit), "eps": (eps, NON_NEGATIVE)}, moments, **flags
+        name, rule, {"decay": (decay, limit), "eps": (eps, NON_NEGATIVE)}, moments, power=2, **flags
     )
 
 
@@ -107,7 +107,9 @@ def scale_by_rss(
 ) -> GradientTransformation:
     """`g / sqrt(sum + eps)`, where `sum` adds up the squares of all gradients so far."""
     start = check_number("initial_accumulator_value", initial_accumulator_value, NON_NEGATIVE)
-    return rule_stage("scale_by_rss", _rss, {"eps": (eps, NON_NEGATIVE)}, {"sum_of_squares": start})
+    return rule_stage(
+        "scale_by_rss", _rss, {"eps": (eps, NON_NEGATIVE)}, {"sum_of_squares": start}, power=2
+    )
 
 
 def adagrad(

@@ -8,10 +8,9 @@ from gradtx.compiler.cache import program_for
 from gradtx.compiler.graph import Kind
 from gradtx.core.chain import Chain
 from gradtx.core.plan import Plan
-from gradtx.core.state import State
+from gradtx.core.state import State, state_of
 from gradtx.display.numbers import counted, size
 from gradtx.display.page import Page, Table
-from gradtx.reporting.metrics import state_of
 from gradtx.runtime.capture import obstacles
 from gradtx_kernels.dispatch import choose
 
@@ -44,9 +43,7 @@ def explain(state: State) -> Explanation:
     elements = max(sum(sum(group.packing.sizes) for group in plan.layout.groups), 1)
     variants = [chain.stages[place].variant() for place in chain.retraced]
     dtypes = tuple(group.dtype for group in plan.layout.groups)
-    kind = Kind(
-        False, True, True, True, None, False, dtypes, tuple((v, len(t)) for v, t in variants)
-    )
+    kind = Kind(False, True, True, True, None, dtypes, tuple((v, len(t)) for v, t in variants))
     kinds = (
         {"a closing call": kind, "a held call": kind._replace(held=True)}
         if plan.windowed

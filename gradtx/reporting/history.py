@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from gradtx.core import outcomes
-from gradtx.core.state import State, check_tensors
-from gradtx.reporting.metrics import metrics, state_of
+from gradtx.core.state import State, check_tensors, state_of
+from gradtx.reporting.metrics import metrics
 from gradtx.transformation.tuning import current
 
 

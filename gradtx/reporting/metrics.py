@@ -8,17 +8,10 @@ from torch import Tensor
 
 from gradtx.core import outcomes
 from gradtx.core.stage import Role, first_with
-from gradtx.core.state import State, usable
+from gradtx.core.state import State, state_of
 from gradtx.transformation.tuning import current
 
 STUCK_AFTER = 10
-
-
-def state_of(source: Any) -> State:
-    """A state, or that of a `gx.Optimizer`, which hosts may have wrapped."""
-    while not isinstance(source, State) and hasattr(source, "optimizer"):
-        source = source.optimizer
-    return usable(source._current_state() if hasattr(source, "_current_state") else source)
 
 
 def dynamic_scale(state: State) -> Any:

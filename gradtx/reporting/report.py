@@ -9,10 +9,10 @@ import torch
 
 from gradtx.core import outcomes
 from gradtx.core.plan import NUMBERS
-from gradtx.core.state import State, check_tensors
+from gradtx.core.state import State, check_tensors, state_of
 from gradtx.reporting import views, words
 from gradtx.reporting.facts import Facts, Offender, Rejection
-from gradtx.reporting.metrics import dynamic_scale, metrics, state_of
+from gradtx.reporting.metrics import dynamic_scale, metrics
 
 
 @dataclass(frozen=True, repr=False)

@@ -11,7 +11,8 @@ from gradtx.distributed.dtensors import DTensorForm, local
 from gradtx.layout.layout import Layout
 from gradtx.layout.match import Given, firsts
 from gradtx.runtime.custom_op import through_op
-from gradtx.runtime.inputs import GRADIENT, PARAMETER, read
+from gradtx.runtime.inputs import GRADIENT, PARAMETER, read, warn_of_partial
+from gradtx.runtime.repeat import key_of, remember
 from gradtx.runtime.request import Request
 from gradtx.runtime.run import run
 from gradtx_kernels.internals import observed
@@ -20,14 +21,10 @@ from gradtx_kernels.internals import observed
 def call(request: Request, like: Given | None) -> tuple[Sequence[Any], dict[str, Tensor]]:
     """The leaves of updates in the form of `like`, or of new parameters; and the new state."""
     layout, given = request.plan.layout, request.params
-    if request.extra:
-        request.check_keywords()
-    params = given and read(layout, given, PARAMETER)
-    grads = read(layout, request.grads, GRADIENT, given)
-    tracked = request.is_tracked(grads, params)
-    pieces, tensors = (through_op if observed() and not tracked else run)(
-        request, grads, params, tracked
-    )
+    repeat = request.grads.match.repeats.get(key := key_of(request))
+    pieces, tensors = (repeat and repeat(request)) or _checked(request, key)
+    if layout.has_dtensors and request.held:
+        warn_of_partial(layout, request.grads)
     if layout.has_dtensors and pieces:
         pieces = [leaf.wrap(piece) for leaf, piece in zip(layout.leaves, pieces, strict=True)]
     if like is not None:
@@ -37,11 +34,23 @@ def call(request: Request, like: Given | None) -> tuple[Sequence[Any], dict[str,
         _finish_donation(layout, given)
     if not pieces and not given.match.shared:
         return given.leaves, tensors
-    pieces, pairs = (
-        pieces or firsts(layout, given, "parameters"),
-        zip(given.match.owners, given.leaves, strict=True),
-    )
+    pieces = pieces or firsts(layout, given, "parameters")
+    pairs = zip(given.match.owners, given.leaves, strict=True)
     return [leaf if owner is None else pieces[owner] for owner, leaf in pairs], tensors
+
+
+def _checked(request: Request, key: Any) -> tuple[Sequence[Tensor], dict[str, Tensor]]:
+    layout, given = request.plan.layout, request.params
+    request.check_keywords()
+    params = given and read(layout, given, PARAMETER)
+    grads = read(layout, request.grads, GRADIENT, given)
+    tracked = request.is_tracked(grads, params)
+    if observed() and not tracked:
+        return through_op(request, grads, params)
+    result = run(request, grads, params, tracked)
+    if key and params and not tracked:
+        remember(request, key, grads, params)
+    return result
 
 
 def _zero(shape: Any, dtype: torch.dtype, device: torch.device, form: DTensorForm | None) -> Tensor:

@@ -33,7 +33,7 @@ def check_capturable(request: Request, program: p.Program, inputs: Mapping[int, 
     home = request.plan.layout.home
     if any(isinstance(value, Tensor) and value.device != home for value in inputs.values()):
         reasons.append(f"the host reads a hyperparameter or weight; move that tensor to {home}")
-    if request.skips_missing:
+    if request.plan.skips_missing:
         reasons.append("gx.Optimizer reads its param_groups on the host; capture tx.step")
     if reasons:
         raise RuntimeError(f"this step cannot be captured in a CUDA graph: {reasons[0]}")

@@ -31,10 +31,10 @@ def enter_compiled(
     tensors: dict[int, Tensor],
     state: State,
     trees: tuple[Tree, Tree, Tree],
-    flags: tuple[bool, bool],
+    flags: tuple[bool, bool, bool],
     extra: dict[str, Any],
 ) -> tuple[Tree, dict[str, Tensor]]:
-    """`trees` are the gradients, parameters and updates' form; `flags` are donates and held."""
+    """`trees` are the gradients, parameters and updates' form; `flags` are as in a `Request`."""
     plan, (grads, params, like) = state._plan, trees
     given = None if params is None else by_path(params)
     form = None if like is None else by_path(like)
@@ -72,7 +72,7 @@ def _traced(
     state: Sequence[Tensor],
     tensors: Sequence[Tensor],
     trees: Sequence[Flat | None],
-    flags: tuple[bool, bool],
+    flags: tuple[bool, bool, bool],
     extra: dict[str, Any],
 ) -> tuple[list[Any], list[Tensor]]:
     """Only what a graph can hold comes in: chain and plan by key, and trees as lists."""
@@ -83,7 +83,18 @@ def _traced(
     assert grads
     old = dict(zip(plan.tensors, state, strict=True))
     inputs = dict(zip(chain.tensors, tensors, strict=True))
-    request = Request(chain, plan, old, inputs, grads, params, like is None, *flags, False, extra)
+    request = Request(
+        chain,
+        plan,
+        old,
+        chain.numbers_for(plan),
+        inputs,
+        grads,
+        params,
+        like is None,
+        *flags,
+        extra,
+    )
     with closures_allowed():
         leaves, new = call(request, like)
     return list(leaves), [new[key] for key in plan.tensors]

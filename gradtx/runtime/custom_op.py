@@ -46,7 +46,7 @@ _numbers = count()  # Not random, so that Inductor's cache serves the next run o
 
 
 def through_op(
-    request: Request, grads: Leaves, params: Leaves | None, tracked: bool
+    request: Request, grads: Leaves, params: Leaves | None
 ) -> tuple[Sequence[Tensor], dict[str, Tensor]]:
     plan, program = request.plan, request.compiled(grads)[0]
     check_tensors(plan, request.state)
@@ -62,7 +62,7 @@ def through_op(
     present = [grad is not None for grad in grads.tensors]
     bare = request._replace(chain=None, state={}, tensors={}, grads=None, params=None, extra={})  # type: ignore[arg-type]
     sites = _owners.setdefault(request.chain, {})
-    description = repr((plan.key, program.kind, present, keywords, constants))
+    description = repr((plan.key, program.kind, request.flushed, present, keywords, constants))
     key = sites[description].key if description in sites else str(next(_numbers))
     site = _Site(key, bare, program, present, keywords, constants, weakref.ref(request.chain))
     _sites[key] = sites[description] = site

@@ -24,7 +24,7 @@ class Execution:
         state: Mapping[str, Tensor],
         grads: Sequence[Any],
         params: Sequence[Tensor],
-        numbers: tuple[float, ...],  # The chain's inputs,
+        numbers: Sequence[Any],  # The chain's inputs,
         inputs: Mapping[int, Any],  # and those that change from call to call.
         keywords: Mapping[str, Any],
     ) -> None:
@@ -101,10 +101,8 @@ class Execution:
     def _leaves(self, buffer: p.Buffer, whole: bool) -> Sequence[Tensor]:
         if buffer.shaped:
             return self.buffers[buffer]
-        flats, group = (
-            buffer.packing.unpack(self.buffers[buffer]),
-            self.plan.layout.groups[buffer.group],
-        )
+        flats = buffer.packing.unpack(self.buffers[buffer])
+        group = self.plan.layout.groups[buffer.group]
         return (
             [x.shaped(flat) for x, flat in zip(group.leaves, flats, strict=True)]
             if whole
@@ -114,8 +112,8 @@ class Execution:
     def commit(self, instruction: p.Commit, read: Callable[[Cell], Tensor]) -> None:
         tree, leaves = read(instruction.tree) != 0, read(instruction.leaves) != 0
         for key in (f"{instruction.stage}/{key}" for key in self.plan.trees[instruction.stage]):
-            leaf = leaves.ndim and self.plan.layout.leaf_named_by(key)
-            gate, old = leaves[leaf.number] if leaf else tree, self.old[key]
+            owner = self.plan.owners.get(key) if leaves.ndim else None
+            gate, old = tree if owner is None else leaves[owner], self.old[key]
             kept = torch.where(gate.to(old.device), self.proposed.pop(key), old)
             self.new[key] = old.copy_(kept) if self.program.kind.donates else kept
 
@@ -124,7 +122,7 @@ class Execution:
         program, new = self.program, self.new
         if program.kind.donates:
             for key in self.plan.marked:  # The same memory, under objects that are not marked.
-                new[key] = new[key].detach()
+                new[key] = new[key].data
             if program.kind.steps:
                 return []
         else:

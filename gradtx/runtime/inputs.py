@@ -67,14 +67,14 @@ def read(layout: Layout, given: Given, what: str, params: Given | None = None) -
     found = Leaves(pieces, dtypes, plain, any_requires_grad(given.leaves), others)
     if eager and plain:
         odd = set(others)
-        pick = _picker([place for i, place in enumerate(match.first) if i not in odd])
+        pick = picker([place for i, place in enumerate(match.first) if i not in odd])
         same = pick(given.leaves)
         fits = lookalike_test(same) if same else lambda: True
         guards[:] = [_Guard(pick, fits, found._replace(tensors=())), *guards[: _REMEMBERED - 1]]
     return found
 
 
-def _picker(places: list[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+def picker(places: list[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
     return itemgetter(*places) if len(places) > 1 else lambda x: [x[place] for place in places]
 
 
@@ -162,7 +162,10 @@ def _gradient(
         if value.layout != torch.strided or (leaf.form and form_of(value) != leaf.form):
             value = value.to(group.compute)  # What follows adds, and must not round.
         value = value if value.layout == torch.strided else value.to_dense()
-        parts.append(leaf.form.piece_of(value) if leaf.form else value)
+        if leaf.form and leaf.partial and what == GRADIENT:
+            parts.append(leaf.form.part_of(value, leaf.partial))
+        else:
+            parts.append(leaf.form.piece_of(value) if leaf.form else value)
     if len(parts) < 2:
         return parts[0] if parts else None
     total = reduce(torch.add, parts[1:], parts[0].to(group.compute))
@@ -184,6 +187,21 @@ def _distinct(layout: Layout, leaf: Leaf, found: list[Tensor], owners: list[Any]
                 stacklevel=2,
             )
     return list(distinct.values())
+
+
+def warn_of_partial(layout: Layout, grads: Given) -> None:
+    """For a held call, which need not have sent anything."""
+    for leaf, grad in zip(layout.leaves, firsts(layout, grads, "gradients"), strict=True):
+        if leaf.form and grad is not None and not leaf.partial:
+            pairs = zip(grad.placements, leaf.form.placements, strict=False)
+            if any(given.is_partial() and own.is_replicate() for given, own in pairs):
+                warnings.warn(
+                    f"the Partial gradient of {leaf.names[0]!r} is summed over ranks on every "
+                    "call; to sum it once a window, declare it: init(mesh=..., placements="
+                    "{path: {dim: Partial()}})",
+                    stacklevel=5,
+                )
+                return
 
 
 def check_writable(layout: Layout, params: Sequence[Tensor], grads: Sequence[Any]) -> None:

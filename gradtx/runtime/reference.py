@@ -96,13 +96,16 @@ class _Executor:
                 value = _within(
                     run.old[OVERRIDES if cell.buffer == p.OVERRIDDEN else NUMBERS], cell
                 )
-            elif (i := self.inputs.get(cell)) is not None and cell.length is None:
-                value = as_scalar(run.inputs[i] if i in run.inputs else run.numbers[i], self.home)
+            elif (i := self.inputs.get(cell)) is None:
+                value = self._vector(run.program.constants.get(cell, ()))
             else:
-                values: Any = run.program.constants.get(cell, ()) if i is None else run.inputs[i]
-                value = torch.tensor(values, dtype=self.wide, device=self.home)
+                given = run.inputs[i] if i in run.inputs else run.numbers[i]
+                value = as_scalar(given, self.home) if cell.length is None else self._vector(given)
             self.cells[cell] = value
         return self.cells[cell]
+
+    def _vector(self, values: Any) -> Tensor:
+        return torch.tensor(list(map(float, values)), dtype=self.wide, device=self.home)
 
     def _load(self, step: Step) -> Tensor:
         if step.op == "load":
@@ -159,6 +162,17 @@ class _Executor:
         sizes = group.packed(part.elements.sliced).sizes
         columns = [self._flats(view) if view.buffer in buffers else [] for view in part.columns]
         fresh = {c for _, c in kernel.stores if not columns[c]}
+        places: Sequence[int] = range(len(sizes))
+        if (
+            not (fresh or kernel.measures) and group.device.type == "cpu"
+        ):  # Pieces stay in the cache.
+            columns = [[x for leaf in column for x in leaf.split(BLOCK)] for column in columns]
+            places = [i for i, n in enumerate(sizes) for _ in range(0, max(n, 1), BLOCK)]
+            kept = self._unguarded(kernel, part, places)
+            if not kept:
+                return
+            columns = [[column[i] for i in kept] for column in columns]
+            places, sizes = [places[i] for i in kept], tuple(map(len, columns[0]))
         wanted = [step for step, _ in (*kernel.stores, *kernel.measures)]
         tables: list[list[Tensor]] = [[] for _ in kernel.measures]
         for batch in _batches(sizes):
@@ -167,7 +181,9 @@ class _Executor:
             def load(step: Step, batch: range = batch) -> Tensor:
                 if step.op == "read":
                     return _joined([columns[step.attr][i] for i in batch]).to(group.compute)
-                return self._scalar(part.scalars[step.attr], group, batch, sizes)
+                return self._scalar(
+                    part.scalars[step.attr], group, [(places[i], sizes[i]) for i in batch]
+                )
 
             values = evaluate(kernel.steps, wanted, load, group.compute.to_real(), group.device)
             values = [x if x.ndim else x.expand(sum(lengths)) for x in values]
@@ -187,18 +203,27 @@ class _Executor:
                 if c in fresh:
                     columns[c] += pieces
                 else:
-                    torch._foreach_copy_([columns[c][i] for i in batch], list(pieces))
+                    for i, piece in zip(batch, pieces, strict=True):
+                        columns[c][i].copy_(piece)
         self.measures.update(zip(part.measures, (_joined(t, 1) for t in tables), strict=True))
         for c in fresh:
             buffer, pairs = part.columns[c].buffer, zip(group.leaves, columns[c], strict=True)
             shaped = (leaf.shaped(flat).clone() for leaf, flat in pairs)
             buffers[buffer] = list(shaped) if buffer.shaped else buffer.packing.pack(columns[c])
 
-    def _scalar(self, scalar: p.Scalar, group: Group, batch: range, sizes: Sequence[int]) -> Tensor:
+    def _unguarded(self, kernel: Kernel, part: p.Part, leaves: Sequence[int]) -> Sequence[int]:
+        """Which of these leaves' pieces are written to. One without a gradient is not even read."""
+        guard = None if kernel.guard is None else part.scalars[kernel.guard]
+        if guard is None or guard.positions is None or self.functional or self.home.type != "cpu":
+            return range(len(leaves))
+        is_open = self.read(guard.cell).tolist()
+        return [i for i, leaf in enumerate(leaves) if is_open[guard.positions[leaf]]]
+
+    def _scalar(self, scalar: p.Scalar, group: Group, pieces: list[tuple[int, int]]) -> Tensor:
         value = self.read(scalar.cell).to(group.device, group.compute.to_real())
         if scalar.positions is None:
             return value
-        return _joined([value[scalar.positions[i]].expand(sizes[i]) for i in batch])
+        return _joined([value[scalar.positions[leaf]].expand(n) for leaf, n in pieces])
 
 
 def _lacks(tensors: Sequence[Any]) -> bool:

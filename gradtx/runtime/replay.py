@@ -1,12 +1,8 @@
 """Replay: fill in the addresses and numbers, and launch."""
 
-import math
-from bisect import bisect_right
 from collections.abc import Callable, Sequence
-from functools import partial
-from itertools import repeat
-from operator import add, lt
-from struct import Struct
+from itertools import accumulate, compress, pairwise, repeat
+from operator import is_not, itemgetter
 from typing import Any
 
 import numpy as np
@@ -15,51 +11,26 @@ from torch import Tensor
 
 from gradtx.compiler import program as p
 from gradtx.core.plan import NUMBERS, OVERRIDES, Plan
+from gradtx.runtime.addresses import Ranges, Row, addresses_of
+from gradtx.runtime.collector import without_collection
 from gradtx.runtime.execution import Execution
 from gradtx.runtime.inputs import check_writable
 from gradtx.runtime.link import Linked
 from gradtx_kernels.backend import Backend
-from gradtx_kernels.tensors import addressable
 
-_address = Tensor.data_ptr
-Action = Callable[[Execution], Any]
-
-
-def _addresses(tensors: Sequence[Any]) -> list[int]:
-    try:
-        return list(map(_address, tensors))
-    except TypeError:  # Kernels read a missing gradient as zeros.
-        return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
-
-
-class _Row:
-    """Some entries of the address table, which are written only when they change."""
-
-    def __init__(self, head: np.ndarray, first: int, count: int, alignment: int) -> None:
-        self.write = partial(Struct(f"{count}q").pack_into, memoryview(head), 8 * first)  # type: ignore[arg-type]
-        self.addresses: list[int] = []
-        self.alignment = alignment
-
-    def enter(self, tensors: Sequence[Any]) -> bool:
-        """False if a kernel cannot follow one of them."""
-        if (addresses := _addresses(tensors)) != self.addresses:
-            suspect = not all(addresses) or math.gcd(*addresses) % self.alignment
-            if suspect and not all(addressable(x) for x in tensors if x is not None):
-                return False
-            self.write(*addresses)
-            self.addresses = addresses
-        return True
+Action = Callable[[], Any]
 
 
 class Replay:
     """A linked program. It serves one call at a time, on one stream."""
 
-    def __init__(self, program: p.Program, plan: Plan, backend: Backend) -> None:
+    def __init__(self, program: p.Program, plan: Plan, backend: Backend, numbers: int) -> None:
         self.program, self.layout = program, plan.layout
         self.linked = linked = Linked(program, plan.layout, backend)
         self.frame, self.head = linked.frame, linked.frame.head
         self.floats = self.head[linked.workspace :].view(np.float64)
         self.keys = [OVERRIDES, NUMBERS, NUMBERS, *(key for keys in program.state for key in keys)]
+        self.state = itemgetter(*self.keys)
         self.on_host = any(not isinstance(x, _DEVICE_ONLY) for x in program.instructions)
         self.checking, self.writing = (
             [self._action(x) for x in code] for code in (program.checking, program.writing)
@@ -69,128 +40,115 @@ class Replay:
             [n * buffer.dtype.itemsize for buffer in buffers for n in buffer.packing.sizes]
             for buffers in (program.gradients, program.parameters)
         )
+        # In a window or across ranks, a leaf without a gradient in this call may still move.
+        self.skips = plan.skips_missing and not (
+            plan.windowed or plan.layout.topology.process_group
+        )
         self.overwrites = program.kind.donates and program.kind.steps
-        self.allocates_first = isinstance(program.instructions[0], p.Allocate)
+        if not isinstance(program.instructions[0], p.Allocate):  # That uploads by itself.
+            self.checking.insert(0, self._upload)
+        self.run: Any = None
         self.on_device: list[tuple[Tensor, Tensor]] = []
+        self.places = {
+            i: at if n is None else slice(at, at + n) for i, (_, at, n) in program.inputs.items()
+        }
+        self.own_places = [(i, at) for i, at in self.places.items() if 0 <= i < numbers]
         self.last_numbers: Any = None
         # The address table lists the state, then the gradients, then the parameters.
         leaves = len(self.gradient_bytes)
         counts = len(self.keys), leaves, leaves * program.kind.has_params
-        self.rows = [
-            _Row(self.head, p.OVERRIDDEN + sum(counts[:i]), n, alignment)
-            for i, n in enumerate(counts)
-        ]
-        self.starts: list[float] = []
-        self.ends: list[int] = []
-        self.apart: Any = None  # The parameters that those two describe.
+        firsts = accumulate(counts, initial=p.OVERRIDDEN)
+        self.rows = [Row(self.head[a:b], alignment) for a, b in pairwise(firsts)]
+        self.ranges = Ranges([], [], [])
 
     def _action(self, instruction: p.Instruction) -> Action:
         linked = self.linked
         if launch := linked.launch(instruction):
-            return lambda _: launch()
+            return launch
         made: Sequence[p.Buffer] = ()
-        act: Action
+        act: Callable[[Execution], Any]
         match instruction:
             case p.Allocate(made):
                 act = lambda run: [run.allocate(buffer) for buffer in made]  # noqa: E731
             case p.Collective(exchange, cells=cells) if cells:
                 region = [[linked.region(cells)]]
-                return lambda _: exchange.run(region)
+                return lambda: exchange.run(region)
             case p.Collective(_, _, made):
                 act = lambda run: run.exchange(instruction)  # noqa: E731
             case p.Callback(outputs=outputs):
                 made = [buffer for buffers in outputs for buffer in buffers]
                 act = lambda run: run.call_back(instruction, linked.read)  # noqa: E731
             case p.Commit():
-                return lambda run: run.commit(instruction, linked.read)
+                return lambda: self.run.commit(instruction, linked.read)
             case _:
-                return lambda run: run.free(instruction)  # type: ignore[arg-type]
+                return lambda: self.run.free(instruction)
 
-        def with_addresses(run: Execution) -> None:
-            act(run)
-            self._enter(run, made)
+        def with_addresses() -> None:
+            act(self.run)
+            for buffer in made:
+                at, tensors = linked.entries[buffer], self.run.buffers[buffer]
+                self.head[at : at + len(tensors)] = addresses_of(tensors)
             self._upload()
 
         return with_addresses
-
-    def _enter(self, run: Execution, buffers: Sequence[p.Buffer]) -> None:
-        for buffer in buffers:
-            at, tensors = self.linked.entries[buffer], run.buffers[buffer]
-            self.head[at : at + len(tensors)] = _addresses(tensors)
 
     def accepts(self, run: Execution) -> bool:
         """Enters the caller's addresses, unless kernels cannot follow them."""
         state, grads, params = self.rows
         if not (
-            state.enter(list(map(run.old.__getitem__, self.keys)))
-            and grads.enter(run.grads)
-            and params.enter(run.params)
+            state.enter(self.state(run.old)) and grads.enter(run.grads) and params.enter(run.params)
         ):
             return False
-        if self.overwrites and self._may_overlap(grads.addresses, params.addresses):
-            check_writable(self.layout, run.params, run.grads)
+        if self.overwrites:
+            if self.ranges.addresses is not params.addresses:
+                self.ranges = Ranges(params.addresses, self.parameter_bytes, self.gradient_bytes)
+            if self.ranges.may_overlap(grads):
+                check_writable(self.layout, run.params, run.grads)
         return True
 
-    def _may_overlap(self, grads: list[int], params: list[int]) -> bool:
-        """A quick look at the ranges of addresses. Only if two meet is the slow check made."""
-        if params is not self.apart:
-            spans = sorted(
-                (at, at + n) for at, n in zip(params, self.parameter_bytes, strict=True) if n
-            )
-            self.starts, self.ends = [*(at for at, _ in spans), math.inf], [end for _, end in spans]
-            self.apart = None if any(map(lt, self.starts[1:], self.ends)) else params
-        following = map(self.starts.__getitem__, map(bisect_right, repeat(self.ends), grads))
-        return self.apart is None or any(map(lt, following, map(add, grads, self.gradient_bytes)))
-
     def __call__(self, run: Execution) -> None:
-        program, floats, inputs = self.program, self.floats, self.program.inputs
+        program, floats, places = self.program, self.floats, self.places
         if run.numbers is not self.last_numbers:
-            for i, cell in inputs.items():
-                if i < len(run.numbers):
-                    floats[cell.offset] = run.numbers[i]
+            for i, place in self.own_places:
+                floats[place] = run.numbers[i]
             self.last_numbers = run.numbers
         self.on_device = on_device = []
         for i, value in run.inputs.items():
-            if i not in inputs:
+            if i not in places:
                 continue
-            cell = inputs[i]
             if isinstance(value, Tensor) and not value.is_cpu:
-                on_device.append((self.linked.read(cell), value.detach()))
+                on_device.append((self.linked.read(program.inputs[i]), value.detach()))
                 value = np.nan  # So that a number in its place is seen to be new.
-            if cell.length is None:
-                floats[cell.offset] = value.item() if isinstance(value, Tensor) else value
-            else:
-                floats[cell.offset : cell.offset + cell.length] = value
+            floats[places[i]] = value.item() if isinstance(value, Tensor) else value
         if not program.kind.donates:
             run.new[NUMBERS] = numbers = torch.empty_like(run.old[NUMBERS])
             self.head[p.NEW_NUMBERS] = numbers.data_ptr()
+        self.run = run
         if self.on_host:
             run.bind_given()
-            with torch.no_grad():
-                self._launch(run)
+            with torch.no_grad(), without_collection():
+                self._launch()
         else:
-            self._launch(run)
+            self._launch()
+        self.run = None
         if program.kind.donates:
-            written = [run.old[key] for key in program.written]
+            written = list(map(run.old.get, program.written))
             if program.kind.steps and program.results:
-                pairs = zip(run.params, run.grads, strict=True)
-                skips = program.kind.skips_missing and not (run.plan.windowed or self.on_host)
-                written += [x for x, grad in pairs if grad is not None] if skips else run.params
-            torch.autograd.graph.increment_version(written)
+                present = map(is_not, run.grads, repeat(None))
+                written += compress(run.params, present) if self.skips else run.params
+            torch.autograd.graph.increment_version(written)  # type: ignore[arg-type]
 
     def _upload(self) -> None:
         self.frame.upload()
         for cell, value in self.on_device:
             cell.copy_(value, non_blocking=True)
 
-    def _launch(self, run: Execution) -> None:
-        if not self.allocates_first:
-            self._upload()
+    def _launch(self) -> None:
         for action in self.checking:
-            action(run)
-        run.use_up()
+            action()
+        self.run.use_up()
         for action in self.writing:
-            action(run)
+            action()
 
 
 _DEVICE_ONLY = (p.Pass, p.Fold, p.Scalars, p.Allocate)

@@ -1,6 +1,6 @@
 """The arguments of one call, and the program and inputs that they come to."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 from gradtx.compiler.cache import program_for
 from gradtx.compiler.graph import Kind
 from gradtx.compiler.program import Program
-from gradtx.core.chain import Chain
+from gradtx.core.chain import FLUSHED, PRESENT, WEIGHT, Chain
 from gradtx.core.hyperparams import NON_NEGATIVE, check_value
 from gradtx.core.plan import Plan
 from gradtx.layout.match import Given
@@ -22,13 +22,14 @@ class Request(NamedTuple):
     chain: Chain
     plan: Plan
     state: Mapping[str, Tensor]
-    tensors: Mapping[int, Tensor]  # The chain's inputs that are tensors.
+    numbers: Sequence[Any]  # The chain's inputs.
+    tensors: Mapping[int, Tensor]  # Those of them that are tensors.
     grads: Given
     params: Given | None
     steps: bool
     donates: bool
     held: bool
-    skips_missing: bool
+    flushed: bool  # It closes its window early.
     extra: Mapping[str, Any]
 
     @property
@@ -76,18 +77,21 @@ class Request(NamedTuple):
         """The program, and its inputs beside the chain's numbers and schedules."""
         chain, weighting = self.chain, self.weighting
         inputs: dict[int, Any] = dict(self.tensors)
-        variants, first = [], chain.captured
+        variants, first = [], len(chain.numbers)
         for place in chain.retraced:
             variant, tensors = chain.stages[place].variant()
             inputs.update(enumerate(tensors, first))
             variants.append((variant, len(tensors)))
             first += len(tensors)
         if weighting:
-            inputs[chain.weight] = self.extra[weighting]
-        if self.skips_missing:
-            inputs[chain.present] = present = [1.0] * len(self.plan.layout.paths)
+            inputs[WEIGHT] = self.extra[weighting]
+        layout = self.plan.layout
+        if self.plan.skips_missing:
+            inputs[PRESENT] = present = layout.ones.copy() if grads.others else layout.ones
             for i in grads.others:
-                present[self.plan.layout.leaves[i].number] = float(grads.tensors[i] is not None)
+                present[layout.leaves[i].number] = grads.tensors[i] is not None
+        if layout.topology.data:
+            inputs[FLUSHED] = float(self.flushed)
         flags = self.held, self.steps, self.donates, self.params is not None
-        kind = Kind(*flags, weighting, self.skips_missing, grads.dtypes, tuple(variants))
+        kind = Kind(*flags, weighting, grads.dtypes, tuple(variants))
         return program_for(chain, self.plan, kind), inputs

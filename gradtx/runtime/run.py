@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 
 from gradtx.core import outcomes
+from gradtx.core.chain import FINGERPRINT
 from gradtx.core.hyperparams import scheduled
 from gradtx.core.plan import NUMBERS, Plan
 from gradtx.core.state import check_tensors
+from gradtx.distributed.drift import fingerprint
 from gradtx.runtime.capture import captured_replay, check_capturable
 from gradtx.runtime.execution import Execution
 from gradtx.runtime.inputs import PARAMETER, Leaves, check_writable, piece_of
@@ -45,16 +47,19 @@ def run(
     originals = _originals(request, params) if params and params.others else {}
     if writes and originals:
         check_writable(layout, [originals.get(i, x) for i, x in enumerate(tensors)], grads.tensors)
+    if FINGERPRINT in program.inputs:
+        inputs[FINGERPRINT] = 0.0 if plan.compared else _fingerprint(plan, tensors)
     execution = Execution(
-        plan, program, request.state, grads.tensors, tensors, chain.numbers, inputs, request.extra
+        plan, program, request.state, grads.tensors, tensors, request.numbers, inputs, request.extra
     )
     fusable = regular and layout.fusable and grads.plain and (not params or params.plain)
     backend = dispatch.choose(layout.home) if fusable and not tracked else None
-    if not (backend and _replay(execution, backend, capturing)):
+    if not (backend and replayed(execution, backend, capturing)):
         if writes:
             check_writable(layout, tensors, grads.tensors)
         with torch.set_grad_enabled(tracked and torch.is_grad_enabled()):
             run_on_torch(execution, functional=tracked)
+    plan.compared |= FINGERPRINT in program.inputs
     results = execution.results()
     if originals and not request.held and not tracked:
         with torch.no_grad():
@@ -66,6 +71,16 @@ def run(
                         results[i]
                     )
     return results, execution.new
+
+
+def _fingerprint(plan: Plan, params: Sequence[Tensor]) -> Any:
+    """Of the parameters that all data ranks must hold alike. 0 stands for none."""
+    layout = plan.layout
+    groups = zip(layout.groups, layout.spans, strict=True)
+    alike = [
+        x for g, span in groups if g.sharding.reduce == layout.topology.data for x in params[span]
+    ]
+    return fingerprint(alike) if alike else 0.0
 
 
 def _originals(request: Request, params: Leaves) -> dict[int, Tensor]:
@@ -103,7 +118,7 @@ def _check_trackable(request: Request) -> None:
         )
 
 
-def _replay(run: Execution, backend: Backend, capturing: bool) -> bool:
+def replayed(run: Execution, backend: Backend, capturing: bool) -> bool:
     program, plan = run.program, run.plan
     idle: Any = program.replays.setdefault((backend, backend.stream(plan.layout.home)), [])
     if capturing:
@@ -112,7 +127,7 @@ def _replay(run: Execution, backend: Backend, capturing: bool) -> bool:
         try:
             replay = idle.pop()
         except IndexError:  # The first call, or others are running.
-            replay = Replay(program, plan, backend)
+            replay = Replay(program, plan, backend, len(run.numbers))
     if accepted := replay.accepts(run):
         replay(run)
     idle.append(replay)

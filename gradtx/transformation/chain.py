@@ -80,7 +80,8 @@ class GradientTransformation:
             placements: For plain tensors, `{selector: {dim: Shard(n) | Partial()}}`.
             pipeline: The mesh dim along which ranks hold different leaves.
         """
-        return initialise(self._chain, params, frozen, ties, tied_grads, mesh, placements, pipeline)
+        options = {"frozen": frozen, "ties": ties, "tied_grads": tied_grads, "mesh": mesh}
+        return initialise(self._chain, params, placements=placements, pipeline=pipeline, **options)
 
     def update(
         self, grads: Tree, state: State, params: Tree = None, *, donate: bool = False, **extra: Any
@@ -107,34 +108,25 @@ class GradientTransformation:
         return self._call(grads, state, params, None, donate, extra)
 
     def _call(
-        self,
-        grads: Tree,
-        state: State,
-        params: Tree,
-        like: Tree,
-        donate: bool,
-        extra: Any,
-        skips_missing: bool = False,
+        self, grads: Tree, state: State, params: Tree, like: Tree, donate: bool, extra: Any
     ) -> tuple[Tree, State]:
         """`like` is the tree that updates take the form of. None asks for new parameters."""
-        plan, position = usable(state)._plan, state._position + 1
-        held = plan.windowed
-        if extra.get("flush") or position == plan.every:  # A branch, for the compiler to guard.
-            held = False
+        plan = usable(state)._plan
+        held, flushed, position = state._next(extra.get("flush"))
         if torch.compiler.is_dynamo_compiling():
-            trees, flags = (grads, params, like), (bool(donate), held)
+            trees, flags = (grads, params, like), (bool(donate), held, flushed)
             result, tensors = enter_compiled(self._key, self._tensors, state, trees, flags, extra)
         else:
             layout = plan.layout
             given = None if params is None else match_tree(layout, params)
             form = None if like is None else given or match_tree(layout, like)
             request = Request(
-                self._chain, plan, state._tensors, self._tensors, match_tree(layout, grads), given,
-                like is None, bool(donate), held, skips_missing, extra,
+                self._chain, plan, state._tensors, self._chain.numbers_for(plan), self._tensors,
+                match_tree(layout, grads), given, like is None, bool(donate), held, flushed, extra,
             )  # fmt: skip
             leaves, tensors = call(request, form)
             result = (form or given).holding(leaves)  # type: ignore[union-attr]
-        return result, State(self._chain, plan, tensors, position if held and plan.every else 0)
+        return result, State(self._chain, plan, tensors, position)
 
     def __reduce__(self) -> Any:
         return of_stages, self._stages

@@ -1,8 +1,6 @@
 """`init`: from a chain and parameters to the first state."""
 
-import gc
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -20,33 +18,25 @@ from gradtx.layout.match import match_tree
 from gradtx.layout.paths import Tree, flatten
 from gradtx.layout.placements import Placements
 from gradtx.layout.selectors import Selector
+from gradtx.runtime.collector import without_collection
 from gradtx.runtime.inputs import PARAMETER, piece_of
 from gradtx.transformation.slots import Slots
 from gradtx_kernels.internals import transformed
 
 
-@contextmanager
-def _without_collection() -> Iterator[None]:
-    """A large tree's lasting objects set off passes over the whole heap, which free nothing."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
-
-
-@_without_collection()
+@without_collection()
 def initialise(
     chain: Chain,
     params: Tree,
-    frozen: Selector | None,
-    ties: Iterable[Sequence[str]],
-    tied_grads: str,
-    mesh: Any,
-    placements: Placements | None,
-    pipeline: str | None,
+    *,
+    frozen: Selector | None = None,
+    ties: Iterable[Sequence[str]] = (),
+    tied_grads: str = "auto",
+    mesh: Any = None,
+    placements: Placements | None = None,
+    pipeline: str | None = None,
+    dormant: Sequence[str] = (),
+    skips_missing: bool = False,
 ) -> State:
     stages = chain.stages
     reducer, window, scale = (
@@ -80,16 +70,15 @@ def initialise(
 
     masks = {name: stage.masks for name, stage in zip(names, stages, strict=True)}
     chunk_bytes = reducer and reducer.bucket_bytes
-    request = Request(frozen, ties, tied_grads, placements or {}, masks, chunk_bytes)
+    request = Request(frozen, ties, tied_grads, placements or {}, masks, chunk_bytes, dormant)
     layout = build_layout(params, request, topology)
 
     tracked = transformed() or any(getattr(value, "grad_fn", None) for value in values)
     with together(process_group), torch.set_grad_enabled(tracked and torch.is_grad_enabled()):
         check_order(stages, prereduced=any(group.sharding.prereduced for group in layout.groups))
         given = match_tree(layout, params)
-        slots = Slots(
-            layout, [piece_of(layout, i, given, PARAMETER) for i in range(len(layout.leaves))]
-        )
+        pieces = [piece_of(layout, i, given, PARAMETER) for i in range(len(layout.leaves))]
+        slots = Slots(layout, pieces, skips_missing)
         reduction = stages.index(reducer) if reducer else len(stages)
         for place, stage in enumerate(stages):
             slots.add(place, names[place], stage, reduced=place > reduction)
@@ -104,8 +93,12 @@ def initialise(
         tuple(slots.chunks),
         slots.trees,
         slots.specs,
+        slots.owners,
+        skips_missing,
         window and window.every,
         window is not None,
         scale and f"{names[stages.index(scale)]}/scale",
     )
+    with together(process_group):
+        chain.numbers_for(plan, made_it=True)
     return State(chain, plan, tensors, 0)

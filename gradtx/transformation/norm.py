@@ -38,9 +38,12 @@ def global_norm(tree: Tree, ord: float = 2) -> Tensor:
         return _norm(list(tree.values()) if is_flat(tree) else flatten(tree)[0], ord)
     except _NotATensor:
         path, leaf = next(
-            (p, v) for p, v in named(tree).items() if not isinstance(v, Tensor | None)
+            (p, v)
+            for p, v in named(tree).items()
+            if v is not None and (not isinstance(v, Tensor) or v.is_nested)
         )
-        raise TypeError(f"the leaf {path!r} is a {type(leaf).__name__}, not a tensor") from None
+        kind = "nested tensor" if isinstance(leaf, Tensor) else type(leaf).__name__
+        raise TypeError(f"the leaf {path!r} is a {kind}, not a plain tensor") from None
 
 
 class _NotATensor(TypeError):
@@ -67,7 +70,7 @@ def _norm(leaves: list[Any], ord: float) -> Tensor:
     return combine(torch.stack([part.to(home, widest(home)) for part in parts]), ord)
 
 
-_kind = attrgetter("dtype", "device", "layout")
+_kind = attrgetter("dtype", "device", "layout", "is_nested")
 
 
 def _inexact(dtype: torch.dtype) -> bool:
@@ -77,13 +80,18 @@ def _inexact(dtype: torch.dtype) -> bool:
 def _columns(leaves: list[Any]) -> list[tuple[Any, list[Tensor]]]:
     """Leaves that one launch can measure, each with the mesh dims that they are sharded over."""
     alike = PLAIN.issuperset(map(type, leaves)) and len(set(map(_kind, leaves))) == 1
-    if alike and _inexact(leaves[0].dtype) and leaves[0].layout == torch.strided:
+    if (
+        alike
+        and _inexact(leaves[0].dtype)
+        and leaves[0].layout == torch.strided
+        and not leaves[0].is_nested
+    ):
         return [((), leaves)]
     kinds: dict[Any, list[Tensor]] = defaultdict(list)
     for leaf in leaves:
         if leaf is None:
             continue
-        if not isinstance(leaf, Tensor):
+        if not isinstance(leaf, Tensor) or leaf.is_nested:
             raise _NotATensor("global_norm takes a tree of tensors")
         mesh_dims, leaf = _piece(leaf) if is_dtensor(leaf) else ((), leaf)
         if leaf.layout != torch.strided:

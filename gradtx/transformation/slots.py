@@ -1,6 +1,8 @@
 """The first state: a place and a starting value for each stage's slots."""
 
 import dataclasses
+import re
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -12,7 +14,7 @@ from gradtx.core.plan import NUMBERS, OVERRIDES, Chunks, Entry
 from gradtx.core.stage import CopyOfParams, Count, Number, PerElement, Setup, Slot, Stage, Tensors
 from gradtx.distributed.dtensors import DTensorForm, form_of, local
 from gradtx.layout import slices
-from gradtx.layout.layout import Layout
+from gradtx.layout.layout import Layout, Leaf
 from gradtx.layout.paths import flatten, paths_of
 from gradtx_kernels.internals import transformed
 from gradtx_kernels.memory import empty
@@ -23,11 +25,13 @@ from gradtx_kernels.norms import widest
 class Slots:
     layout: Layout
     params: Sequence[Tensor]  # This rank's piece of each leaf.
+    skips_missing: bool
     entries: dict[str, Entry] = dataclasses.field(default_factory=dict)
     starts: list[float] = dataclasses.field(default_factory=list)
     chunks: list[Chunks] = dataclasses.field(default_factory=list)
     tensors: dict[str, Tensor] = dataclasses.field(default_factory=dict)
     trees: dict[str, dict[str, DTensorForm | None]] = dataclasses.field(default_factory=dict)
+    owners: dict[str, int] = dataclasses.field(default_factory=dict)
     specs: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -50,19 +54,26 @@ class Slots:
         layout, groups = self.layout, self.layout.selected(place)
         params = [piece for i in groups for piece in self.params[layout.spans[i]]]
         slot: Slot
-        for what, slot in stage.init(Setup(name, layout, groups, params)).items():
+        for what, slot in stage.init(
+            Setup(name, layout, groups, params, self.skips_missing)
+        ).items():
             key = f"{name}/{what}"
             match slot:
                 case Number():
                     self._number(key, slot)
                 case Count():
-                    self._number(key, Number(0, torch.int64))
+                    leaves = tuple(leaf.number for leaf in layout.reaching(place))
+                    self._number(
+                        key, Number(0, torch.int64), leaves if self.skips_missing else None
+                    )
+                    self.entries[key] = self.entries[key]._replace(counts=True)
                 case PerElement(start):
                     self._filled(key, groups, start, reduced)
                 case CopyOfParams(some):
                     self._copies(key, some)
                 case Tensors(tree):
                     self._tree(name, tree)
+                    self._find_owners(name, layout.reaching(place))
 
     def finished(self, hyperparams: int) -> dict[str, Tensor]:
         home = self.layout.home
@@ -85,9 +96,13 @@ class Slots:
         )
         self.starts += [slot.start] * (1 if extent is None else len(extent))
 
-    def _chunks(self, name: str, i: int, sliced: bool, chunks: Sequence[Tensor]) -> None:
+    def _chunks(
+        self, name: str, i: int, sliced: bool, chunks: Sequence[Tensor], start: float | None
+    ) -> None:
         keys = tuple(f"{name}/{i}.{n}" for n in range(len(chunks)))
-        self.chunks.append(Chunks(name, i, self.layout.groups[i].packed(sliced), sliced, keys))
+        self.chunks.append(
+            Chunks(name, i, self.layout.groups[i].packed(sliced), sliced, start, keys)
+        )
         self.tensors.update(zip(keys, chunks, strict=True))
 
     def _filled(self, name: str, groups: Iterable[int], start: float, reduced: bool) -> None:
@@ -97,7 +112,7 @@ class Slots:
             chunks = [empty(n, group.compute, group.device).zero_() for n in packing.lengths]
             for leaf in packing.unpack(chunks) if start else ():
                 leaf.fill_(start)
-            self._chunks(name, i, sliced, chunks)
+            self._chunks(name, i, sliced, chunks, start)
 
     def _copies(self, name: str, groups: Iterable[int]) -> None:
         for i in groups:
@@ -105,7 +120,7 @@ class Slots:
             pairs = zip(group.leaves, self.params[self.layout.spans[i]], strict=True)
             flats = [leaf.flat(piece) for leaf, piece in pairs]
             wide = [x.to(group.compute) for x in (slices.cut(group, flats) if sliced else flats)]
-            self._chunks(name, i, sliced, group.packed(sliced).pack(wide))
+            self._chunks(name, i, sliced, group.packed(sliced).pack(wide), None)
 
     def _tree(self, name: str, tree: Any) -> None:
         leaves, spec = flatten(tree)
@@ -117,3 +132,19 @@ class Slots:
         self.trees[name] = {key: form_of(leaf) for key, leaf in named.items()}
         self.specs[name] = spec, keys
         self.tensors |= {f"{name}/{key}": local(leaf) for key, leaf in named.items()}
+
+    def _find_owners(self, name: str, leaves: Sequence[Leaf]) -> None:
+        """A tensor is a leaf's if its key ends in that path, and every leaf has such a tensor.
+
+        So a user's `count` is not taken for the state of a parameter of that name. gradtx's own
+        keys, in which a slash comes before the path, need no such care.
+        """
+        numbers = {path: leaf.number for leaf in leaves for path in (leaf.path, leaf.names[0])}
+        by_start: dict[str, dict[str, int]] = defaultdict(dict)
+        for key in self.trees[name]:
+            for at in (0, *(separator.end() for separator in re.finditer(r"[./]", key))):
+                if key[at:] in numbers:
+                    by_start[key[:at]][f"{name}/{key}"] = numbers[key[at:]]
+        for start, owners in by_start.items():
+            if start.endswith("/") or len(owners) == len(leaves):
+                self.owners |= owners

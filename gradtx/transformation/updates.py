@@ -46,4 +46,6 @@ def _add(name: str, param: Tensor, update: Tensor) -> Tensor:
         return param
     if not (transformed() or update.requires_grad) and param.is_leaf:
         param = param.detach()
+    if param.itemsize == 1:  # float8 has no arithmetic.
+        return (param.float() + update.float()).to(param.dtype)
     return (param + update).to(param.dtype)

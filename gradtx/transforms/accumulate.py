@@ -9,7 +9,7 @@ import torch
 from gradtx.core.context import Context
 from gradtx.core.grads import Grads, inverse
 from gradtx.core.hyperparams import check_count
-from gradtx.core.stage import Number, PerElement, Role, Setup, Slot, Stage, Values
+from gradtx.core.stage import Count, Number, PerElement, Role, Setup, Slot, Stage, Values
 from gradtx.core.value import lift, where
 from gradtx.transformation.chain import GradientTransformation, of_stages
 
@@ -24,15 +24,22 @@ class Accumulate(Stage):
         return super().structure(), self.every
 
     def init(self, setup: Setup) -> Mapping[str, Slot]:
-        return {"sum": PerElement(), "weight": Number(shape=(1,)), "open": Number(0, torch.bool)}
+        slots: dict[str, Slot] = {"sum": PerElement(), "weight": Number(shape=(1,))}
+        slots["open"] = Number(0, torch.bool)
+        return slots | ({"seen": Count()} if setup.skips_missing else {})
 
     def update(self, g: Grads, state: Values, ctx: Context) -> tuple[Grads, Values]:
-        total = state.get("sum", 0) + g.times(g.items(g.weight)).values
+        old = state.get("sum", 0)
+        total = where(g.present, old + g.times(g.items(g.weight)).values, old)
         weight = state["weight"] + where(g.ok, g.weight, 0)
+        # For each leaf, the calls that have brought it a gradient.
+        seen = {"seen": state["seen"] + (g.present & g.ok)} if "seen" in state else {}
         if not ctx.closes:
-            return g, {"sum": total, "weight": weight, "open": 1}
+            return g, {"sum": total, "weight": weight, "open": 1} | seen
+        present = seen["seen"] > 0 if seen else lift(1)
         mean = g.with_values(total).times(inverse(g.items(weight)))
-        return replace(mean, weight=weight, ok=lift(1)), {"sum": 0, "weight": 0, "open": 0}
+        emptied = {"sum": where(present, 0, old), "weight": 0, "open": 0} | dict.fromkeys(seen, 0)
+        return replace(mean, weight=weight, ok=lift(1), present=present), emptied
 
 
 def accumulate(every: int | None) -> GradientTransformation:

@@ -98,8 +98,8 @@ class AdaptiveGradClip(Stage):
 
         # In units of RMS, which unlike a norm stays in the range of its elements.
         root = ctx.per_leaf(lambda leaf: math.prod(leaf.whole[a] or 1 for a in axes(leaf)) ** 0.5)
-        size = ctx.unit_rms(g.values, axes)
-        limit = self.clipping * maximum(ctx.unit_rms(ctx.params, axes), self.eps / root)
+        size, weights = (abs(ctx.unit_rms(x, axes)) for x in (g.values, ctx.params))  # As reals.
+        limit = self.clipping * maximum(weights, self.eps / root)
         factor = where(size < limit, 1, limit / maximum(size, 1e-6 / root))
         return g.with_values(g.values * factor), state
 

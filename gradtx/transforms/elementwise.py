@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from gradtx.transformation.chain import GradientTransformation, of_stages
 from gradtx.transformation.custom import factory_name
 from gradtx.transforms.rules import Elementwise, argument, starts
 from gradtx_kernels import ir
+from gradtx_kernels.internals import observed
 from gradtx_kernels.kernel import Step, lower
 from gradtx_kernels.torch_backend.steps import evaluate
 
@@ -24,7 +25,7 @@ _NEEDS_NUMBERS = "it needs the value of a hyperparameter or of the count; use te
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class UsersRule(Elementwise):
+class RetracedRule(Elementwise):
     """It is traced on every call, as what it closes over may change. Equal traces share a program.
 
     A rule that no kernel can compute runs on plain torch, between its neighbours' passes.
@@ -45,9 +46,25 @@ class UsersRule(Elementwise):
     def sample(self) -> list[ir.Node]:
         return self.trial(lambda _: torch.full((), 0.5, dtype=torch.float64, device="cpu"))
 
+    @cached_property
+    def _traceable(self) -> bool:
+        """Whether it gives the same on symbols as on tensors, which a test of types may not."""
+        names = [*self.given, "count"]
+        samples = dict(
+            zip(names, [*(0.5 + 0.1 / n for n in range(1, len(names))), 3.0], strict=True)
+        )
+        ramp = torch.tensor([0.75, -1.25], dtype=torch.float64, device="cpu")
+        given: dict[Any, Tensor] = {i: ramp * (1 + i) for i in range(2 + len(self.moments))}
+        given |= {name: ramp.new_full((), value) for name, value in samples.items()}
+        trials = self.trial(argument), self.trial(lambda name: given[name].clone())
+        pairs = zip(*(_on_torch(roots, given, ramp.dtype) for roots in trials), strict=True)
+        return all(torch.allclose(a, b, equal_nan=True) for a, b in pairs)
+
     def variant(self) -> tuple[Hashable, Sequence[Tensor]]:
         try:
             roots = self.trial(argument)
+            if not observed() and not self._traceable:
+                return _NEEDS_NUMBERS, ()
         except Exception:  # A rule that is at fault fails again, on real numbers.
             return _NEEDS_NUMBERS, ()
         tensors: list[Tensor] = []
@@ -69,10 +86,8 @@ class UsersRule(Elementwise):
         roots, captured = ctx.variant
         inputs = [*elements, ctx.params]
         if isinstance(roots, str):
-            inputs, run = (
-                inputs[: len(elements) + self.needs_params],
-                partial(self._run, list(numbers)),
-            )
+            inputs = inputs[: len(elements) + self.needs_params]
+            run = partial(self._run, list(numbers))
             values = list(numbers.values())
             return ctx.callback(run, roots, inputs, values, outputs=len(elements), whole=False)
         named: dict[Any, Value] = dict([*enumerate(inputs), *numbers.items()])
@@ -97,7 +112,7 @@ class UsersRule(Elementwise):
         return [[leaf[i] for leaf in results] for i in range(1 + len(self.moments))], {}
 
 
-def _on_torch(roots: list[ir.Node], leaves: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
+def _on_torch(roots: list[ir.Node], leaves: Any, dtype: torch.dtype) -> list[Tensor]:
     real, device = dtype.to_real(), leaves[0].device
     steps, wanted = lower(roots, lambda n: not n.args, lambda n: Step(n.op, attr=n.attr))
 
@@ -145,4 +160,4 @@ def elementwise(
         if not word.isidentifier() or word in ("param", "count"):
             raise ValueError(f"elementwise: {word!r} must be an identifier, and not param or count")
     given = {key: (value, NUMBER) for key, value in hyperparams.items()}
-    return of_stages(UsersRule(name, Role.OPTIMIZER, rule, given, {}, starts(name, named)))
+    return of_stages(RetracedRule(name, Role.OPTIMIZER, rule, given, {}, starts(name, named)))

@@ -98,7 +98,10 @@ def leafwise(
     *,
     shapes: Shapes | None = None,
     admit: Callable[..., Any] | None = None,
+    power: float = 0,
     **options: Any,
 ) -> GradientTransformation:
     """`rule(g, *moments, **hyper, **options)`, like an elementwise one but on real tensors."""
-    return of_stages(Leafwise(factory, Role.OPTIMIZER, rule, hyper, options, {}, shapes, admit))
+    return of_stages(
+        Leafwise(factory, Role.OPTIMIZER, rule, hyper, options, {}, shapes, admit, power=power)
+    )

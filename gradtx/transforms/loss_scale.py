@@ -34,10 +34,8 @@ class ScaleLoss(Stage):
         return super().structure(), self.dynamic
 
     def init(self, setup: Setup) -> Mapping[str, Slot]:
-        scale, count = (
-            Number(float(np.float32(self.init_scale)), torch.float32),
-            Number(0, torch.int64),
-        )
+        scale = Number(float(np.float32(self.init_scale)), torch.float32)
+        count = Number(0, torch.int64)
         return {"scale": scale, "good_in_a_row": count, "overflows_in_a_row": count}
 
     def prepare(self, state: Values, ctx: Context) -> Context:

@@ -27,8 +27,8 @@ def partition(
 ) -> GradientTransformation:
     """Give each leaf the transform that its label names.
 
-    `param_labels` is a tree of labels, in which one may stand for a subtree, or a function from
-    the parameters to one.
+    `param_labels` is a tree of labels, in which one may stand for a subtree; a dict from globs to
+    labels, of which the first match counts; or a function from the parameters to either.
 
     >>> tx = gx.partition({"fast": gx.sgd(1.0), "slow": gx.sgd(0.1)}, {"a": "fast", "b": "slow"})
     >>> tree = {"a": torch.ones(1), "b": torch.ones(1)}

@@ -49,7 +49,7 @@ def trace(
     """Heavy-ball momentum: `trace = g + decay * trace`."""
     require_float32("accumulator_dtype", accumulator_dtype)
     hyper = {"decay": (decay, NON_NEGATIVE)}
-    return rule_stage("trace", _trace, hyper, {"trace": 0.0}, nesterov=nesterov)
+    return rule_stage("trace", _trace, hyper, {"trace": 0.0}, power=1, nesterov=nesterov)
 
 
 def _ema(

@@ -29,10 +29,11 @@ class ShardReduce(Stage):
         if not ctx.layout.topology.data:
             return g, state
         # The total comes first, so that what is sent is a mean and cannot overflow.
-        total = ctx.sum_over_data_ranks(g.weight)
+        total, holders = ctx.sum_over_data_ranks(g.weight, g.present)
+        present = g.present if g.present.node.extent is None else holders > 0
         share = g.times(g.items(g.weight) * inverse(total)).values
         sent, mean = ctx.send_to_data_ranks(share, self.dtype)
-        return replace(g.summed(sent, mean), weight=total), state
+        return replace(g.summed(sent, mean), weight=total, present=present), state
 
 
 def shard_reduce(

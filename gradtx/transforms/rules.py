@@ -6,15 +6,18 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+import torch
+
 from gradtx.core.context import Context
 from gradtx.core.grads import Grads
 from gradtx.core.hyperparams import FINITE, Hyperparam, Limit, check_number
 from gradtx.core.stage import Count, PerElement, Role, Setup, Slot, Stage, Values
-from gradtx.core.value import Value, lift
+from gradtx.core.value import Value, lift, where
 from gradtx.layout.layout import Group
 from gradtx.transformation.chain import GradientTransformation, of_stages
 from gradtx_kernels import ir
 
+_HEADROOM = 1024  # For sums of many such elements.
 Hyperparams = Mapping[str, tuple[Hyperparam, Limit]]
 
 
@@ -31,6 +34,9 @@ class Rule(Stage):
     given: Hyperparams = field()
     options: Mapping[str, Any] = field()
     moments: Mapping[str, float] = field(default_factory=dict)  # With their starting values.
+
+    # The power of the gradient that its moments add up, if huge elements could overflow them.
+    power: float = field(default=0, kw_only=True)
 
     @cached_property
     def wants(self) -> set[str]:
@@ -74,7 +80,10 @@ class Rule(Stage):
 
     def update(self, g: Grads, state: Values, ctx: Context) -> tuple[Grads, Values]:
         numbers = self.numbers(state)
-        elements = [g.values, *(state.get(name, Value({})) for name in self.moments)]
+        elements = [
+            _saturated(g, self.power) if self.power else g.values,
+            *(state.get(name, Value({})) for name in self.moments),
+        ]
         update, *moments = self.results(elements, numbers, ctx)
         new = dict(zip(self.moments, moments, strict=True))
         return g.with_values(update), new | {k: v for k, v in numbers.items() if k == "count"}
@@ -124,6 +133,20 @@ class Elementwise(Rule):
         return self.trial(argument)
 
 
+def _saturated(g: Grads, power: float) -> Value:
+    """So that a finite gradient cannot leave an inf in the state for good."""
+    values = g.values
+
+    def of(i: int, group: Group) -> Value:
+        x, limit = Value(values.at(i)), (torch.finfo(group.compute).max / _HEADROOM) ** (1 / power)
+        if group.dtype.is_complex:
+            return x * where(abs(x) > limit, limit / abs(x), 1)
+        cut = where(x > limit, limit, where(x < -limit, -limit, x))
+        return cut if g.verdict else cut + x * 0  # Without a check, an inf is not hidden.
+
+    return g.ctx.per_group(of)
+
+
 def argument(name: Any, extent: ir.Extent = None) -> Value:
     return Value(ir.node("argument", attr=name, extent=extent))
 
@@ -140,8 +163,11 @@ def rule_stage(
     moments: Mapping[str, float] | None = None,
     *,
     role: Role = Role.OPTIMIZER,
+    power: float = 0,
     **options: Any,
 ) -> GradientTransformation:
     """One of gradtx's own rules. One that takes `ctx` can reduce over leaves."""
     kind = Rule if "ctx" in inspect.signature(rule).parameters else Elementwise
-    return of_stages(kind(factory, role, rule, hyper, options, starts(factory, moments)))
+    return of_stages(
+        kind(factory, role, rule, hyper, options, starts(factory, moments), power=power)
+    )

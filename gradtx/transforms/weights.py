@@ -27,9 +27,9 @@ class MasterWeights(Stage):
         params = ctx.params.on(range(len(ctx.layout.groups)))
         for i, node in state["params"].nodes.items() if state else ():
             master, stored = Value(node), Value(ctx.stored.at(i))
-            # A step leaves each parameter equal to its master, rounded, unless someone has set it.
+            # A call leaves each parameter equal to its master, rounded, unless someone has set it.
             kept = master.rounded(ctx.layout.groups[i].dtype) == stored
-            params[i] = where(kept, master, stored).node if ctx.steps else node
+            params[i] = where(kept, master, stored).node
         return replace(ctx, params=Value(params))
 
     def finish(self, outcome: Outcome, state: Values, ctx: Context) -> Values:
@@ -40,7 +40,7 @@ def master_weights() -> GradientTransformation:
     """Keep float32 copies of half-precision parameters, so that small steps add up.
 
     Every stage sees the copies, wherever this one stands, and the parameters are the copies
-    rounded. `step` notices a parameter that was set from outside; `update` does not.
+    rounded. A parameter that has been set from outside takes the place of its copy.
 
     >>> tx = gx.chain(gx.sgd(1e-3), gx.master_weights())
     >>> w = torch.ones(1, dtype=torch.bfloat16)
@@ -55,7 +55,7 @@ def master_weights() -> GradientTransformation:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class TrackEma(Stage):
-    factory, linear, needs_params = "track_ema", True, True
+    factory, linear, needs_params, every_leaf = "track_ema", True, True, True
 
     decay: Any = hyperparam(FRACTION)
 
@@ -65,14 +65,15 @@ class TrackEma(Stage):
     def finish(self, outcome: Outcome, state: Values, ctx: Context) -> Values:
         if outcome.params is None or not state:
             return state
-        return {"params": state["params"] + (outcome.params - state["params"]) * (1 - self.decay)}
+        old = where(ctx.step == 0, ctx.params, state["params"])  # Weights may be loaded after init.
+        return {"params": old + (outcome.params - old) * (1 - self.decay)}
 
 
 def track_ema(decay: Hyperparam) -> GradientTransformation:
     """Keep a float32 moving average of the parameters, over applied steps only.
 
-    It starts at the parameters given to `init`, and follows the result of the whole chain,
-    wherever it stands: `ema = decay * ema + (1 - decay) * params`.
+    It starts at the parameters that the first step is given, and follows the result of the whole
+    chain, wherever it stands: `ema = decay * ema + (1 - decay) * params`.
 
     >>> tx = gx.chain(gx.sgd(1.0), gx.track_ema(0.75))
     >>> params = {"w": torch.zeros(1)}

@@ -12,6 +12,8 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
+from gradtx_kernels.numba_backend import exponential
+
 _I16, _I32, _I64, _F32 = ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
 
 
@@ -102,7 +104,7 @@ from_float32 = to_float32 = float32 = np.float32
 from_float64 = to_float64 = float64 = np.float64
 float16 = bfloat16 = np.int16
 int32, int64, inf = np.int32, np.int64, np.inf
-log, tanh = math.log, math.tanh
+log = math.log
 
 
 def _operation(build: Callable[..., Any]) -> Any:
@@ -127,13 +129,12 @@ def _larger(b: Any, peak: Any, x: Any) -> Any:
 
 absolute = _operation(lambda b, x: _call(b, "fabs", x))
 sqrt = _operation(lambda b, x: _call(b, "sqrt", x))
-exp = _operation(lambda b, x: _call(b, "exp", x))
+exp, tanh, sigmoid = map(_operation, (exponential.exp, exponential.tanh, exponential.sigmoid))
 cos = _operation(lambda b, x: _call(b, "cos", x))
 floor = _operation(lambda b, x: _call(b, "floor", x))
 power = _operation(lambda b, x, y: _call(b, "pow", x, y))
 neg = _operation(lambda b, x: b.fneg(x))
 div = _operation(lambda b, x, y: b.fdiv(x, y))
-sigmoid = _operation(lambda b, x: b.fdiv(x.type(1), b.fadd(x.type(1), _call(b, "exp", b.fneg(x)))))
 where = _operation(lambda b, c, x, y: b.select(b.fcmp_unordered("!=", c, c.type(0)), x, y))
 # The only arithmetic that may be reordered, so that a sum can run in lanes.
 accumulate = _operation(lambda b, total, x: b.fadd(total, x, flags=["reassoc"]))

@@ -94,7 +94,7 @@ def _long_log(x):
 
 @triton.jit
 def power(base, exponent):
-    x, y = base.to(tl.float64), exponent.to(tl.float64)
+    x, y = tl.broadcast(base.to(tl.float64), exponent.to(tl.float64))
     size = tl.abs(x)
     t = y * tl.log(size)
     result = tl.exp(t)

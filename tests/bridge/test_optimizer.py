@@ -81,7 +81,7 @@ def test_a_parameter_without_a_gradient_keeps_its_value_and_moments(tx):
     train(model, optimizer, [0])
 
     def of_bias():
-        saved = gx.state_dict(optimizer._state)
+        saved = gx.state_dict(optimizer)
         return model[2].bias.detach().clone(), {
             k: v for k, v in saved.items() if k.endswith("2.bias")
         }
@@ -122,16 +122,6 @@ def test_it_follows_parameters_that_a_host_replaces_or_moves():
     assert not torch.equal(other[2].weight, net()[2].weight)
     optimizer.param_groups[0]["params"] = [p for p in model.parameters() if p.requires_grad]
     assert gx.metrics(optimizer)["step"].is_meta
-
-
-def test_the_trained_set_is_fixed():
-    model = net()
-    optimizer = gx.Optimizer(model, CHAIN)
-    with pytest.raises(RuntimeError, match="is fixed"):
-        optimizer.add_param_group({"params": [model[0].weight]})
-    model[0].weight.requires_grad_()
-    with pytest.raises(RuntimeError, match=r"'0\.weight' has changed"):
-        optimizer.step()
 
 
 def test_scaling_and_accumulating_need_your_own_loop():

@@ -98,6 +98,7 @@ class Ensemble(Training):
 
 
 @pytest.mark.parametrize("times", [1, slow(8)])
+@pytest.mark.many_steps
 def test_random_runs(backend, times):
     examples = {"torch": 60, "numba": 6, "triton": 8}[backend] * times
     run_state_machine_as_test(Training, settings=quick(examples, stateful_step_count=12))

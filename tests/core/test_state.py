@@ -215,6 +215,7 @@ def test_a_users_state_must_be_tensors_of_fixed_structure():
         feed(gx.GradientTransformation(lambda p: {}, lambda u, s, p: (u, {"x": u})), [t(1)])
 
 
+@pytest.mark.many_steps
 def test_master_weights_follow_float32_and_notice_a_new_value(backend):
     tx, wide, half = gx.adamw(1e-4), torch.ones(4), torch.ones(4, dtype=torch.bfloat16)
     mastered = gx.chain(tx, gx.master_weights())

@@ -1,5 +1,6 @@
 """Every transform under ZeRO and on DTensors, what each rank holds, and what it sends."""
 
+import functools
 import math
 from contextlib import contextmanager, nullcontext
 
@@ -18,7 +19,26 @@ from tests.ranks.pool import mesh_of, mine, on_ranks
 from tests.transforms.catalogue import CATALOGUE
 from tests.transforms.test_contract import assert_alike, train, tree
 
-every_transform = pytest.mark.parametrize("name", sorted(CATALOGUE.keys() - {"shard_reduce"}))
+# Each chain builds several kernels on each rank, so by default most run on plain torch.
+_ON_KERNELS = ("chain", "lamb", "adaptive_grad_clip", "master_weights", "GradientTransformation")
+every_transform = pytest.mark.parametrize(
+    ("name", "executor"),
+    [
+        pytest.param(name, executor, marks=[pytest.mark.slow] * slow)
+        for name in sorted(CATALOGUE.keys() - {"shard_reduce"})
+        for executor, slow in (("torch", False), ("numba", name not in _ON_KERNELS))
+    ],
+)
+
+
+def on_executor(body):
+    @functools.wraps(body)
+    def test(name, executor):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("GRADTX_BACKEND", executor)
+            body(name, executor)
+
+    return test
 
 
 def stage_entries(state):
@@ -28,7 +48,8 @@ def stage_entries(state):
 
 @every_transform
 @on_ranks(2)
-def test_zero_equals_one_process(name):
+@on_executor
+def test_zero_equals_one_process(name, executor):
     alone = CATALOGUE[name]
     tx, expected = (
         gx.chain(gx.shard_reduce(bucket_bytes=64), alone),
@@ -47,7 +68,8 @@ def test_zero_equals_one_process(name):
 
 @every_transform
 @on_ranks(2)
-def test_dtensors_equal_one_process(name):
+@on_executor
+def test_dtensors_equal_one_process(name, executor):
     def spread(tree):
         return {
             k: distribute_tensor(v.contiguous(), mesh_of(dp=2), [Shard(0)]) if v.ndim else v
@@ -207,8 +229,11 @@ def test_the_optimizer_on_fsdp2_with_tensor_parallelism():
             gx.report(optimizers[0]).grad_norm
         )
     assert_close([p.full_tensor() for p in split.parameters()], list(whole.parameters()), atol=1e-6)
-    portable = gx.load_state_dict(tx.init(gx.params(split)), gx.state_dict(optimizers[1]._state))
-    assert_close(*(gx.state_dict(s, full=True) for s in (portable, optimizers[1]._state)))
+    portable = gx.load_state_dict(tx.init(gx.params(split)), gx.state_dict(optimizers[1]))
+    expected = gx.state_dict(optimizers[1], full=True)
+    # The leaves' counts are equal, so a functional state keeps just one.
+    expected = {key: x for key, x in expected.items() if "/count/" not in key}
+    assert_close(gx.state_dict(portable, full=True), expected | {"format_version": torch.tensor(1)})
 
 
 @on_ranks(2)

@@ -81,6 +81,8 @@ def report_of(state):
 
 def entries_of(state, **options):
     saved = gx.state_dict(state, **options)
+    for key in (key for key in saved if key.startswith("hyperparams/")):
+        saved[key][0].clamp_(max=1)  # The release marked each that was set with 1, and no tag.
     return {key: entry for key, entry in saved.items() if key != "format_version"}
 
 

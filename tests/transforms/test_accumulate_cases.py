@@ -71,6 +71,7 @@ def test_a_call_with_no_items_contributes_nothing():
     assert (report.step, report.skipped, report.grad_norm) == (0, 0, None)
 
 
+@pytest.mark.many_steps
 def test_a_long_bfloat16_window_does_not_round():
     grads = [t(1, dtype=torch.bfloat16)] * 256 + [t(2, dtype=torch.bfloat16)] * 256
     assert feed(gx.accumulate(512), grads)[0][-1].item() == 1.5

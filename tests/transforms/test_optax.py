@@ -94,6 +94,7 @@ def test_fifty_steps(source):
     )
 
 
+@pytest.mark.filterwarnings("ignore:linear_schedule stays")
 @pytest.mark.parametrize("source", SCHEDULES)
 def test_schedules(source):
     ours, theirs = both(source)

@@ -24,6 +24,7 @@ def scales(tx, grads):
     return seen
 
 
+@pytest.mark.many_steps
 def test_the_scale_stops_at_its_floor_and_recovers():
     tx = scaling()
     _, state = feed(tx, [t(NAN)] * 200)
@@ -35,6 +36,7 @@ def test_the_scale_stops_at_its_floor_and_recovers():
     assert not gx.report(state).stuck
 
 
+@pytest.mark.many_steps
 def test_the_scale_stops_at_its_ceiling():
     assert gx.report(feed(scaling(growth_interval=1), [t(0)] * 200)[1]).loss_scale == 2**24
 
@@ -110,6 +112,7 @@ def test_a_multiplier_that_is_not_finite_is_caught():
     assert (update.item(), gx.report(state).reason) == (0, "nonfinite")
 
 
+@pytest.mark.many_steps
 def test_float16_autocast_follows_grad_scaler():
     def model():
         torch.manual_seed(1)

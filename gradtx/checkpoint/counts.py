@@ -1,0 +1,63 @@
+"""Format 2's entries: a count for each leaf, where format 1 has one for the stage."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradtx.core.plan import Plan
+from gradtx.core.state import State
+
+SEEN = "accumulate/seen"
+
+
+def is_leaf_count(key: str) -> bool:
+    parts = key.split("/", 2)
+    return len(parts) == 3 and parts[1] in ("count", "seen")
+
+
+def has_leaf_counts(plan: Plan) -> bool:
+    return any(entry.counts and entry.extent is not None for entry in plan.entries.values())
+
+
+def leaf_counts(state: State) -> dict[str, Tensor]:
+    paths = state._plan.layout.saved_paths
+    return {
+        f"{key}/{paths[number]}": count
+        for key, entry in state._plan.entries.items()
+        if entry.counts and entry.extent is not None
+        for number, count in zip(entry.extent, state._read(key).detach().long(), strict=True)
+    }
+
+
+def counted_paths(plan: Plan) -> dict[str, list[str]]:
+    """For each of the stages' counts, the leaves that it is about."""
+    layout, places = plan.layout, {name: place for place, name in enumerate(plan.names)}
+    return {
+        key: [layout.saved_paths[x.number] for x in layout.reaching(places[key.partition("/")[0]])]
+        for key, entry in plan.entries.items()
+        if entry.counts
+    }
+
+
+def restored_counts(
+    plan: Plan, found: Mapping[str, Any], fresh: Collection[str]
+) -> tuple[Plan, dict[str, Tensor]]:
+    """A plan that can hold the counts, and their values. Those of `fresh` moments start at 0."""
+    restarted = {tuple(key.split("/", 2)[::2]) for key in fresh}  # Each a stage and a path.
+    counts = {}
+    for key, paths in counted_paths(plan).items():
+        stage = key.partition("/")[0]
+        shared = int(found.get(key, found.get(f"{stage}/open", 0)))  # Format 1 has no `seen`.
+        default = 0 if any(f"{key}/{path}" in found for path in paths) else shared
+        counts[key] = [
+            0 if (stage, path) in restarted else int(found.get(f"{key}/{path}", default))
+            for path in paths
+        ] or [shared]
+    if not has_leaf_counts(plan) and any(len(set(values)) > 1 for values in counts.values()):
+        plan = plan.with_own_counts()
+    return plan, {
+        key: torch.tensor(values, device="cpu")[: torch.Size(plan.entries[key].shape).numel()]
+        for key, values in counts.items()
+    }

@@ -1,0 +1,112 @@
+"""Loading entries into a state's own memory, once they are known to fit."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradtx.checkpoint import schema
+from gradtx.checkpoint.counts import restored_counts
+from gradtx.checkpoint.local import check_slices, leaf_views, without_rank
+from gradtx.checkpoint.matching import match
+from gradtx.checkpoint.pieces import piece_of, users_pieces
+from gradtx.checkpoint.window import Window
+from gradtx.core.plan import Plan
+from gradtx.core.state import SPENT, State, check_tensors
+from gradtx.distributed.agreement import together
+from gradtx.distributed.dtensors import copy_like, local
+
+
+@torch.no_grad()
+def load(
+    state: State,
+    saved: Any,
+    *,
+    strict: bool = True,
+    in_place: bool = False,
+    collective: bool = True,
+    new: Collection[str] = (),
+    quiet: bool = False,
+) -> State:
+    """A state like this one, with the values of a portable checkpoint or of this rank's own.
+
+    Args:
+        strict: Refuse what does not fit, except that the `new` leaves may be missing. Otherwise
+            it is left out, and logged unless `quiet`.
+        in_place: Take over the memory of `state`, which is used up.
+        collective: All ranks make this call, so they can fail together.
+    """
+    topology = state._plan.layout.topology
+    ranks = topology.process_group if collective else None
+    with together(ranks) as stages:
+        check_tensors(state._plan, state._tensors)
+        saved, own = without_rank(state._plan, saved)
+        small = schema.small_entries(state)
+        expected = _outline(state, small, own)
+        stages.share(list(expected) if topology.pipeline else [])
+    with together(ranks):
+        matched = match(state, saved, expected, others=set().union(*stages.shared))
+        found = matched.found
+        if own:
+            check_slices(state, matched.misfits)
+        if strict:
+            matched.require(new)
+        plan, counts = restored_counts(state._plan, found, expected.keys() - found.keys())
+        tensors, position = schema.small_tensors(state, plan, small | found | counts)
+    if not strict and not quiet:
+        matched.log()
+
+    tensors |= _callbacks_tensors(state, found, own) | _memory(state, in_place)
+    _fill_chunks(plan, tensors, found, own)
+    loaded = State(state._chain, plan, {key: tensors[key] for key in plan.tensors}, position)
+    if schema.POSITION in found and not own:
+        Window(loaded).share_out(loaded._tensors)
+    plan.compared = False
+    return loaded
+
+
+def _outline(state: State, small: Mapping[str, Tensor], own: bool) -> schema.Outline:
+    """A rank's `own` checkpoint has its slices and declared pieces; any other has whole leaves."""
+    outline = {key: (tuple(entry.shape), entry.dtype) for key, entry in small.items()}
+    for key, leaf in () if own else users_pieces(state).items():
+        outline[schema.spelled(state._plan, key)] = leaf.whole, state._tensors[key].dtype
+    for key, view in leaf_views(state._plan, state._tensors).items():
+        outline[key] = tuple(view.entry().shape) if own else view.leaf.whole, view.flat.dtype
+    return outline
+
+
+def _callbacks_tensors(state: State, found: Mapping[str, Tensor], own: bool) -> dict[str, Tensor]:
+    pieces, tensors = {} if own else users_pieces(state), {}
+    for key, like in schema.own_tensors(state).items():
+        value = found.get(schema.spelled(state._plan, key), like)
+        if key in pieces and value is not like:
+            value = piece_of(pieces[key], value, like.device)
+        tensors[key] = local(copy_like(value, like))
+    return tensors
+
+
+def _memory(state: State, in_place: bool) -> dict[str, Tensor]:
+    plan = state._plan
+    chunks = {key: state._tensors[key].detach() for chunks in plan.chunks for key in chunks.keys}
+    if not in_place:
+        return {key: chunk.clone() for key, chunk in chunks.items()}
+    for key in plan.marked:  # So that a load that is interrupted leaves no state to use.
+        setattr(state._tensors[key], SPENT, True)
+    return chunks
+
+
+def _fill_chunks(
+    plan: Plan, tensors: Mapping[str, Tensor], found: Mapping[str, Tensor], own: bool
+) -> None:
+    """One leaf at a time, so that no second copy of the state is held."""
+    for key, view in leaf_views(plan, tensors).items():
+        if key not in found:
+            if view.chunks.start is not None:
+                view.flat.fill_(view.chunks.start)
+        elif own and view.chunks.sliced:
+            view.flat.copy_(found[key])
+        elif own and view.leaf.cuts:
+            view.write(found[key])
+        else:
+            view.write(piece_of(view.leaf, found[key], view.flat.device))

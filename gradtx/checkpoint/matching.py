@@ -1,0 +1,102 @@
+"""Comparing a checkpoint's entries with those that a state expects."""
+
+import logging
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradtx.checkpoint import overrides, schema
+from gradtx.checkpoint.counts import SEEN, counted_paths, is_leaf_count
+from gradtx.checkpoint.names import with_own_paths, with_own_stages
+from gradtx.checkpoint.schema import Outline
+from gradtx.core.state import State
+from gradtx.layout.paths import listed
+
+logger = logging.getLogger("gradtx")
+
+
+@dataclass(frozen=True)
+class Match:
+    found: dict[str, Tensor]  # The entries that fit, under the state's keys.
+    missing: list[str]
+    unknown: list[str]
+    misfits: dict[str, str]  # For each key, what is wrong with its entry.
+    problems: list[str]
+
+    def require(self, new: Collection[str] = ()) -> None:
+        """That all fits. The entries of the `new` leaves may be missing."""
+        endings = tuple(separator + path for path in new for separator in "./")
+        problems = list(self.problems)
+        if missing := [key for key in self.missing if not key.endswith(endings)]:
+            problems.append(f"it lacks {listed(missing, 8)}")
+        if self.unknown:
+            problems.append(f"it has {listed(self.unknown, 8)}, which the state does not")
+        problems += [why for key, why in self.misfits.items() if not (new and key in schema.ROWS)]
+        if problems:
+            raise ValueError(
+                f"the checkpoint does not fit this state: {'; '.join(problems[:8])}. Load it into "
+                "the chain and parameters that saved it, or pass strict=False to keep what fits"
+            )
+
+    def log(self) -> None:
+        done = []
+        if fresh := [*self.missing, *(key for key in self.misfits if key not in schema.ROWS)]:
+            done.append(f"kept fresh state for {listed(fresh, 8)}")
+        if self.unknown:
+            done.append(f"dropped {listed(self.unknown, 8)}")
+        done += [f"dropped a hyperparameter, as {problem}" for problem in self.problems]
+        if done:
+            logger.warning("Loading the checkpoint %s.", "; ".join(done))
+
+
+def match(state: State, saved: Mapping[str, Any], expected: Outline, others: set[str]) -> Match:
+    """`others` are the keys that other pipeline stages expect."""
+    version = schema.version_of(saved)
+    saved = with_own_paths(saved, expected.keys() | others)
+    saved = {key: value for key, value in saved.items() if key in expected or key not in others}
+    saved = with_own_stages(saved, expected)
+    hyperparams = {key: saved.pop(key) for key in list(saved) if key.startswith(overrides.PREFIX)}
+    found, problems = overrides.placed(state, hyperparams)
+
+    misfits, missing = {}, []
+    for key in (key for key in expected if key not in found):
+        if key not in saved:
+            missing.append(key)
+        elif why := _misfit(value := saved.pop(key), *expected[key]):
+            misfits[key] = f"{key!r} is {why}"
+        else:
+            found[key] = value
+    counts = {key: saved.pop(key) for key in list(saved) if is_leaf_count(key)}
+    # Beside format 1 they are not the checkpoint's, but what a partial load has left untouched.
+    if version > 1:
+        by_stage = (x for x in counted_paths(state._plan).items() if x[0] in found)
+        wanted = [f"{key}/{path}" for key, paths in by_stage for path in paths]
+        missing += [key for key in wanted if key not in counts]
+        found |= counts
+    else:
+        found.pop(SEEN, None)
+
+    missing, unknown = ([key for key in keys if _is_needed(key)] for keys in (missing, saved))
+    for key in schema.ROWS if missing or unknown else ():  # They may be about other leaves.
+        found.pop(key, None)
+    return Match(found, missing, unknown, misfits, problems)
+
+
+def _is_needed(key: str) -> bool:
+    """A parameter has a master copy only while it is narrow, and only some windows count."""
+    return not key.startswith("master_weights") and key != SEEN
+
+
+def _misfit(value: Any, shape: tuple[int, ...], dtype: torch.dtype) -> str | None:
+    if not isinstance(value, Tensor) or value.is_meta:
+        return f"a {type(value).__name__}, not a tensor with values"
+    if value.shape != shape or _kind(value.dtype) != _kind(dtype):
+        return f"{value.dtype} {tuple(value.shape)}, not {dtype} {shape}"
+    return None
+
+
+def _kind(dtype: torch.dtype) -> Any:
+    return "complex" if dtype.is_complex else "real" if dtype.is_floating_point else dtype
