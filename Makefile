@@ -2,13 +2,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-slow test-notebooks lint notebooks bench gpu docs
+.PHONY: demo test test-sweeps test-slow test-notebooks lint notebooks bench gpu docs
 
 demo: $(VENV)/.run
 	$(BIN)/python examples/train_lm.py $(ARGS)
 
 test: $(VENV)/.dev
 	$(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
+
+test-sweeps: $(VENV)/.dev
+	$(BIN)/pytest -n 2 --dist loadgroup -m "sweep and not slow" $(ARGS)
 
 test-slow: $(VENV)/.dev
 	$(BIN)/pytest -m slow $(ARGS)

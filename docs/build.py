@@ -48,7 +48,7 @@ def api():
     for package, title in SECTIONS.items():
         text.append(f"## {title}")
         for name in gx.__all__:
-            if getattr(gx, name).__module__.split(".")[1] == package:
+            if inspect.getmodule(getattr(gx, name)).__name__.split(".")[1] == package:
                 text += _entry(name, getattr(gx, name), 3)
     return "\n\n".join(text) + "\n"
 

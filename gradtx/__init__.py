@@ -1,5 +1,6 @@
 """Pure gradient transformations for PyTorch, in the style of optax."""
 
+from gradtx import contrib
 from gradtx.bridge.autograd import grad_and_value
 from gradtx.bridge.modules import assign, params
 from gradtx.bridge.optimizer import Optimizer
@@ -68,6 +69,7 @@ __all__ = [
     "clip",
     "clip_by_global_norm",
     "constant_schedule",
+    "contrib",
     "cosine_decay_schedule",
     "elementwise",
     "ema",

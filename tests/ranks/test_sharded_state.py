@@ -16,15 +16,21 @@ import gradtx as gx
 from gradtx.distributed import process_group
 from tests.checks import assert_close, assert_same_bits, copy_of, t
 from tests.ranks.pool import mesh_of, mine, on_ranks
-from tests.transforms.catalogue import CATALOGUE
+from tests.transforms.catalogue import CATALOGUE, LONG_TAIL
 from tests.transforms.test_contract import assert_alike, train, tree
 
 # Each chain builds several kernels on each rank, so by default most run on plain torch.
 _ON_KERNELS = ("chain", "lamb", "adaptive_grad_clip", "master_weights", "GradientTransformation")
+
+
+def _marks(name):
+    return [pytest.mark.sweep] * (name in LONG_TAIL)
+
+
 every_transform = pytest.mark.parametrize(
     ("name", "executor"),
     [
-        pytest.param(name, executor, marks=[pytest.mark.slow] * slow)
+        pytest.param(name, executor, marks=[pytest.mark.slow] * slow + _marks(name))
         for name in sorted(CATALOGUE.keys() - {"shard_reduce"})
         for executor, slow in (("torch", False), ("numba", name not in _ON_KERNELS))
     ],

@@ -1,6 +1,7 @@
 """Every transform, for the contract suite. A new one needs one line here."""
 
 import optree
+import pytest
 import torch
 
 import gradtx as gx
@@ -27,7 +28,7 @@ def _scaled(*middle):
 
 
 RATE = gx.cosine_decay_schedule(0.1, 10)
-CATALOGUE = {
+MAIN = {
     "scale_loss": _scaled(),
     "unscale": gx.unscale(4.0),
     "check_finite": gx.check_finite(),
@@ -71,3 +72,10 @@ CATALOGUE = {
     "adafactor": gx.adafactor(0.1, 2, momentum=0.9, weight_decay_rate=0.01),
     "muon": gx.muon(0.1),
 }
+# By default these run once, on plain torch. The whole suite over them is a sweep.
+LONG_TAIL = {}
+CATALOGUE = MAIN | LONG_TAIL
+
+
+def case(name, *more):
+    return pytest.param(name, *more, marks=[pytest.mark.sweep] * (name in LONG_TAIL))

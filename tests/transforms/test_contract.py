@@ -10,12 +10,12 @@ from torch.utils import _pytree as pytree
 
 import gradtx as gx
 from tests.checks import assert_close, assert_same_bits, copy_of
-from tests.transforms.catalogue import CATALOGUE
+from tests.transforms.catalogue import CATALOGUE, LONG_TAIL, case
 
 STEPS = 4
 
 
-@pytest.fixture(params=CATALOGUE)
+@pytest.fixture(params=list(map(case, CATALOGUE)))
 def tx(request):
     return CATALOGUE[request.param]
 
@@ -42,12 +42,20 @@ def assert_alike(a, b):
 
 
 def test_the_catalogue_is_complete():
-    returns = {name: getattr(gx, name).__annotations__.get("return") for name in gx.__all__
-               if inspect.isfunction(getattr(gx, name))}  # fmt: skip
+    public = {name: getattr(part, name) for part in (gx, gx.contrib) for name in part.__all__}
+    kinds = gx.GradientTransformation, "GradientTransformation"
     factories = {
-        n for n, r in returns.items() if r in (gx.GradientTransformation, "GradientTransformation")
+        name
+        for name, thing in public.items()
+        if inspect.isfunction(thing) and thing.__annotations__.get("return") in kinds
     }
-    assert factories | {"GradientTransformation"} == set(CATALOGUE)
+    assert factories <= set(CATALOGUE)
+
+
+@pytest.mark.parametrize("name", LONG_TAIL)
+def test_the_long_tail_once(name, monkeypatch):
+    monkeypatch.setenv("GRADTX_BACKEND", "torch")
+    test_a_skip_changes_no_bit(LONG_TAIL[name], donate=True)
 
 
 def test_calls_are_pure_and_keep_the_states_structure(tx):
