@@ -18,12 +18,13 @@ from gradtx.core.stage import Role
 from gradtx.core.state import State
 from gradtx.distributed.drift import Replicas
 from gradtx.internals import optimizer_hooks
+from gradtx.layout.build import Options
 from gradtx.layout.paths import listed
 from gradtx.transformation.chain import GradientTransformation, stages_of
 from gradtx.transforms.loss_scale import scaled
 
 _HOSTS_OWN = (Role.SCALE, Role.UNSCALE, Role.WINDOW, Role.REDUCE)
-_OPTIONS = inspect.getfullargspec(GradientTransformation.init).kwonlyargs
+_OPTIONS = inspect.getfullargspec(GradientTransformation.init).kwonlydefaults or {}
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -72,7 +73,7 @@ class Optimizer(torch.optim.Optimizer):
         module = model if isinstance(model, torch.nn.Module) else None
         if module is not None and not any(p.requires_grad for p in module.parameters()):
             raise ValueError("the model has no parameter that requires grad")
-        self._training = Training(tx._chain, module, options)
+        self._training = Training(tx._chain, module, Options(**_OPTIONS | options))
         self._loss_scaled = self._averaging = False
         self._ddp = Replicas()
         self._loan: Loan | None = None

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
 from itertools import product
 from typing import Any
 
@@ -20,6 +21,7 @@ from gradtx.core.plan import NUMBERS, OVERRIDES
 from gradtx.core.state import State, usable
 from gradtx.distributed.dtensors import form_of, local
 from gradtx.internals import called_by_grad_scaler
+from gradtx.layout.build import Options
 from gradtx.layout.match import Given, match_paths
 from gradtx.reporting.metrics import STUCK_AFTER
 from gradtx.reporting.report import report
@@ -37,11 +39,9 @@ class Training:
     state: State
     groups: Groups
 
-    def __init__(
-        self, chain: Chain, model: torch.nn.Module | None, options: dict[str, Any]
-    ) -> None:
+    def __init__(self, chain: Chain, model: torch.nn.Module | None, options: Options) -> None:
         self.chain, self.parameters = chain, Parameters(model)
-        self.options: dict[str, Any] = options | {"ties": list(options.get("ties", ()))}
+        self.options = replace(options, ties=list(options.ties))
         # A module has a group for each learning rate. These are their places in the chain.
         places = [place for place, stage in enumerate(chain.stages) if "lr" in keys_of(stage)]
         self.rates = [] if model is None else places
@@ -118,7 +118,7 @@ class Training:
         """A state for the parameters as they are now, with all of the last one's that fits."""
         params = {name: p.detach() for name, p in self.parameters.trained.items()}
         dormant = [name for name in self.parameters.by_name if name not in params]
-        fresh = initialise(self.chain, params, dormant=dormant, skips_missing=True, **self.options)
+        fresh = initialise(self.chain, params, self.options, dormant=dormant, skips_missing=True)
         if self._outline is None:
             return fresh
         old = usable(self.state)

@@ -34,25 +34,36 @@ _TRAINABLE = (
 
 
 @dataclass(frozen=True)
-class Request:
-    """What `init` and the chain ask of the layout."""
+class Options:
+    """The keywords of `init`."""
 
     frozen: Selector | None
     ties: Iterable[Sequence[str]]
+    find_ties: bool
     tied_grads: str
-    placements: Placements
+    mesh: Any
+    placements: Placements | None
+    pipeline: str | None
+
+
+@dataclass(frozen=True)
+class Request:
+    """What `init` and the chain ask of the layout."""
+
+    options: Options
     masks: Mapping[str, Sequence[Selector]]  # By stage name, in the chain's order.
     chunk_bytes: int | None
     dormant: Sequence[str]  # Of parameters that are not in the tree, but may come to be.
 
 
 def build_layout(params: Tree, request: Request, topology: Topology) -> Layout:
-    process_group = topology.process_group
+    process_group, options = topology.process_group, request.options
     with together(process_group) as step:
         values, spec = flatten(params)
         paths = paths_of(spec)
         tensors = _tensors(dict(zip(paths, values, strict=True)))
-        holdings = {topology.stage: (list(tensors), found_ties(tensors))}
+        alike = found_ties(tensors)
+        holdings = {topology.stage: (list(tensors), alike if options.find_ties else [])}
         step.share(holdings if topology.pipeline else {})
     for theirs in step.shared:
         holdings = theirs | holdings
@@ -60,7 +71,7 @@ def build_layout(params: Tree, request: Request, topology: Topology) -> Layout:
     with together(process_group) as step:
         stage_of = _stages(holdings)
         scope = Scope(params, list(tensors), [*stage_of, *request.dormant])
-        ties = checked_ties(request.ties, list(stage_of))
+        ties = checked_ties(options.ties, list(stage_of))
         everything = weights(
             stage_of, [*ties, *(t for _, found in holdings.values() for t in found)]
         )
@@ -112,7 +123,8 @@ def build_layout(params: Tree, request: Request, topology: Topology) -> Layout:
         frozen={path: _outline(tensors.get(path)) for path in paths if path not in names},
         paths=tuple(numbers),
         known=tuple(scope.everywhere),
-        tied_grads=request.tied_grads,
+        untied=() if options.find_ties else tuple(alike),
+        tied_grads=options.tied_grads,
         topology=topology,
         home=next((device for device in devices if device.type != "cpu"), torch.device("cpu")),
     )
@@ -175,8 +187,8 @@ class _Survey:
     def __init__(
         self, tensors: Mapping[str, Tensor], scope: Scope, request: Request, topology: Topology
     ) -> None:
-        self.tensors, self.topology = tensors, topology
-        self.frozen = set() if request.frozen is None else scope.select(request.frozen, "frozen")
+        self.tensors, self.topology, options = tensors, topology, request.options
+        self.frozen = set() if options.frozen is None else scope.select(options.frozen, "frozen")
         self.frozen |= {path for path, tensor in tensors.items() if _born_frozen(tensor)}
         self.masks = {
             name: set(tensors).intersection(
@@ -184,7 +196,7 @@ class _Survey:
             )
             for name, masks in request.masks.items()
         }
-        self.placed = declared(request.placements, scope, topology)
+        self.placed = declared(options.placements or {}, scope, topology)
         self.leaves: list[tuple[Leaf, Any]] = []
         self._kinds: dict[Any, Any] = {}  # Shared, so that the garbage collector has less to walk.
 

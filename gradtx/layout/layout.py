@@ -130,6 +130,7 @@ class Layout:
     frozen: dict[str, tuple[tuple[int, ...], torch.dtype, torch.device, DTensorForm | None] | None]
     paths: tuple[str, ...]  # Of the trained weights on all pipeline stages.
     known: tuple[str, ...]  # All the names that selectors may use.
+    untied: tuple[tuple[str, ...], ...]  # Names that held one tensor, which made no tie of them.
     tied_grads: str
     topology: Topology
     home: torch.device  # Where the scalars live.

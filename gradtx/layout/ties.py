@@ -2,12 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
+from itertools import combinations
 
+import torch
 from torch import Tensor
 
 from gradtx.distributed.dtensors import local
 from gradtx.layout.aliasing import first_overlap, identity, visible
-from gradtx.layout.paths import natural, nearest
+from gradtx.layout.layout import Layout
+from gradtx.layout.paths import Tree, natural, nearest
+from gradtx.layout.walk import by_path
 
 
 def found_ties(tensors: Mapping[str, Tensor]) -> list[tuple[str, ...]]:
@@ -16,6 +20,21 @@ def found_ties(tensors: Mapping[str, Tensor]) -> list[tuple[str, ...]]:
     for path, tensor in tensors.items():
         names[identity(tensor)].append(path)
     return [tuple(tie) for tie in names.values() if len(tie) > 1]
+
+
+def refuse_untied(layout: Layout, params: Tree) -> None:
+    """A donated step would write one weight's new values to another that still is that tensor."""
+    leaves, owners = by_path(params), layout.owners
+    for a, b in (pair for names in layout.untied for pair in combinations(names, 2)):
+        x, y = leaves.get(a), leaves.get(b)
+        if owners.get(a) != owners.get(b) and isinstance(x, Tensor) and isinstance(y, Tensor):
+            # A graph checks the memory of trained leaves when it runs, and never sees a frozen one.
+            unseen = torch.compiler.is_dynamo_compiling() and not (a in owners and b in owners)
+            if unseen or found_ties({a: x, b: y}):
+                raise ValueError(
+                    f"cannot donate: init found one tensor under {a!r} and {b!r}, which with "
+                    "find_ties=False are two weights; clone one before init, or pass donate=False"
+                )
 
 
 def refuse_overlaps(tensors: Mapping[str, Tensor], trained: set[str]) -> None:

@@ -12,10 +12,12 @@ from gradtx.core.chain import Chain
 from gradtx.core.stage import Stage
 from gradtx.core.state import State, usable
 from gradtx.core.views import chain_view
+from gradtx.layout.build import Options
 from gradtx.layout.match import match_tree
 from gradtx.layout.paths import Tree
 from gradtx.layout.placements import Placements
 from gradtx.layout.selectors import Selector
+from gradtx.layout.ties import refuse_untied
 from gradtx.layout.walk import by_path
 from gradtx.runtime.call import call
 from gradtx.runtime.compiled import chains, enter_compiled
@@ -61,6 +63,7 @@ class GradientTransformation:
         *,
         frozen: Selector | None = None,
         ties: Iterable[Sequence[str]] = (),
+        find_ties: bool = True,
         tied_grads: str = "auto",
         mesh: Any = None,
         placements: Placements | None = None,
@@ -74,14 +77,16 @@ class GradientTransformation:
             params: Any pytree of tensors. Integer leaves are frozen.
             frozen: A selector of leaves that get no state and no update.
             ties: Groups of paths that are one weight, beyond those that share memory.
+            find_ties: Whether names that hold the same tensor are one weight. With `False` they
+                only start equal, as in JAX, and cannot be donated until a pure step parts them.
             tied_grads: What two tied names with the same gradient mean: `"once"` or `"sum"`.
                 `"auto"` is once, with a warning unless it is the parameter's `.grad`.
             mesh: The `DeviceMesh` that `placements`, `pipeline` and `shard_reduce` speak of.
             placements: For plain tensors, `{selector: {dim: Shard(n) | Partial()}}`.
             pipeline: The mesh dim along which ranks hold different leaves.
         """
-        options = {"frozen": frozen, "ties": ties, "tied_grads": tied_grads, "mesh": mesh}
-        return initialise(self._chain, params, placements=placements, pipeline=pipeline, **options)
+        options = Options(frozen, ties, find_ties, tied_grads, mesh, placements, pipeline)
+        return initialise(self._chain, params, options)
 
     def update(
         self, grads: Tree, state: State, params: Tree = None, *, donate: bool = False, **extra: Any
@@ -112,6 +117,8 @@ class GradientTransformation:
     ) -> tuple[Tree, State]:
         """`like` is the tree that updates take the form of. None asks for new parameters."""
         plan = usable(state)._plan
+        if plan.layout.untied and donate and like is None:
+            refuse_untied(plan.layout, params)
         held, flushed, position = state._next(extra.get("flush"))
         if torch.compiler.is_dynamo_compiling():
             trees, flags = (grads, params, like), (bool(donate), held, flushed)

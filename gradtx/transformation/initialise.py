@@ -1,7 +1,7 @@
 """`init`: from a chain and parameters to the first state."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 
@@ -13,11 +13,9 @@ from gradtx.core.state import State
 from gradtx.distributed.agreement import require_same, together
 from gradtx.distributed.dtensors import is_dtensor
 from gradtx.distributed.topology import Topology, process_group_for
-from gradtx.layout.build import Request, build_layout
+from gradtx.layout.build import Options, Request, build_layout
 from gradtx.layout.match import match_tree
 from gradtx.layout.paths import Tree, flatten
-from gradtx.layout.placements import Placements
-from gradtx.layout.selectors import Selector
 from gradtx.runtime.collector import without_collection
 from gradtx.runtime.inputs import PARAMETER, piece_of
 from gradtx.transformation.slots import Slots
@@ -28,17 +26,12 @@ from gradtx_kernels.internals import transformed
 def initialise(
     chain: Chain,
     params: Tree,
+    options: Options,
     *,
-    frozen: Selector | None = None,
-    ties: Iterable[Sequence[str]] = (),
-    tied_grads: str = "auto",
-    mesh: Any = None,
-    placements: Placements | None = None,
-    pipeline: str | None = None,
     dormant: Sequence[str] = (),
     skips_missing: bool = False,
 ) -> State:
-    stages = chain.stages
+    stages, mesh, tied_grads = chain.stages, options.mesh, options.tied_grads
     reducer, window, scale = (
         first_with(role, stages) for role in (Role.REDUCE, Role.WINDOW, Role.SCALE)
     )
@@ -58,20 +51,19 @@ def initialise(
         topology = Topology.of(
             process_group,
             mesh,
-            pipeline,
+            options.pipeline,
             reducer and (reducer.dims, reducer.scatter),
         )
-        ties = list(ties)
+        options = replace(options, ties=list(options.ties))
         facts = {f"stage {i}": repr(stage) for i, stage in enumerate(stages)}
-        facts |= {"mesh": str(topology.sizes), "pipeline": str(pipeline)}
-        facts |= {"ties": str(sorted(map(sorted, ties))), "tied_grads": tied_grads}
+        facts |= {"mesh": str(topology.sizes), "pipeline": str(options.pipeline)}
+        facts |= {"ties": str(sorted(map(sorted, options.ties))), "tied_grads": tied_grads}
     require_same(process_group, facts, "the chain")
     topology.connect()
 
     masks = {name: stage.masks for name, stage in zip(names, stages, strict=True)}
     chunk_bytes = reducer and reducer.bucket_bytes
-    request = Request(frozen, ties, tied_grads, placements or {}, masks, chunk_bytes, dormant)
-    layout = build_layout(params, request, topology)
+    layout = build_layout(params, Request(options, masks, chunk_bytes, dormant), topology)
 
     tracked = transformed() or any(getattr(value, "grad_fn", None) for value in values)
     with together(process_group), torch.set_grad_enabled(tracked and torch.is_grad_enabled()):
