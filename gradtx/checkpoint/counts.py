@@ -14,7 +14,7 @@ SEEN = "accumulate/seen"
 
 def is_leaf_count(key: str) -> bool:
     parts = key.split("/", 2)
-    return len(parts) == 3 and parts[1] in ("count", "seen")
+    return len(parts) == 3 and parts[1] in ("count", "seen", "t")
 
 
 def has_leaf_counts(plan: Plan) -> bool:

@@ -19,7 +19,8 @@ class Window:
         self.name, self.topology = self.plan.names[place], self.plan.layout.topology
         self.unreduced = any(stage.role is Role.REDUCE for stage in stages[place:])
         self.in_parts = place < summing_place(stages)
-        self.weight = self.plan.entries[f"{self.name}/weight"].offset
+        numbers = (self.plan.entries.get(f"{self.name}/{slot}") for slot in ("weight", "value"))
+        self.numbers = [entry.offset for entry in numbers if entry]
         self.seen = self.plan.entries.get(f"{self.name}/seen")
         self.sums = [
             (self.plan.layout.groups[chunks.group], chunks.keys)
@@ -35,7 +36,7 @@ class Window:
         if self.in_parts:
             add_up_parts(sums, self.topology)
         if self.unreduced:
-            places = [self.weight, self.seen.place] if self.seen else [self.weight]
+            places = [*self.numbers, self.seen.place] if self.seen else self.numbers
             self.topology.sum_over(self.topology.data, [result[NUMBERS][at] for at in places])
             for group, chunks in sums:
                 self.topology.sum_over(group.sharding.reduce, chunks)
@@ -44,7 +45,7 @@ class Window:
     def share_out(self, tensors: dict[str, Tensor]) -> None:
         """In place, give each rank that will be added up an equal part of the totals."""
         size = self.topology.size
-        tensors[NUMBERS][self.weight] /= size(self.topology.data) if self.unreduced else 1
+        tensors[NUMBERS][self.numbers] /= size(self.topology.data) if self.unreduced else 1
         for group, keys in self.sums:
             sharding = group.sharding
             parts = size(sharding.partial) * len(sharding.stages) if self.in_parts else 1

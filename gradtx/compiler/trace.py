@@ -8,7 +8,7 @@ from typing import Any
 
 from gradtx.compiler.graph import Graph, Kind
 from gradtx.core import outcomes
-from gradtx.core.chain import BY_LEAF, PRESENT, WEIGHT, Chain
+from gradtx.core.chain import BY_LEAF, PRESENT, VALUE, WEIGHT, Chain
 from gradtx.core.context import Context, as_stored
 from gradtx.core.grads import Grads, inverse
 from gradtx.core.hyperparams import join
@@ -120,6 +120,9 @@ class _Tracer:
         g = Grads(self.ctx, self._elements("gradient"), ord, scale=self.ctx.scale)
         if self.kind.weighting:
             g = replace(g, weight=_input(WEIGHT))
+        if self.chain.needs_value:
+            summed = self.kind.weighting == "count"
+            g = replace(g, value=_input(VALUE) * (inverse(g.weight) if summed else 1))
         if self.plan.skips_missing:
             g = replace(g, present=self._present())
         if self.kind.weighting == "count":
@@ -243,7 +246,8 @@ class _Tracer:
         self._commit(g)
         scales = (self.old[plan.scale], self.new[plan.scale]) if plan.scale else (0, 0)
         self.new |= outcomes.after_call(self.new, g, self.kind.held, scales)
-        graph.entries = {key: lift(self.new[key]).node for key in plan.entries}
+        for key, entry in plan.entries.items():  # A reduction may be over other ranks' leaves too.
+            graph.entries[key] = ir.take(lift(self.new[key]).node, entry.extent or ())
         for c in plan.chunks:
             if (new := lift(self.new[c.name]).at(c.group)) is not self.old[c.name].at(c.group):
                 graph.chunks[c] = new

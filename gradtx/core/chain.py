@@ -14,7 +14,8 @@ from gradtx.core.stage import Stage
 from gradtx.layout.selectors import Scope
 
 # The inputs that each call brings. Those of the chain count from 0, and rules' tensors follow them.
-WEIGHT, PRESENT, FLUSHED, FINGERPRINT = range(-4, 0)
+VALUE, WEIGHT, PRESENT, FLUSHED, FINGERPRINT = range(-5, 0)
+_OPTIONAL = ("value", "grad", "value_fn")  # Code written for optax passes these to any chain.
 BY_LEAF = "by leaf"  # The form of a hyperparameter that is a tree.
 
 
@@ -39,6 +40,8 @@ class Chain:
         self.tensors = {i: x for i, x in enumerate(inputs) if isinstance(x, Tensor)}
         self.numbers = tuple(0.0 if isinstance(x, Tensor) else float(x) for x in inputs)
         self.retraced = [place for place, stage in enumerate(self.stages) if stage.retraced]
+        self.needs_value = any(stage.needs_value for stage in self.stages)
+        self.ignored = tuple(k for k in _OPTIONAL if not any(s.takes(k) for s in self.stages))
         keys = [stage.key() for stage in self.stages], self.forms, list(self.schedules)
         self.key = hashlib.sha256(repr(keys).encode()).hexdigest()
         self._bound: WeakKeyDictionary[Plan, tuple[Any, ...]] = WeakKeyDictionary()

@@ -134,6 +134,21 @@ class Context:
         norms = self.measure(value, 2.0, self.reduced)[0]
         return self.combine(norms, [], lift(0), 2.0, len(self.effects))[0]
 
+    def sum_over_ranks(self, *numbers: Value) -> list[Value]:
+        return self.combine(lift(0), numbers, lift(0), 1.0, len(self.effects))[1:-1]
+
+    def totals(self, *values: Value) -> list[Value]:
+        """The sum of all elements of each real value, for a stage after `shard_reduce`.
+
+        Kernels take norms, and a sum is the 1-norm of the positive part less that of the negative.
+        """
+
+        def share(value: Value) -> Value:
+            above, below = (self.measure(x.relu(), 1.0, self.reduced)[0] for x in (value, -value))
+            return Value(ir.node("sum", (above - below).node))
+
+        return self.sum_over_ranks(*map(share, values))
+
     def unit_rms(self, value: Value, axes: Callable[[Leaf], Sequence[int]]) -> Value:
         """For each element, the RMS of those that differ from it only along the leaf's `axes`."""
 

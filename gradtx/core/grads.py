@@ -53,6 +53,8 @@ class Grads:
     ok: Value = field(default_factory=lambda: _ONE)
     present: Value = field(default_factory=lambda: _ONE)  # For each leaf: whether it has one.
     scale: Value = field(default_factory=lambda: _ONE)  # The loss scale that is still on it.
+    value: Value = field(default_factory=lambda: lift(0))  # The loss, a mean over the same items.
+    rate: Value = field(default_factory=lambda: _ONE)  # Estimated by one stage for a later one.
     verdict: Verdict | None = None
     # For groups that have been summed over ranks: what this rank sent, to tell whose was bad.
     sent: dict[int, ir.Node] = field(default_factory=dict)
@@ -101,6 +103,18 @@ class Grads:
         """After the groups in `sent` have been added up over ranks."""
         assert not isinstance(sent.nodes, ir.Node)
         return replace(self.with_values(total), sent={**sent.nodes, **self.sent})
+
+    @property
+    def summed_value(self) -> Value:
+        """The loss summed over the items that count."""
+        return where(self.gate, self.value * self.weight, 0)
+
+    def mean_value(self) -> Value:
+        """The loss, alike on all ranks. Under FSDP2 each comes with its own."""
+        topology = self.ctx.layout.topology
+        if not topology.process_group or topology.ranks == topology.size(topology.data):
+            return self.value
+        return self.ctx.sum_over_ranks(self.value / topology.ranks)[0]
 
     def norm(self, ord: float = 2.0) -> Value:
         return self.statistics(ord).norm

@@ -36,12 +36,14 @@ def _limit(words: str, holds: Any = None) -> Limit:
     return _limits.setdefault(words, Limit(words, holds))
 
 
+ANY = _limit("anything", lambda x: True)
 NUMBER = _limit("a number", lambda x: not math.isnan(x))
 FINITE = _limit("finite", math.isfinite)
 BOUND = _limit("at least 0", lambda x: x >= 0)
 NON_NEGATIVE = _limit("finite and at least 0", lambda x: 0 <= x < math.inf)
 POSITIVE = _limit("finite and above 0", lambda x: 0 < x < math.inf)
 FRACTION = _limit("from 0 to 1", lambda x: 0 <= x <= 1)
+ABOVE_ZERO = _limit("above 0 and at most 1", lambda x: 0 < x <= 1)
 BELOW_ONE = _limit("at least 0 and below 1", lambda x: 0 <= x < 1)
 
 

@@ -99,6 +99,7 @@ class Stage:
     linear: ClassVar[bool] = False  # So it may run before partial sums are added up.
     measures: ClassVar[bool] = False  # It takes the norm of the whole gradient.
     needs_params: ClassVar[bool] = False
+    needs_value: ClassVar[bool] = False  # It reads `Grads.mean_value()`.
     has_moments: ClassVar[bool] = False
     gated: ClassVar[bool] = True  # A skipped step keeps its old state.
     every_leaf: ClassVar[bool] = False  # Its state moves even for a leaf without a gradient.
@@ -135,7 +136,7 @@ class Stage:
         raise NotImplementedError
 
     def takes(self, keyword: str) -> bool:
-        return False
+        return self.needs_value and keyword == "value"
 
     @property
     def hyperparams(self) -> dict[str, tuple[Hyperparam, Limit]]:

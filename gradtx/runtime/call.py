@@ -13,7 +13,7 @@ from gradtx.layout.match import Given, firsts
 from gradtx.runtime.custom_op import through_op
 from gradtx.runtime.inputs import GRADIENT, PARAMETER, read, warn_of_partial
 from gradtx.runtime.repeat import key_of, remember
-from gradtx.runtime.request import Request
+from gradtx.runtime.request import Request, without
 from gradtx.runtime.run import run
 from gradtx_kernels.internals import observed
 
@@ -21,6 +21,8 @@ from gradtx_kernels.internals import observed
 def call(request: Request, like: Given | None) -> tuple[Sequence[Any], dict[str, Tensor]]:
     """The leaves of updates in the form of `like`, or of new parameters; and the new state."""
     layout, given = request.plan.layout, request.params
+    if request.extra:
+        request = request._replace(extra=without(request.extra, request.chain.ignored))
     repeat = request.grads.match.repeats.get(key := key_of(request))
     pieces, tensors = (repeat and repeat(request)) or _checked(request, key)
     if layout.has_dtensors and request.held:

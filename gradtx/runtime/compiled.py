@@ -19,7 +19,7 @@ from gradtx.layout.match import Given, match_paths
 from gradtx.layout.paths import Tree
 from gradtx.layout.walk import by_path, filled
 from gradtx.runtime.call import call
-from gradtx.runtime.request import Request
+from gradtx.runtime.request import Request, without
 
 chains: WeakValueDictionary[str, Chain] = WeakValueDictionary()
 
@@ -41,6 +41,10 @@ def enter_compiled(
     flat = [
         None if t is None else (list(t), list(t.values())) for t in (by_path(grads), given, form)
     ]
+    extra = without(extra, state._chain.ignored) if extra else extra
+    numbers = (
+        ("weight", "count", "value") if extra and state._chain.needs_value else ("weight", "count")
+    )
     leaves, values = _traced(
         chain,
         plan.key,
@@ -48,7 +52,7 @@ def enter_compiled(
         list(tensors.values()),
         flat,
         flags,
-        {key: _as_tensor(v) if key in ("weight", "count") else v for key, v in extra.items()},
+        {key: _as_tensor(v) if key in numbers else v for key, v in extra.items()},
     )
     if flags[0]:
         setattr(state._tensors[NUMBERS], SPENT, True)

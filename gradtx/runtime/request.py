@@ -9,8 +9,8 @@ from torch import Tensor
 from gradtx.compiler.cache import program_for
 from gradtx.compiler.graph import Kind
 from gradtx.compiler.program import Program
-from gradtx.core.chain import FLUSHED, PRESENT, WEIGHT, Chain
-from gradtx.core.hyperparams import NON_NEGATIVE, check_value
+from gradtx.core.chain import FLUSHED, PRESENT, VALUE, WEIGHT, Chain
+from gradtx.core.hyperparams import ANY, NON_NEGATIVE, check_value
 from gradtx.core.plan import Plan
 from gradtx.layout.match import Given
 from gradtx.layout.paths import flatten
@@ -46,6 +46,11 @@ class Request(NamedTuple):
                 raise TypeError(
                     f"no stage takes {keyword}=; the chain itself takes weight, count and flush"
                 )
+        if self.chain.needs_value:
+            if extra.get("value") is None:
+                name = next(stage.factory for stage in self.chain.stages if stage.needs_value)
+                raise TypeError(f"{name} needs the loss: pass value=loss, on every call and rank")
+            check_value("value", extra["value"], ANY)
         if extra.get("weight") is not None and extra.get("count") is not None:
             raise ValueError("pass weight= for a mean or count= for a sum, not both")
         if name := self.weighting:
@@ -65,7 +70,9 @@ class Request(NamedTuple):
             return True
         if not torch.is_grad_enabled():
             return False
-        extra = flatten(dict(self.extra))[0] if self.extra else ()
+        # Nor does a loss that still has the graph which its gradients came from.
+        loss = {"value": None} if self.chain.needs_value else {}
+        extra = flatten({**self.extra, **loss})[0] if self.extra else ()
         if grads.requires_grad or any_requires_grad(
             (*self.state.values(), *self.tensors.values(), *extra)
         ):
@@ -85,6 +92,8 @@ class Request(NamedTuple):
             first += len(tensors)
         if weighting:
             inputs[WEIGHT] = self.extra[weighting]
+        if chain.needs_value:
+            inputs[VALUE] = self.extra["value"]
         layout = self.plan.layout
         if self.plan.skips_missing:
             inputs[PRESENT] = present = layout.ones.copy() if grads.others else layout.ones
@@ -95,3 +104,7 @@ class Request(NamedTuple):
         flags = self.held, self.steps, self.donates, self.params is not None
         kind = Kind(*flags, weighting, grads.dtypes, tuple(variants))
         return program_for(chain, self.plan, kind), inputs
+
+
+def without(keywords: Mapping[str, Any], ignored: Sequence[str]) -> dict[str, Any]:
+    return {key: value for key, value in keywords.items() if key not in ignored}

@@ -2,16 +2,28 @@
 
 import dataclasses
 import re
+import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from gradtx.core import outcomes
 from gradtx.core.plan import NUMBERS, OVERRIDES, Chunks, Entry
-from gradtx.core.stage import CopyOfParams, Count, Number, PerElement, Setup, Slot, Stage, Tensors
+from gradtx.core.stage import (
+    CopyOfParams,
+    Count,
+    Number,
+    PerElement,
+    Role,
+    Setup,
+    Slot,
+    Stage,
+    Tensors,
+)
 from gradtx.distributed.dtensors import DTensorForm, form_of, local
 from gradtx.layout import slices
 from gradtx.layout.layout import Layout, Leaf
@@ -33,6 +45,7 @@ class Slots:
     trees: dict[str, dict[str, DTensorForm | None]] = dataclasses.field(default_factory=dict)
     owners: dict[str, int] = dataclasses.field(default_factory=dict)
     specs: dict[str, Any] = dataclasses.field(default_factory=dict)
+    window: str | None = None  # Its name, once it has been added.
 
     def __post_init__(self) -> None:
         leaves, ranks = self.layout.everywhere, self.layout.ranks
@@ -53,6 +66,9 @@ class Slots:
         """`reduced` says that `shard_reduce` comes before the stage."""
         layout, groups = self.layout, self.layout.selected(place)
         params = [piece for i in groups for piece in self.params[layout.spans[i]]]
+        self.window = name if stage.role is Role.WINDOW else self.window
+        if stage.needs_value:
+            self._carry_value(name)
         slot: Slot
         for what, slot in stage.init(
             Setup(name, layout, groups, params, self.skips_missing)
@@ -88,6 +104,17 @@ class Slots:
                 for key, x in tensors.items()
             }
         return tensors
+
+    def _carry_value(self, name: str) -> None:
+        if self.window and f"{self.window}/value" not in self.entries:
+            self._number(f"{self.window}/value", Number())
+        several = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+        if several and not self.layout.topology.process_group:
+            warnings.warn(
+                f"{name} sees only this rank's value=, so replicas under DDP would drift apart; "
+                "pass the mean of all ranks' losses, or use gx.shard_reduce in place of DDP",
+                stacklevel=2,
+            )
 
     def _number(self, key: str, slot: Number, extent: tuple[int, ...] | None = None) -> None:
         shape = slot.shape if extent is None else (len(extent),)

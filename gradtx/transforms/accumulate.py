@@ -34,11 +34,16 @@ class Accumulate(Stage):
         weight = state["weight"] + where(g.ok, g.weight, 0)
         # For each leaf, the calls that have brought it a gradient.
         seen = {"seen": state["seen"] + (g.present & g.ok)} if "seen" in state else {}
+        # Only where a later stage needs the loss does the window have a slot for it.
+        loss = {"value": state["value"] + g.summed_value} if "value" in state else {}
         if not ctx.closes:
-            return g, {"sum": total, "weight": weight, "open": 1} | seen
+            return g, {"sum": total, "weight": weight, "open": 1} | seen | loss
         present = seen["seen"] > 0 if seen else lift(1)
         mean = g.with_values(total).times(inverse(g.items(weight)))
-        emptied = {"sum": where(present, 0, old), "weight": 0, "open": 0} | dict.fromkeys(seen, 0)
+        mean = replace(mean, value=loss["value"] * inverse(weight)) if loss else mean
+        emptied = {"sum": where(present, 0, old)} | dict.fromkeys(
+            ("weight", "open", *seen, *loss), 0
+        )
         return replace(mean, weight=weight, ok=lift(1), present=present), emptied
 
 

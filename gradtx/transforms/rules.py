@@ -33,7 +33,8 @@ class Rule(Stage):
     rule: Callable[..., Any] = field()
     given: Hyperparams = field()
     options: Mapping[str, Any] = field()
-    moments: Mapping[str, float] = field(default_factory=dict)  # With their starting values.
+    # Each is a slot, or the starting value of one with a value for each element.
+    moments: Mapping[str, Any] = field(default_factory=dict)
 
     # The power of the gradient that its moments add up, if huge elements could overflow them.
     power: float = field(default=0, kw_only=True)
@@ -71,7 +72,8 @@ class Rule(Stage):
 
     def init(self, setup: Setup) -> Mapping[str, Slot]:
         counts: dict[str, Slot] = {"count": Count()} if "count" in self.wants else {}
-        return counts | {name: PerElement(start) for name, start in self.moments.items()}
+        pairs = self.moments.items()
+        return counts | {name: x if isinstance(x, Slot) else PerElement(x) for name, x in pairs}
 
     def numbers(self, state: Values) -> dict[str, Any]:
         """The keywords that are one number for the tree, or for each leaf."""
@@ -151,16 +153,20 @@ def argument(name: Any, extent: ir.Extent = None) -> Value:
     return Value(ir.node("argument", attr=name, extent=extent))
 
 
-def starts(factory: str, moments: Mapping[str, float] | None) -> dict[str, float]:
-    pairs = (moments or {}).items()
-    return {name: check_number(f"{factory}: the start of {name}", x, FINITE) for name, x in pairs}
+def starts(factory: str, moments: Mapping[str, Any] | None) -> dict[str, Any]:
+    return {
+        name: x
+        if isinstance(x, Slot)
+        else check_number(f"{factory}: the start of {name}", x, FINITE)
+        for name, x in (moments or {}).items()
+    }
 
 
 def rule_stage(
     factory: str,
     rule: Callable[..., Any],
     hyper: Hyperparams,
-    moments: Mapping[str, float] | None = None,
+    moments: Mapping[str, Any] | None = None,
     *,
     role: Role = Role.OPTIMIZER,
     power: float = 0,
