@@ -48,8 +48,8 @@ class Request(NamedTuple):
                 )
         if self.chain.needs_value:
             if extra.get("value") is None:
-                name = next(stage.factory for stage in self.chain.stages if stage.needs_value)
-                raise TypeError(f"{name} needs the loss: pass value=loss, on every call and rank")
+                first = next(stage.factory for stage in self.chain.stages if stage.needs_value)
+                raise TypeError(f"{first} needs the loss: pass value=loss, on every call and rank")
             check_value("value", extra["value"], ANY)
         if extra.get("weight") is not None and extra.get("count") is not None:
             raise ValueError("pass weight= for a mean or count= for a sum, not both")
