@@ -1,7 +1,7 @@
 """`ema_params`."""
 
 from gradtx.checkpoint.pieces import local_leaves
-from gradtx.core.state import State, state_of
+from gradtx.core.state import State, check_tensors, state_of
 from gradtx.layout.paths import Tree
 from gradtx.layout.walk import filled
 from gradtx.transforms.weights import TrackEma
@@ -15,6 +15,7 @@ def ema_params(state: State) -> Tree:
     """
     state = state_of(state)
     plan = state._plan
+    check_tensors(plan, state._tensors)
     names = [n for n, s in zip(plan.names, state._stages, strict=True) if isinstance(s, TrackEma)]
     if not names:
         raise ValueError("the chain keeps no average; add gx.track_ema(decay) to it")

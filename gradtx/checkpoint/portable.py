@@ -9,10 +9,13 @@ import torch
 from torch import Tensor
 
 from gradtx.checkpoint import schema
+from gradtx.checkpoint.batches import load_batch, saved_shape, stacked
 from gradtx.checkpoint.counts import leaf_counts
 from gradtx.checkpoint.loading import load
 from gradtx.checkpoint.pieces import entry_of, local_leaves, unreduced_trees, users_pieces
 from gradtx.checkpoint.window import Window
+from gradtx.core.members import batch_shape, members
+from gradtx.core.plan import OVERRIDES
 from gradtx.core.state import State, check_tensors, optimizer_of, usable
 from gradtx.distributed.agreement import gather, together
 from gradtx.distributed.dtensors import whole
@@ -24,15 +27,17 @@ def state_dict(state: State, *, full: bool = False) -> dict[str, Tensor]:
 
     On several ranks it is collective, and sharded entries are DTensors for
     `torch.distributed.checkpoint`. `full=True` gathers plain tensors, from all pipeline stages.
-    It also takes a `gx.Optimizer`.
+    It also takes a `gx.Optimizer`, or a batch of states, whose dims come first in every entry.
 
     >>> saved = gx.state_dict(gx.adam(1e-3).init({"w": torch.zeros(2)}))
     >>> [key for key in saved if key.startswith("scale_by_adam")]
-    ['scale_by_adam/count', 'scale_by_adam/mu/w', 'scale_by_adam/nu/w']
+    ['scale_by_adam/mu/w', 'scale_by_adam/nu/w', 'scale_by_adam/count']
     """
     if (optimizer := optimizer_of(state)) is not None:
         state = optimizer._as_state(saving=True)
     plan, tensors = usable(state)._plan, state._tensors
+    if shape := batch_shape(plan, tensors):
+        return stacked([state_dict(state._with(x)) for x in members(tensors, shape)], shape)
     topology = plan.layout.topology
     with together(topology.process_group):
         check_tensors(plan, tensors)
@@ -54,7 +59,12 @@ def state_dict(state: State, *, full: bool = False) -> dict[str, Tensor]:
         mine = {key: entry.cpu() for key, entry in saved.items()}
         for theirs in gather(topology.along([topology.pipeline]), mine):
             saved = theirs | saved
-    return saved
+    return {key: saved[key] for key in sorted(saved, key=_interest)}
+
+
+def _interest(key: str) -> tuple[bool, bool]:
+    """For whoever prints it: the leaves' moments, the stages' numbers, then gradtx's records."""
+    return key.partition("/")[0] in ("report", OVERRIDES, schema.VERSION_KEY), key.count("/") < 2
 
 
 def load_state_dict(state: Any, saved: Mapping[str, Tensor], *, strict: bool = True) -> Any:
@@ -63,7 +73,8 @@ def load_state_dict(state: Any, saved: Mapping[str, Tensor], *, strict: bool = T
     The checkpoint may come from another number of ranks. On several ranks it is collective. A
     mismatch names the keys and changes nothing. Stages without state may have come or gone. With
     `strict=False`, new leaves and stages keep fresh state, the rest is dropped, and the logger
-    `gradtx` says which. A `gx.Optimizer` is changed in place, and returned.
+    `gradtx` says which. A `gx.Optimizer` is changed in place, and returned. A batch of states
+    takes the checkpoint of such a batch, or gives that of a single state to all its members.
 
     >>> tx, w = gx.adam(1e-3), torch.zeros(2)
     >>> _, state = tx.update(torch.ones(2), tx.init(w))
@@ -73,7 +84,9 @@ def load_state_dict(state: Any, saved: Mapping[str, Tensor], *, strict: bool = T
     if (optimizer := optimizer_of(state)) is not None:
         optimizer._load(saved, strict)
         return state
-    return load(usable(state), saved, strict=strict)
+    if batch_shape(usable(state)._plan, state._tensors) or saved_shape(saved):
+        return load_batch(state, saved, strict)
+    return load(state, saved, strict=strict)
 
 
 def _warn_of_own_states(state: State) -> None:

@@ -8,11 +8,22 @@ from torch import Tensor
 
 from gradtx.core import outcomes
 from gradtx.core.chain import Chain
-from gradtx.core.hyperparams import NUMBER, as_scalar, check_value, is_tree, scheduled
+from gradtx.core.hyperparams import (
+    NUMBER,
+    Limit,
+    as_scalar,
+    check_value,
+    is_tree,
+    join,
+    scheduled,
+    split,
+)
 from gradtx.core.plan import OVERRIDES
 from gradtx.core.state import State, optimizer_of, usable
+from gradtx.layout.aliasing import visible
 from gradtx.layout.paths import listed
 from gradtx.layout.walk import by_path
+from gradtx_kernels.internals import observed, transformed
 
 
 def set_hyperparams(state: Any, **values: float | Tensor) -> Any:
@@ -21,6 +32,8 @@ def set_hyperparams(state: Any, **values: float | Tensor) -> Any:
     They are reported and saved, and cause no recompiling. Where several stages share a name,
     say which: `**{"scale_by_learning_rate_1.learning_rate": 0.1}`. The new state shares its
     buffers with the old one. A `gx.Optimizer` is changed in place, and returned.
+
+    For a batch of states, a tensor in the batch's shape gives each member its own value.
 
     >>> state = gx.adamw(1e-3).init({"w": torch.zeros(2)})
     >>> gx.report(gx.set_hyperparams(state, learning_rate=5e-4)).learning_rate
@@ -32,13 +45,14 @@ def set_hyperparams(state: Any, **values: float | Tensor) -> Any:
     declared, home = usable(state)._chain.declared, state._plan.layout.home
     overrides = state._tensors[OVERRIDES]
     for name, value in values.items():
-        key = settable(state._chain, name, value)
+        key = settable(state._chain, name, value, tuple(overrides.shape[:-1]))
         place = torch.arange(2 * len(declared), device=home) - 2 * list(declared).index(key)
-        overrides = torch.where(place == 1, as_scalar(value, home), overrides.where(place != 0, 1))
+        to = as_scalar(value, home)[..., None]
+        overrides = torch.where(place == 1, to, overrides.where(place != 0, 1))
     return state._with({OVERRIDES: overrides})
 
 
-def settable(chain: Chain, name: str, value: Any) -> str:
+def settable(chain: Chain, name: str, value: Any, batch: tuple[int, ...] = ()) -> str:
     """The full name of a hyperparameter that can be set to this value."""
     found = [key for key in chain.declared if name in (key, key.partition(".")[2])]
     if not found:
@@ -49,8 +63,30 @@ def settable(chain: Chain, name: str, value: Any) -> str:
         raise ValueError(f"{name!r} is ambiguous; use one of {listed(found)}")
     if callable(chain.declared[found[0]][0]):
         raise ValueError(f"{name!r} follows a schedule; give the chain a number to set it by hand")
-    check_value(name, value, chain.declared[found[0]][1])
+    limit = chain.declared[found[0]][1]
+    if batch and isinstance(value, Tensor) and value.ndim:
+        _check_members(name, value, limit, batch)
+    elif isinstance(value, Tensor) and value.ndim:
+        raise TypeError(
+            f"{name} must be a number or a 0-d tensor, not Tensor of shape {tuple(value.shape)}; "
+            "for a sweep, first make a batch of states with vmap(tx.init)(stacked_params)"
+        )
+    else:
+        check_value(name, value, limit)
     return found[0]
+
+
+def _check_members(name: str, values: Tensor, limit: Limit, batch: tuple[int, ...]) -> None:
+    """In a grid of members, a dim of length 1 holds for all along it."""
+    shape = tuple(values.shape)
+    if len(shape) != len(batch) or any(n not in (1, m) for n, m in zip(shape, batch, strict=True)):
+        raise ValueError(
+            f"{name} has the shape {shape}, and the batch of states {batch}; give a value for each "
+            "member, or one number for all"
+        )
+    at_hand = not observed() and values.is_cpu and visible(values)
+    for i, value in enumerate(values.flatten()[: None if at_hand else 1]):
+        check_value(f"{name} of member {i}", value, limit)
 
 
 def current(state: State, name: str) -> dict[str, Tensor]:
@@ -61,6 +97,8 @@ def current(state: State, name: str) -> dict[str, Tensor]:
     home, overrides, values = state._plan.layout.home, state._tensors[OVERRIDES], {}
     for i, (key, (value, _)) in enumerate(state._chain.declared.items()):
         stage, _, own = key.partition(".")
+        if own == name and not is_tree(value) and overrides.ndim > 1:
+            value = _after_vmap(value, overrides.shape[:-1])
         if own == name and callable(value):
             values[stage] = as_scalar(
                 scheduled(key, value, NUMBER, state._read(outcomes.STEP)), home
@@ -70,6 +108,20 @@ def current(state: State, name: str) -> dict[str, Tensor]:
             is_set, to = overrides[..., 2 * i], overrides[..., 2 * i + 1]
             values[stage] = torch.where(is_set != 0, to, as_scalar(value, home))
     return {stage: value.detach() for stage, value in values.items()}
+
+
+def _after_vmap(value: Any, batch: torch.Size) -> Any:
+    """A chain that was built under `vmap` holds tensors that cannot be used outside it."""
+    if torch.compiler.is_dynamo_compiling() or transformed():
+        return value
+
+    def plain(x: Any) -> Any:
+        if not isinstance(x, Tensor) or (x := torch.func.debug_unwrap(x)).ndim == 0:
+            return x
+        return x if len(batch) == 1 and x.shape == batch else math.nan  # Its dims are unknown.
+
+    inputs: list[Any] = []
+    return join(split(value, inputs), map(plain, inputs))
 
 
 def _first(tree: Any) -> float:
