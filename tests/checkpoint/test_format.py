@@ -64,7 +64,7 @@ DAMAGE = {
     "lacks 'scale_by_adam/nu/bias'": lambda s: {
         k: v for k, v in s.items() if k != "scale_by_adam/nu/bias"
     },
-    "lacks .* more": lambda s: dict(list(s.items())[:9]),
+    "lacks .* more": lambda s: dict(sorted(s.items())[:9]),
     "has 'extra'": lambda s: s | {"extra": torch.ones(1)},
     r"'accumulate/sum/embed' is torch.float32 \(6,\)": lambda s: (
         s | {"accumulate/sum/embed": torch.ones(6)}
