@@ -8,6 +8,7 @@ from typing import Any
 import torch.utils._cxx_pytree  # Mirrors torch's pytree nodes in optree's NAMESPACE.
 from torch._subclasses.fake_tensor import fake_tensor_tls
 from torch.nn.utils.stateless import _reparametrize_module as reparametrize
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._pytree import MappingKey, register_pytree_node
 
 __all__ = [
@@ -21,6 +22,7 @@ __all__ = [
     "register_pytree_node",
     "registries",
     "reparametrize",
+    "step_is_watched",
     "with_piece",
 ]
 
@@ -57,6 +59,17 @@ def registries(model: torch.nn.Module) -> list[dict[str, Any]]:
 def optimizer_hooks(optimizer: torch.optim.Optimizer, when: str) -> list[Any]:
     """Those that hosts have registered, as with `register_state_dict_pre_hook`."""
     return list(getattr(optimizer, f"_optimizer_{when}_hooks").values())
+
+
+def step_is_watched(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether hooks or a profiler need torch's wrapper of `step`, which a small step notices."""
+    return bool(
+        _global_optimizer_pre_hooks
+        or _global_optimizer_post_hooks
+        or optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or torch.autograd._profiler_enabled()
+    )
 
 
 def called_by_dcp() -> bool:

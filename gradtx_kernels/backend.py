@@ -83,3 +83,6 @@ class Backend(Protocol):
 
     def unit_rms(self, dtypes: Sequence[str], units: Units, frame: Frame) -> Launch:
         """Give each element of the target the RMS of its unit in the source, summed in float64."""
+
+    def joined(self, launches: Sequence[Launch], frame: Frame) -> list[Launch]:
+        """As few calls as do the same. Functions that are not its own launches stay as they are."""

@@ -10,10 +10,11 @@ class Mailbox:
     def __init__(self) -> None:
         self._waiting: tuple[Tensor, torch.Event] | None = None
 
-    def exchange(self, row: Tensor) -> list[float] | None:
-        if not row.is_cuda:
-            return None if row.is_meta else row.tolist()
-        copy, event = row.to("cpu", non_blocking=True), torch.Event(row.device)
+    def exchange(self, row: Tensor, count: int) -> list[float] | None:
+        """The first `count` of a row."""
+        if not row.is_cuda:  # Slicing a tensor costs more than listing hundreds of numbers.
+            return None if row.is_meta else row.tolist()[:count]
+        copy, event = row[:count].to("cpu", non_blocking=True), torch.Event(row.device)
         event.record(torch.accelerator.current_stream(row.device))
         earlier, self._waiting = self._waiting, (copy, event)
         if earlier is None:

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Sequence
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -40,8 +41,10 @@ def _on_torch(leaves: Sequence[Tensor], ord: float) -> Tensor:
 class _Launches:
     """For leaves like the ones that it was made for."""
 
-    def __init__(self, backend: Backend, leaves: Sequence[Tensor], ord: float) -> None:
-        count, dtype = len(leaves), leaves[0].dtype
+    def __init__(self, place: tuple[Backend, int], leaves: Sequence[Tensor], ord: float) -> None:
+        backend, count, dtype = place[0], len(leaves), leaves[0].dtype
+        self.place, self.device = place, leaves[0].device
+        self.requires_grad = any_requires_grad(leaves)
         wide = name_of(torch.promote_types(dtype, torch.float32))
         kernel = Kernel((Step("read", attr=0),), (), ((0, ord),), (name_of(dtype),), wide)
         sizes, each = np.array([leaf.numel() for leaf in leaves]), np.arange(count)[:, None]
@@ -74,24 +77,42 @@ def _recent(*key: object) -> list[_Launches]:
     return []
 
 
-def _statistics(leaves: list[Tensor], ord: float) -> Tensor:
-    dtype, device = leaves[0].dtype, leaves[0].device
+def _known(leaves: Sequence[Any], ord: float) -> _Launches | None:
+    """Launches that were made for such leaves, and can be used now."""
+    for known in _recent(threading.get_ident(), len(leaves), ord):
+        if known.place == _place(known.device) and known.fits(*leaves):
+            return known
+    return None
+
+
+def _place(device: torch.device) -> tuple[Backend, int] | None:
+    """The back end and its stream. A CUDA graph would replay one call's table of addresses."""
     backend = choose(device)
-    # A CUDA graph would replay this call's table of addresses.
-    if not backend or capturing(device):
-        return _on_torch(leaves, ord)
-    place = threading.get_ident(), backend.stream(device), device
-    recent = _recent(id(backend), *place, dtype, len(leaves), ord)
-    if known := next((launches for launches in recent if launches.fits(*leaves)), None):
+    return (backend, backend.stream(device)) if backend and not capturing(device) else None
+
+
+def remeasured(leaves: Sequence[Any], ord: float) -> Tensor | None:
+    """`statistics`, if one native guard shows that these are like leaves that it has measured."""
+    known = None if transformed() or observed() else _known(leaves, ord)
+    if known is None or (known.requires_grad and torch.is_grad_enabled()):
+        return None
+    return known(leaves, ord)
+
+
+def _statistics(leaves: list[Tensor], ord: float) -> Tensor:
+    if known := _known(leaves, ord):
         return known(leaves, ord)
+    dtype, device = leaves[0].dtype, leaves[0].device
+    if not (place := _place(device)):
+        return _on_torch(leaves, ord)
     if {(x.dtype, x.device, x.layout) for x in leaves} != {(dtype, device, torch.strided)}:
         raise ValueError("a kernel needs dense tensors of one device and dtype")
     if dtype not in DTYPES or not PLAIN.issuperset(map(type, leaves)):
         return _on_torch(leaves, ord)
     dense = [arranged(leaf, order_of(leaf)) for leaf in leaves]
-    known = next((launches for launches in recent if launches.fits(*dense)), None)
-    if known is None:
-        recent[:] = [known := _Launches(backend, dense, ord), *recent[:3]]
+    if (known := _known(dense, ord)) is None:
+        recent = _recent(threading.get_ident(), len(leaves), ord)
+        recent[:] = [known := _Launches(place, dense, ord), *recent[:7]]
     return known(dense, ord)
 
 

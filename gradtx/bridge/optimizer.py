@@ -1,5 +1,6 @@
 """`Optimizer`: a chain as a `torch.optim.Optimizer`."""
 
+import functools
 import inspect
 import warnings
 from collections import defaultdict
@@ -17,7 +18,7 @@ from gradtx.checkpoint.averages import ema_params
 from gradtx.core.stage import Role
 from gradtx.core.state import State
 from gradtx.distributed.drift import Replicas
-from gradtx.internals import optimizer_hooks
+from gradtx.internals import optimizer_hooks, step_is_watched
 from gradtx.layout.build import Options
 from gradtx.layout.paths import listed
 from gradtx.transformation.chain import GradientTransformation, stages_of
@@ -25,6 +26,19 @@ from gradtx.transforms.loss_scale import scaled
 
 _HOSTS_OWN = (Role.SCALE, Role.UNSCALE, Role.WINDOW, Role.REDUCE)
 _OPTIONS = inspect.getfullargspec(GradientTransformation.init).kwonlydefaults or {}
+
+
+def _hooked_on_demand(step: Callable[..., Any]) -> Callable[..., Any]:
+    hooked = torch.optim.Optimizer.profile_hook_step(step)
+
+    @functools.wraps(step)
+    def either(self: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
+        watched = torch.compiler.is_compiling() or step_is_watched(self)
+        # torch wraps the `step` of a subclass by itself.
+        return (hooked if watched and type(self).step is either else step)(self, *args, **kwargs)
+
+    either.hooked = True  # type: ignore[attr-defined]  # Or torch would wrap it again.
+    return either
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -112,6 +126,7 @@ class Optimizer(torch.optim.Optimizer):
         self._loss_scaled = True
         return scaled(loss, self._training.state)
 
+    @_hooked_on_demand
     def step(self, closure: Callable[[], Any] | None = None, **extra: Any) -> Any:
         """Run the closure, if any, and then the chain on `.grad`. `extra` is as for `tx.step`."""
         loss = None

@@ -26,6 +26,7 @@ from gradtx.layout.match import Given, match_paths
 from gradtx.reporting.metrics import STUCK_AFTER
 from gradtx.reporting.report import report
 from gradtx.runtime.call import call
+from gradtx.runtime.repeat import repeated
 from gradtx.runtime.request import Request
 from gradtx.transformation.initialise import initialise
 from gradtx.transformation.tuning import set_hyperparams, settable
@@ -69,14 +70,20 @@ class Training:
             state._read(outcomes.OUTCOME).fill_(outcomes.EMPTY)
             return
         held, flushed, position = state._next(extra.get("flush"))
-        params = Given(self._match, list(self.parameters.trained.values()))
-        request = Request(
-            bound.chain, plan, state._tensors, bound.numbers, bound.tensors,
-            Given(self._match, grads), params, True, True, held, flushed, extra,
-        )  # fmt: skip
-        self.state = State(self.chain, plan, call(request, None)[1], position)
+        params = list(self.parameters.trained.values())
+        kind = True, True, held
+        if not (
+            done := not extra and repeated(bound.chain, state, grads, params, kind, bound.numbers)
+        ):
+            request = Request(
+                bound.chain, plan, state._tensors, bound.numbers, bound.tensors,
+                Given(self._match, grads), Given(self._match, params),
+                *kind, flushed, extra,
+            )  # fmt: skip
+            done = call(request, None)
+        self.state = State(self.chain, plan, done[1], position)
         # The report's counts open the state's numbers.
-        if heard := self.mailbox.exchange(self.state._tensors[NUMBERS][:3]):
+        if heard := self.mailbox.exchange(self.state._tensors[NUMBERS], 3):
             step, skipped, in_a_row = heard
             self.log.hear(skipped, in_a_row >= STUCK_AFTER, lambda: report(self.as_state()))
             if bound.scheduled:

@@ -80,6 +80,7 @@ class Plan:
 
     def __post_init__(self) -> None:
         self.programs: dict[Any, Any] = {}
+        self.repeats: dict[Any, Any] = {}
         self.guards: list[Any] = []
         self.compared = False  # Whether ranks have compared parameters since a state was made.
         # The tensors that donation marks. States share all of a stage's tensors, or none.
@@ -115,8 +116,7 @@ def make_plan(*parts: Any) -> Plan:
     key = hashlib.sha256(repr((parts, mesh)).encode()).hexdigest()
     plan = plans.setdefault(key, Plan(*parts, key=key))  # type: ignore[misc]
     plan.compared = False
-    for match in list(plan.layout.matches.values()):  # The choice of back end may have changed.
-        match.repeats.clear()
+    plan.repeats.clear()  # The choice of back end may have changed.
     if not topology.process_group and plan not in list(_recent):  # A group must be free to end.
         _recent.append(plan)
     return plan

@@ -58,7 +58,7 @@ class DriftCheck:
     def __call__(self, row: Tensor) -> None:
         ranks, size = self.ranks, self.ranks.size
         ranks.all_reduce([row])
-        heard = self.mailbox.exchange(row[: 2 * size]) or []
+        heard = self.mailbox.exchange(row, 2 * size) or []
         early = [rank for rank, flag in zip(ranks.ranks, heard[:size], strict=False) if flag]
         if 0 < len(early) < size:
             raise RuntimeError(

@@ -21,7 +21,6 @@ class Match:
     strangers: list[int]  # Positions that the parameters do not have. They may only hold None.
     missing: list[str]  # Leaves that are neither there nor under a stranger.
     local: bool = False  # It holds DTensors' local pieces.
-    repeats: dict[Any, Any] = field(default_factory=dict)  # For calls with these gradients.
     guards: dict[str, list[Any]] = field(default_factory=dict)  # For trees that were checked.
 
 
@@ -31,13 +30,10 @@ class Given(NamedTuple):
     match: Match
     leaves: Sequence[Any]
     structure: Any = None  # The keys of a flat dict, or else optree's description.
-    tree: Tree = None
 
     def holding(self, leaves: Sequence[Any]) -> Tree:
         """A tree like this one."""
         if type(self.structure) is tuple:
-            if leaves is self.leaves:
-                return self.tree.copy()
             return dict(zip(self.structure, leaves, strict=True))
         return self.structure.unflatten(leaves)
 
@@ -67,14 +63,14 @@ def match_tree(layout: Layout, tree: Tree) -> Given:
         and (match := layout.matches.get(keys := tuple(tree)))
         and not match.strangers
     ):
-        return Given(match, list(tree.values()), keys, tree)
+        return Given(match, list(tree.values()), keys)
     leaves, structure = (list(tree.values()), tuple(tree)) if is_flat(tree) else flatten(tree)
     if (match := layout.matches.get(structure)) is None:
         if len(layout.matches) > 16:
             layout.matches.clear()
         paths = list(by_path(tree)) if isinstance(structure, tuple) else paths_of(structure)
         match = layout.matches[structure] = match_paths(layout, paths)
-    return Given(match, leaves, structure, tree)
+    return Given(match, leaves, structure)
 
 
 def as_pieces(layout: Layout, pieces: Sequence[Any]) -> Given:

@@ -12,7 +12,7 @@ from gradtx.layout.layout import Layout
 from gradtx.layout.match import Given, firsts
 from gradtx.runtime.custom_op import through_op
 from gradtx.runtime.inputs import GRADIENT, PARAMETER, read, warn_of_partial
-from gradtx.runtime.repeat import key_of, remember
+from gradtx.runtime.repeat import remember
 from gradtx.runtime.request import Request, without
 from gradtx.runtime.run import run
 from gradtx_kernels.internals import observed
@@ -23,8 +23,7 @@ def call(request: Request, like: Given | None) -> tuple[Sequence[Any], dict[str,
     layout, given = request.plan.layout, request.params
     if request.extra:
         request = request._replace(extra=without(request.extra, request.chain.ignored))
-    repeat = request.grads.match.repeats.get(key := key_of(request))
-    pieces, tensors = (repeat and repeat(request)) or _checked(request, key)
+    pieces, tensors = _checked(request)
     if layout.has_dtensors and request.held:
         warn_of_partial(layout, request.grads)
     if layout.has_dtensors and pieces:
@@ -41,7 +40,7 @@ def call(request: Request, like: Given | None) -> tuple[Sequence[Any], dict[str,
     return [leaf if owner is None else pieces[owner] for owner, leaf in pairs], tensors
 
 
-def _checked(request: Request, key: Any) -> tuple[Sequence[Tensor], dict[str, Tensor]]:
+def _checked(request: Request) -> tuple[Sequence[Tensor], dict[str, Tensor]]:
     layout, given = request.plan.layout, request.params
     request.check_keywords()
     params = given and read(layout, given, PARAMETER)
@@ -50,8 +49,8 @@ def _checked(request: Request, key: Any) -> tuple[Sequence[Tensor], dict[str, Te
     if observed() and not tracked:
         return through_op(request, grads, params)
     result = run(request, grads, params, tracked)
-    if key and params and not tracked:
-        remember(request, key, grads, params)
+    if params and not tracked:
+        remember(request, grads, params)
     return result
 
 

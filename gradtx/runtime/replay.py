@@ -1,7 +1,7 @@
 """Replay: fill in the addresses and numbers, and launch."""
 
 from collections.abc import Callable, Sequence
-from itertools import accumulate, compress, pairwise, repeat
+from itertools import compress, repeat
 from operator import is_not, itemgetter
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gradtx.compiler import program as p
 from gradtx.core.plan import NUMBERS, OVERRIDES, Plan
-from gradtx.runtime.addresses import Ranges, Row, addresses_of
+from gradtx.runtime.addresses import Ranges, Table, addresses_of
 from gradtx.runtime.collector import without_collection
 from gradtx.runtime.execution import Execution
 from gradtx.runtime.inputs import check_writable
@@ -19,6 +19,7 @@ from gradtx.runtime.link import Linked
 from gradtx_kernels.backend import Backend
 
 Action = Callable[[], Any]
+_LAUNCHES = (p.Pass, p.Fold, p.Scalars)
 
 
 class Replay:
@@ -31,9 +32,16 @@ class Replay:
         self.floats = self.head[linked.workspace :].view(np.float64)
         self.keys = [OVERRIDES, NUMBERS, NUMBERS, *(key for keys in program.state for key in keys)]
         self.state = itemgetter(*self.keys)
-        self.on_host = any(not isinstance(x, _DEVICE_ONLY) for x in program.instructions)
+        self.on_host = not all(
+            isinstance(x, (*_LAUNCHES, p.Allocate)) for x in program.instructions
+        )
+        # Launches cannot fail, so those at the end of the checks may join the ones that write.
+        actions = list(map(self._action, program.instructions))
+        cut = len(program.checking)
+        while cut and isinstance(program.checking[cut - 1], _LAUNCHES):
+            cut -= 1
         self.checking, self.writing = (
-            [self._action(x) for x in code] for code in (program.checking, program.writing)
+            backend.joined(part, self.frame) for part in (actions[:cut], actions[cut:])
         )
         alignment = max((buffer.dtype.itemsize for buffer in linked.entries), default=1)
         self.gradient_bytes, self.parameter_bytes = (
@@ -55,10 +63,10 @@ class Replay:
         self.own_places = [(i, at) for i, at in self.places.items() if 0 <= i < numbers]
         self.last_numbers: Any = None
         # The address table lists the state, then the gradients, then the parameters.
-        leaves = len(self.gradient_bytes)
-        counts = len(self.keys), leaves, leaves * program.kind.has_params
-        firsts = accumulate(counts, initial=p.OVERRIDDEN)
-        self.rows = [Row(self.head[a:b], alignment) for a, b in pairwise(firsts)]
+        first, leaves = len(self.keys), len(self.gradient_bytes)
+        self.gradients, self.parameters = slice(first, first + leaves), slice(first + leaves, None)
+        count = first + leaves * (1 + program.kind.has_params)
+        self.table = Table(self.head[p.OVERRIDDEN :][:count], alignment)
         self.ranges = Ranges([], [], [])
 
     def _action(self, instruction: p.Instruction) -> Action:
@@ -92,22 +100,16 @@ class Replay:
 
         return with_addresses
 
-    def accepts(self, run: Execution) -> bool:
-        """Enters the caller's addresses, unless kernels cannot follow them."""
-        state, grads, params = self.rows
-        if not (
-            state.enter(self.state(run.old)) and grads.enter(run.grads) and params.enter(run.params)
-        ):
+    def __call__(self, run: Execution) -> bool:
+        """False, with nothing done, if kernels cannot follow the caller's addresses."""
+        program, floats, places = self.program, self.floats, self.places
+        if not (addresses := self.table.enter((*self.state(run.old), *run.grads, *run.params))):
             return False
         if self.overwrites:
-            if self.ranges.addresses is not params.addresses:
-                self.ranges = Ranges(params.addresses, self.parameter_bytes, self.gradient_bytes)
-            if self.ranges.may_overlap(grads):
+            if (own := addresses[self.parameters]) != self.ranges.addresses:
+                self.ranges = Ranges(own, self.parameter_bytes, self.gradient_bytes)
+            if self.ranges.may_overlap(addresses[self.gradients]):
                 check_writable(self.layout, run.params, run.grads)
-        return True
-
-    def __call__(self, run: Execution) -> None:
-        program, floats, places = self.program, self.floats, self.places
         if run.numbers is not self.last_numbers:
             for i, place in self.own_places:
                 floats[place] = run.numbers[i]
@@ -137,6 +139,7 @@ class Replay:
                 present = map(is_not, run.grads, repeat(None))
                 written += compress(run.params, present) if self.skips else run.params
             torch.autograd.graph.increment_version(written)  # type: ignore[arg-type]
+        return True
 
     def _upload(self) -> None:
         self.frame.upload()
@@ -149,6 +152,3 @@ class Replay:
         self.run.use_up()
         for action in self.writing:
             action()
-
-
-_DEVICE_ONLY = (p.Pass, p.Fold, p.Scalars, p.Allocate)

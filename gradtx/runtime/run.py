@@ -128,7 +128,6 @@ def replayed(run: Execution, backend: Backend, capturing: bool) -> bool:
             replay = idle.pop()
         except IndexError:  # The first call, or others are running.
             replay = Replay(program, plan, backend, len(run.numbers))
-    if accepted := replay.accepts(run):
-        replay(run)
+    accepted = replay(run)
     idle.append(replay)
     return accepted

@@ -21,6 +21,7 @@ from gradtx.layout.ties import refuse_untied
 from gradtx.layout.walk import by_path
 from gradtx.runtime.call import call
 from gradtx.runtime.compiled import chains, enter_compiled
+from gradtx.runtime.repeat import repeated
 from gradtx.runtime.request import Request
 from gradtx.transformation.custom import Custom
 from gradtx.transformation.initialise import initialise
@@ -123,6 +124,10 @@ class GradientTransformation:
         if torch.compiler.is_dynamo_compiling():
             trees, flags = (grads, params, like), (bool(donate), held, flushed)
             result, tensors = enter_compiled(self._key, self._tensors, state, trees, flags, extra)
+        elif done := not extra and repeated(
+            self._chain, state, grads, params, (like is None, donate, held)
+        ):
+            result, tensors = done
         else:
             layout = plan.layout
             given = None if params is None else match_tree(layout, params)

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from numbers import Real
-from operator import attrgetter
 from typing import Any
 
 import torch
@@ -13,8 +12,7 @@ from gradtx.distributed.process_group import ProcessGroup
 from gradtx.layout.paths import Tree, flatten, is_flat, named
 from gradtx.layout.walk import by_path
 from gradtx_kernels.norms import combine, widest
-from gradtx_kernels.statistics import statistics
-from gradtx_kernels.tensors import PLAIN
+from gradtx_kernels.statistics import remeasured, statistics
 
 
 def check_ord(ord: Any) -> float:
@@ -57,6 +55,8 @@ def _norm_in_graph(leaves: list[Any], ord: float) -> Tensor:
 
 def _norm(leaves: list[Any], ord: float) -> Tensor:
     ord, parts = check_ord(ord), []
+    if (rows := remeasured(leaves, ord)) is not None:
+        return combine(rows[0], ord, extreme=leaves[0].dtype == torch.float64)
     for mesh_dims, column in _columns(leaves):
         extreme = column[0].dtype in (torch.float64, torch.complex128)
         part = combine(statistics(column, ord)[0], ord, extreme=extreme)
@@ -70,23 +70,12 @@ def _norm(leaves: list[Any], ord: float) -> Tensor:
     return combine(torch.stack([part.to(home, widest(home)) for part in parts]), ord)
 
 
-_kind = attrgetter("dtype", "device", "layout", "is_nested")
-
-
 def _inexact(dtype: torch.dtype) -> bool:
     return dtype.is_complex or (dtype.is_floating_point and dtype.itemsize > 1)
 
 
 def _columns(leaves: list[Any]) -> list[tuple[Any, list[Tensor]]]:
     """Leaves that one launch can measure, each with the mesh dims that they are sharded over."""
-    alike = PLAIN.issuperset(map(type, leaves)) and len(set(map(_kind, leaves))) == 1
-    if (
-        alike
-        and _inexact(leaves[0].dtype)
-        and leaves[0].layout == torch.strided
-        and not leaves[0].is_nested
-    ):
-        return [((), leaves)]
     kinds: dict[Any, list[Tensor]] = defaultdict(list)
     for leaf in leaves:
         if leaf is None:

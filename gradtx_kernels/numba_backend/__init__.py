@@ -4,10 +4,20 @@ import torch
 
 from gradtx_kernels.numba_backend.elementwise import block, elementwise
 from gradtx_kernels.numba_backend.frames import frame
-from gradtx_kernels.numba_backend.interpreter import fold, scalars
+from gradtx_kernels.numba_backend.interpreter import fold, joined, scalars
 from gradtx_kernels.numba_backend.units import unit_rms
 
-__all__ = ["accepts", "block", "elementwise", "fold", "frame", "scalars", "stream", "unit_rms"]
+__all__ = [
+    "accepts",
+    "block",
+    "elementwise",
+    "fold",
+    "frame",
+    "joined",
+    "scalars",
+    "stream",
+    "unit_rms",
+]
 
 
 def accepts(device: torch.device) -> bool:

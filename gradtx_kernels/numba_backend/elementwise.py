@@ -9,7 +9,7 @@ from gradtx_kernels.blocks import operand_tables, row_layout
 from gradtx_kernels.kernel import Kernel
 from gradtx_kernels.numba_backend.build import build
 from gradtx_kernels.numba_backend.frames import BLOCK
-from gradtx_kernels.numba_backend.threads import prepare
+from gradtx_kernels.numba_backend.threads import Call
 from gradtx_kernels.source import block_lines, element_lines, literal, nested, tiny
 
 _RUN = 1024  # Short enough for float32 lanes to hold a relative 1e-6.
@@ -115,4 +115,4 @@ def block(kernel: Kernel) -> int:
 
 def elementwise(kernel: Kernel, operands: Operands, frame: Frame) -> Launch:
     elements = int(operands.sizes.sum())
-    return prepare(compiled(kernel), elements, frame, *operand_tables(operands, BLOCK))
+    return Call(compiled(kernel), elements, frame, *operand_tables(operands, BLOCK))

@@ -4,7 +4,10 @@ An instruction is (op, length, result, x, x's stride, y, y's stride, z, z's stri
 and operands are addresses. A stride of 0 broadcasts a number.
 """
 
+import ctypes
+from collections.abc import Sequence
 from functools import cache
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -13,10 +16,10 @@ from gradtx_kernels.backend import Frame, Launch
 from gradtx_kernels.ir import POINTWISE
 from gradtx_kernels.kernel import Cell, ScalarKernel
 from gradtx_kernels.numba_backend.build import build
-from gradtx_kernels.numba_backend.threads import prepare
+from gradtx_kernels.numba_backend.threads import Call
 from gradtx_kernels.source import spell
 
-_OPS = ["load", "take", "store", "sum", "norm", *sorted(POINTWISE)]
+_OPS = ["call", "load", "take", "store", "sum", "norm", *sorted(POINTWISE)]
 _ARITY = dict.fromkeys(["add", "sub", "mul", "div", "pow", "lt", "le", "eq"], 2) | {"where": 3}
 
 # A cell's address is known only at the launch. So "load", "take" and "store" have its entry in
@@ -37,6 +40,8 @@ def kernel(args):
                 x, y, z = xs[i * code[4]], ys[i * code[6]], zs[i * code[8]]
                 {cases}
                 i += 1
+        elif op == {call}:
+            invoke(code[3], code[2])
         elif op <= {store}:
             cell = pointer(addresses[code[7]], code[8], float64)
             while i < n:
@@ -110,7 +115,7 @@ def scalars(kernel: ScalarKernel, frame: Frame) -> Launch:
             emit(op, length, i, *(operands[arg] for arg in args))
     for i, cell in kernel.stores:
         move("store", cell.length, i, cell)
-    return prepare(_interpreter(), 0, frame, np.array(rows, dtype=np.int64), scratch)
+    return Call(_interpreter(), 0, frame, np.array(rows, dtype=np.int64), scratch)
 
 
 def fold(ord: float, leaves: np.ndarray, frame: Frame) -> Launch:
@@ -120,4 +125,19 @@ def fold(ord: float, leaves: np.ndarray, frame: Frame) -> Launch:
     rows[..., 1], rows[..., 2] = leaves[:, 1:2], base + 8 * leaves[:, 2:]
     rows[..., 3], rows[..., 4] = base + 8 * (leaves[:, :1] + np.arange(3)), 3
     rows[..., 5] = order.ctypes.data
-    return prepare(_interpreter(), 0, frame, rows.reshape(-1, 9), order)
+    return Call(_interpreter(), 0, frame, rows.reshape(-1, 9), order)
+
+
+def joined(launches: Sequence[Any], frame: Frame) -> list[Launch]:
+    """Neighbours that need no threads become one launch, which calls each in turn."""
+    result: list[Launch] = []
+    for small, some in groupby(launches, lambda x: isinstance(x, Call) and x.most < 2):
+        calls = list(some)
+        if small and len(calls) > 1:
+            rows = np.zeros((len(calls), 9), dtype=np.int64)
+            rows[:, 2:4] = [(ctypes.addressof(call.args), call.address) for call in calls]
+            result.append(both := Call(_interpreter(), 0, frame, rows))
+            both.owners += tuple(calls)
+        else:
+            result += calls
+    return result

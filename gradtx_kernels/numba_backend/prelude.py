@@ -74,6 +74,19 @@ def claim(_: Any, counter: Any) -> Any:
     return types.int64(counter), emit
 
 
+@intrinsic
+def invoke(_: Any, kernel: Any, args: Any) -> Any:
+    """Run another kernel from its first task. It and its arguments are given by address."""
+
+    def emit(context: Any, b: Any, signature: Any, given: Any) -> None:
+        words = b.inttoptr(given[1], _I64.as_pointer())
+        b.store(_I64(0), words)
+        kind = ir.FunctionType(ir.VoidType(), [words.type])
+        b.call(b.inttoptr(given[0], kind.as_pointer()), [words])
+
+    return types.void(types.int64, types.int64), emit
+
+
 def _conversion(source: Any, result: Any, build: Callable[[Any, Any], Any]) -> Any:
     def typer(_: Any, value: Any) -> Any:
         return result(source), lambda context, builder, signature, args: build(builder, args[0])

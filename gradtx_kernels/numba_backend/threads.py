@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from gradtx_kernels.backend import Frame, Launch
+from gradtx_kernels.backend import Frame
 from gradtx_kernels.dispatch import forked
 from gradtx_kernels.internals import TORCH_LIBRARY
 
@@ -24,24 +24,26 @@ except (OSError, AttributeError):
     _parallel = None
 
 
-def prepare(kernel: Any, elements: int, frame: Frame, *tables: np.ndarray) -> Launch:
-    """The kernel gets [counter, tasks, the frame's address, *the tables' addresses].
+class Call:
+    """A launch. The kernel gets [counter, tasks, the frame's address, *the tables' addresses].
 
     The first table has a row for each task, and threads claim tasks until none is left.
     """
-    words = [0, len(tables[0]), int(frame.head[0]), *(table.ctypes.data for table in tables)]
-    args: Any = (ctypes.c_int64 * len(words))(*words)
-    args.owners = frame, tables  # Addresses alone would not keep them alive.
-    call, most = kernel.ctypes, min(elements // _PER_THREAD, len(tables[0]))
 
-    def launch() -> None:
+    def __init__(self, kernel: Any, elements: int, frame: Frame, *tables: np.ndarray) -> None:
+        words = [0, len(tables[0]), int(frame.head[0]), *(table.ctypes.data for table in tables)]
+        self.args = (ctypes.c_int64 * len(words))(*words)
+        self.owners: Any = frame, tables  # Addresses alone would not keep them alive.
+        self.function, self.address = kernel.ctypes, kernel.address
+        self.most = min(elements // _PER_THREAD, len(tables[0]))  # Threads.
+
+    def __call__(self) -> None:
+        args = self.args
         args[0] = 0
-        if most < 2 or (threads := min(torch.get_num_threads(), most)) < 2:
-            call(args)
+        if self.most < 2 or (threads := min(torch.get_num_threads(), self.most)) < 2:
+            self.function(args)
         elif _parallel and not forked():
-            _parallel(kernel.address, args, threads, 0)
+            _parallel(self.address, args, threads, 0)
         else:
             with ThreadPoolExecutor(threads) as pool:  # Leaving it waits, also on an interrupt.
-                list(pool.map(call, [args] * threads))
-
-    return launch
+                list(pool.map(self.function, [args] * threads))

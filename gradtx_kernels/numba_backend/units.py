@@ -9,7 +9,7 @@ import numpy as np
 from gradtx_kernels.backend import Frame, Launch, Units
 from gradtx_kernels.blocks import unit_tables
 from gradtx_kernels.numba_backend.build import build
-from gradtx_kernels.numba_backend.threads import prepare
+from gradtx_kernels.numba_backend.threads import Call
 
 _TILE = 64
 
@@ -69,4 +69,4 @@ def unit_rms(dtypes: Sequence[str], units: Units, frame: Frame) -> Launch:
     tiles, leaves = unit_tables(units, _TILE)
     elements = int((units.units[:, ::2] * units.members[:, ::2]).prod(1).sum())
     sums = np.empty((len(tiles), _TILE))
-    return prepare(_compiled(*dtypes), elements, frame, tiles, leaves, sums)
+    return Call(_compiled(*dtypes), elements, frame, tiles, leaves, sums)

@@ -2,9 +2,19 @@
 
 from gradtx_kernels.triton_backend.elementwise import block, elementwise
 from gradtx_kernels.triton_backend.frames import frame
-from gradtx_kernels.triton_backend.launch import accepts, stream
+from gradtx_kernels.triton_backend.launch import accepts, joined, stream
 from gradtx_kernels.triton_backend.reductions import fold
 from gradtx_kernels.triton_backend.scalar import scalars
 from gradtx_kernels.triton_backend.units import unit_rms
 
-__all__ = ["accepts", "block", "elementwise", "fold", "frame", "scalars", "stream", "unit_rms"]
+__all__ = [
+    "accepts",
+    "block",
+    "elementwise",
+    "fold",
+    "frame",
+    "joined",
+    "scalars",
+    "stream",
+    "unit_rms",
+]

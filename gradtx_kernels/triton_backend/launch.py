@@ -1,6 +1,6 @@
 """Compiling Triton kernels ahead of their launches, and launching them on the right device."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -63,3 +63,7 @@ def prepare(kernel: Any, programs: int, frame: Frame, *rest: Any, threads: int =
         run.owners = frame, args
         return lambda: launch(run, device, addresses)
     return lambda: launch(kernel[grid], device, args)
+
+
+def joined(launches: Sequence[Launch], frame: Frame) -> list[Launch]:
+    return list(launches)

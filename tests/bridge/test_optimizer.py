@@ -144,3 +144,21 @@ def test_skips_are_logged_without_flooding(caplog):
     train(model, gx.Optimizer(model, CHAIN), range(200), poison=math.nan)
     assert 3 <= len(caplog.records) <= 12
     assert "2.weight (4 NaN)" in caplog.messages[0] and "stuck" in caplog.messages[-1]
+
+
+def test_step_hooks_and_the_profiler_see_each_step_once():
+    class Subclass(gx.Optimizer):
+        def step(self):
+            super().step()
+
+    for kind in (gx.Optimizer, Subclass):
+        w, seen = torch.nn.Parameter(torch.ones(2)), []
+        optimizer, w.grad = kind([w], gx.sgd(1.0)), torch.ones(2)
+        optimizer.step()
+        with torch.profiler.profile() as profiler:
+            optimizer.step()
+        assert sum(event.name.startswith("Optimizer.step#") for event in profiler.events()) == 1
+        optimizer.register_step_pre_hook(lambda *_, w=w, seen=seen: seen.append(w[0].item()))
+        optimizer.register_step_post_hook(lambda *_, w=w, seen=seen: seen.append(w[0].item()))
+        optimizer.step()
+        assert seen == [-1, -2]
