@@ -26,6 +26,12 @@ POINTWISE = frozenset(
     | {"exp", "log", "pow", "tanh", "sigmoid", "cos", "floor"}
     | {"round_float16", "round_bfloat16", "round_float32"}
 )
+# What they compute for elements only, to or from 32-bit words; see `words.py`. An `attr` stands
+# for a second operand that is constant.
+INTEGER = frozenset(
+    {"iadd", "isub", "imul", "idiv", "and", "or", "xor", "shl", "shr", "imin", "imax"}
+    | {"bits", "from_bits", "number"}
+)
 _EXACT = {op: getattr(operator, op) for op in ("add", "sub", "mul", "neg", "lt", "le", "eq")}
 
 
@@ -139,4 +145,5 @@ def rebuilt(n: Node, args: list[Node]) -> Node:
     """The same operation on other operands."""
     if n.op in POINTWISE:
         return pointwise(n.op, *args)
-    return node(n.op, *args, attr=n.attr, extent=n.extent) if args else n
+    extent = next((x.extent for x in args if x.per_element), None) if n.op in INTEGER else None
+    return node(n.op, *args, attr=n.attr, extent=extent or n.extent) if args else n

@@ -21,9 +21,10 @@ class Step(NamedTuple):
 class Kernel(NamedTuple):
     """One pass over the elements of many leaves.
 
-    Beside `POINTWISE`, a step is a "constant" (`attr` is its text), a "read" of the column `attr`,
-    or the "scalar" number `attr`. All of an element's reads come before its stores, so a column
-    may be both. A kernel that measures never stores to a column that it reads.
+    Beside `POINTWISE` and `INTEGER`, a step is a "constant" (`attr` is its text), a "read" of the
+    column `attr`, the "scalar" number `attr`, the same as a "word", or the element's "position" in
+    its leaf. All of an element's reads come before its stores, so a column may be both. A kernel
+    that measures never stores to a column that it reads.
     """
 
     steps: tuple[Step, ...]
@@ -35,7 +36,7 @@ class Kernel(NamedTuple):
 
     @property
     def scalars(self) -> int:
-        used = [step.attr for step in self.steps if step.op == "scalar"]
+        used = [step.attr for step in self.steps if step.op in ("scalar", "word")]
         return 1 + max([*used, -1 if self.guard is None else self.guard])
 
 

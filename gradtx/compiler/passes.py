@@ -21,7 +21,7 @@ class Lowered(NamedTuple):
 
 def is_operand(n: Node) -> bool:
     """Whether a kernel loads it. All else is computed anew in each pass that needs it."""
-    return not n.per_element or n.op not in ir.POINTWISE
+    return not n.per_element or not (n.op in ir.POINTWISE or n.op in ir.INTEGER)
 
 
 def columns_of(roots: Sequence[Node]) -> set[Node]:
@@ -47,6 +47,10 @@ def lower_pass(
     def load(n: Node) -> Step:
         if view := places.view(n):
             return Step("read", attr=columns.setdefault(view, len(columns)))
+        if n.op == "position":
+            return Step(n.op)
+        if n.op == "word":
+            return Step(n.op, attr=scalars.setdefault(n.args[0], len(scalars)))
         return Step("scalar", attr=scalars.setdefault(n, len(scalars)))
 
     steps, roots = lower([*values, *(m.args[0] for m in measures)], is_operand, load)

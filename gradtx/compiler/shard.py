@@ -12,6 +12,7 @@ from typing import Any
 from torch import Tensor
 
 from gradtx.compiler.graph import Graph
+from gradtx.compiler.passes import is_operand
 from gradtx.compiler.program import Exchange
 from gradtx.compiler.units import geometry
 from gradtx.core.chain import FINGERPRINT, FLUSHED
@@ -50,14 +51,19 @@ def sliced(root: Node) -> Node:
     """This rank's slice of a value. Only what is in memory is cut; the rest is computed from it."""
 
     def is_source(n: Node) -> bool:
-        return not n.per_element or is_sliced(n) or n.op not in ir.POINTWISE
+        return is_operand(n) or is_sliced(n)
 
     def cut(n: Node, args: list[Node]) -> Node:
-        if not is_source(n):
-            return ir.pointwise(n.op, *args)
         if not isinstance(n.extent, Elements) or n.extent.sliced:
             return n
-        return ir.node("slice", n, extent=Elements(n.extent.group, True))
+        part = Elements(n.extent.group, True)
+        if n.op in ir.POINTWISE:
+            return ir.pointwise(n.op, *args)
+        if n.op in ir.INTEGER or n.op == "word":
+            return ir.node(n.op, *args, attr=n.attr, extent=part)
+        if n.op == "position":  # Its `attr` is where each leaf's slice starts.
+            return ir.node("iadd", ir.node(n.op, extent=part), sliced(n.attr), extent=part)
+        return ir.node("slice", n, extent=part)
 
     return ir.rewrite([root], cut, is_source)[root]
 

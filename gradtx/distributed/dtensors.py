@@ -52,6 +52,18 @@ class DTensorForm:
         )
         return with_piece(tensor, piece) if elsewhere else tensor
 
+    def origin(self) -> tuple[int, ...]:
+        """Where this rank's piece starts in the whole."""
+        origin, lengths = [0] * len(self.shape), list(self.shape)
+        # FSDP2's strided shards are cut from those of the later dims of the mesh.
+        splits = [getattr(placement, "split_factor", 0) for placement in self.placements]
+        for i in sorted(range(len(splits)), key=splits.__getitem__):
+            if (dim := getattr(self.placements[i], "dim", None)) is not None:
+                width = -(-lengths[dim] // self.mesh.size(i))
+                start = min(width * self.mesh.get_coordinate()[i], lengths[dim])
+                origin[dim], lengths[dim] = origin[dim] + start, min(width, lengths[dim] - start)
+        return tuple(origin)
+
     def piece_of(self, tensor: Any) -> Tensor:
         """This rank's piece, under these placements, of a DTensor or of a whole plain tensor."""
         from torch.distributed.tensor import DTensor, Replicate

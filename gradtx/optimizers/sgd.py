@@ -5,6 +5,7 @@ from typing import Any
 from gradtx.core.hyperparams import Hyperparam
 from gradtx.transformation.chain import GradientTransformation, chain
 from gradtx.transforms.momentum import require_float32, trace
+from gradtx.transforms.noise import add_noise
 from gradtx.transforms.scaling import scale_by_learning_rate
 
 
@@ -23,3 +24,15 @@ def sgd(
     require_float32("accumulator_dtype", accumulator_dtype)
     rate = scale_by_learning_rate(learning_rate)
     return rate if momentum is None else chain(trace(momentum, nesterov), rate)
+
+
+def noisy_sgd(
+    learning_rate: Hyperparam,
+    eta: Hyperparam = 0.01,
+    gamma: Hyperparam = 0.55,
+    key: int | None = None,
+    *,
+    seed: int | None = None,
+) -> GradientTransformation:
+    """`add_noise`, then the learning rate."""
+    return chain(add_noise(eta, gamma, key, seed=seed), scale_by_learning_rate(learning_rate))

@@ -163,16 +163,19 @@ class _Executor:
         columns = [self._flats(view) if view.buffer in buffers else [] for view in part.columns]
         fresh = {c for _, c in kernel.stores if not columns[c]}
         places: Sequence[int] = range(len(sizes))
+        starts = [0] * len(sizes)
         if (
             not (fresh or kernel.measures) and group.device.type == "cpu"
         ):  # Pieces stay in the cache.
             columns = [[x for leaf in column for x in leaf.split(BLOCK)] for column in columns]
             places = [i for i, n in enumerate(sizes) for _ in range(0, max(n, 1), BLOCK)]
+            starts = [at for n in sizes for at in range(0, max(n, 1), BLOCK)]
             kept = self._unguarded(kernel, part, places)
             if not kept:
                 return
             columns = [[column[i] for i in kept] for column in columns]
-            places, sizes = [places[i] for i in kept], tuple(map(len, columns[0]))
+            places, starts = [places[i] for i in kept], [starts[i] for i in kept]
+            sizes = tuple(map(len, columns[0]))
         wanted = [step for step, _ in (*kernel.stores, *kernel.measures)]
         tables: list[list[Tensor]] = [[] for _ in kernel.measures]
         for batch in _batches(sizes):
@@ -181,9 +184,11 @@ class _Executor:
             def load(step: Step, batch: range = batch) -> Tensor:
                 if step.op == "read":
                     return _joined([columns[step.attr][i] for i in batch]).to(group.compute)
-                return self._scalar(
-                    part.scalars[step.attr], group, [(places[i], sizes[i]) for i in batch]
-                )
+                if step.op == "position":
+                    spans = ((starts[i], starts[i] + sizes[i]) for i in batch)
+                    return _joined([torch.arange(*x, device=group.device) for x in spans]).int()
+                pieces = [(places[i], sizes[i]) for i in batch]
+                return self._scalar(part.scalars[step.attr], step.op == "word", group, pieces)
 
             values = evaluate(kernel.steps, wanted, load, group.compute.to_real(), group.device)
             values = [x if x.ndim else x.expand(sum(lengths)) for x in values]
@@ -219,8 +224,11 @@ class _Executor:
         is_open = self.read(guard.cell).tolist()
         return [i for i, leaf in enumerate(leaves) if is_open[guard.positions[leaf]]]
 
-    def _scalar(self, scalar: p.Scalar, group: Group, pieces: list[tuple[int, int]]) -> Tensor:
-        value = self.read(scalar.cell).to(group.device, group.compute.to_real())
+    def _scalar(
+        self, scalar: p.Scalar, word: bool, group: Group, pieces: list[tuple[int, int]]
+    ) -> Tensor:
+        value, dtype = self.read(scalar.cell), torch.int32 if word else group.compute.to_real()
+        value = (value.long() if word else value).to(group.device, dtype)
         if scalar.positions is None:
             return value
         return _joined([value[scalar.positions[leaf]].expand(n) for leaf, n in pieces])

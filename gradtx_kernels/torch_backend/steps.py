@@ -9,6 +9,7 @@ from torch import Tensor
 
 from gradtx_kernels.kernel import Step
 from gradtx_kernels.norms import combine
+from gradtx_kernels.torch_backend import integers
 
 
 def _root(x: Tensor) -> Tensor:
@@ -64,6 +65,11 @@ def evaluate(
             value = combine(number(args[0]), step.attr)
         elif op == "call":  # One of torch's functions that no kernel has.
             value = step.attr(*map(number, args))
+        elif op in integers.FUNCTIONS:
+            value = integers.FUNCTIONS[op](
+                *map(number, args), *[step.attr] * (step.attr is not None)
+            )
+            value = value.to(real) if op in ("from_bits", "number") else value
         else:
             value = _FUNCTIONS[op](*map(number, args))
         values[i] = value

@@ -32,15 +32,17 @@ def _pass(kernel: Kernel) -> list[str]:
     """A loop over whole tiles of aligned columns, then one with a mask. They share their lanes."""
     tile, columns = _tile(kernel), range(len(kernel.columns))
     roots = [i for i, _ in kernel.measures]
-    bits = " | ".join(f"c{c}.to(tl.int64)" for c in columns)
+    bits = " | ".join(f"c{c}.to(tl.int64)" for c in columns) or "start"
     before = [
         f"at = tl.arange(0, {tile})",
         f"whole = tl.where(({bits}) % 16 == 0, n // {tile} * {tile}, 0)",
         *(f"w{c} = vectors(c{c})" for c in columns),
     ]
-    body = element_lines(kernel, roots, "tl.load(w{} + i + at)", "tl.store(w{} + i + at, {})")
+    body = element_lines(
+        kernel, roots, "tl.load(w{} + i + at)", "tl.store(w{} + i + at, {})", "i + at"
+    )
     tail = element_lines(
-        kernel, roots, "tl.load(c{} + i + at, mask)", "tl.store(c{} + i + at, {}, mask)"
+        kernel, roots, "tl.load(c{} + i + at, mask)", "tl.store(c{} + i + at, {}, mask)", "i + at"
     )
     for m, (i, ord) in enumerate(kernel.measures):
         before += [f"{name}{m} = tl.zeros([{tile}], {kernel.dtype})" for name in ("lanes", "peaks")]
@@ -68,7 +70,7 @@ def _partial(kernel: Kernel, m: int, word: int) -> list[str]:
     order = 1.0 if ord == math.inf else float(ord)  # The sum is not used if the order is inf.
     body = [
         "mask = i + few < n",
-        *element_lines(kernel, [i], "tl.load(c{} + i + few, mask)"),
+        *element_lines(kernel, [i], "tl.load(c{} + i + few, mask)", index="i + few"),
         f"x = tl.where(mask, tl.abs(v{i}), 0.0).to(tl.float64)",
         "nan_lanes += (x != x).to(tl.int32)",
         "inf_lanes += (x == inf).to(tl.int32)",

@@ -95,6 +95,46 @@ def sqrt(x):
 
 
 @triton.jit
+def word(x):
+    return x.to(tl.int32)
+
+
+@triton.jit
+def int64(x):
+    return x.to(tl.int64)
+
+
+@triton.jit
+def bits(x):
+    return x.to(tl.float32).to(tl.int32, bitcast=True)
+
+
+@triton.jit
+def from_bits(x):
+    return x.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def shr(x, by):
+    return (x.to(tl.uint32) >> by).to(tl.int32)
+
+
+@triton.jit
+def idiv(a, b):
+    return (a.to(tl.uint32) // b.to(tl.uint32)).to(tl.int32)
+
+
+@triton.jit
+def imin(a, b):
+    return tl.minimum(a, b)
+
+
+@triton.jit
+def imax(a, b):
+    return tl.maximum(a, b)
+
+
+@triton.jit
 def larger(peak, x):
     """NaN counts as inf, since the hardware's maximum drops it."""
     return tl.maximum(peak, tl.where(x == x, tl.abs(x), inf))
