@@ -61,7 +61,8 @@ class State:
         return False
 
     def _page(self) -> Page:
-        return state_view(self._plan, self._tensors, self._position, self._spent())
+        declared = list(self._chain.declared)
+        return state_view(self._plan, self._tensors, declared, self._position, self._spent())
 
     def __repr__(self) -> str:
         return self._page().text()

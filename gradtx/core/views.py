@@ -1,13 +1,16 @@
-"""What a chain and a state show of themselves, without reading the device."""
+"""What a chain and a state show of themselves. Only a batch of states reads the device."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from gradtx.core.plan import Plan, stage_names
+from gradtx.core import outcomes
+from gradtx.core.members import batch_shape, member_names, settings
+from gradtx.core.plan import NUMBERS, OVERRIDES, Plan, stage_names
 from gradtx.core.stage import Stage
-from gradtx.display.numbers import counted, size
+from gradtx.display.numbers import counted, number, size
 from gradtx.display.page import Page, Table
+from gradtx.layout.aliasing import visible
 from gradtx_kernels.kernel import name_of
 
 
@@ -20,7 +23,9 @@ def chain_view(stages: Sequence[Stage]) -> Page:
     return Page(f"Chain of {counted(len(stages), 'stage')}", [], [table])
 
 
-def state_view(plan: Plan, tensors: Mapping[str, Any], position: int, spent: bool) -> Page:
+def state_view(
+    plan: Plan, tensors: Mapping[str, Any], declared: Sequence[str], position: int, spent: bool
+) -> Page:
     layout = plan.layout
     elements = sum(sum(group.packing.sizes) for group in layout.groups)
     frozen = sum(outline is not None for outline in layout.frozen.values())
@@ -55,4 +60,30 @@ def state_view(plan: Plan, tensors: Mapping[str, Any], position: int, spent: boo
         Table(("group", "leaves", "elements", "chunks", "first leaf"), groups),
         Table(("tied", "shape"), ties),
     ]
-    return Page(f"State of {size(memory.total())}", notes, tables, "bad" if spent else "plain")
+    title = f"State of {size(memory.total())}"
+    if shape := batch_shape(plan, tensors):
+        title = f"Batch of {' x '.join(map(str, shape))} states, {size(memory.total())} in all"
+        if visible(tensors[NUMBERS]):
+            tables = [_members(plan, tensors, declared, shape), tables[-1]]
+    return Page(title, notes, tables, "bad" if spent else "plain")
+
+
+def _members(
+    plan: Plan, tensors: Mapping[str, Any], declared: Sequence[str], shape: Sequence[int]
+) -> Table:
+    rows = tensors[NUMBERS].flatten(end_dim=-2).tolist()
+
+    def column(key: str, show: Callable[[float], str] = number) -> list[str]:
+        return [show(row[plan.entries[key].offset]) for row in rows]
+
+    columns = {
+        "member": member_names(shape),
+        **settings(declared, tensors[OVERRIDES]),
+        "step": column(outcomes.STEP),
+        "skipped": column(outcomes.SKIPPED),
+        "last call": column(outcomes.OUTCOME, lambda x: outcomes.OUTCOMES[int(x)]),
+        "grad_norm": column(outcomes.NORM, lambda x: "" if x < 0 else number(x)),
+        "loss_scale": column(plan.scale) if plan.scale else [],
+    }
+    shown = {name: cells for name, cells in columns.items() if any(cells)}
+    return Table(list(shown), list(zip(*shown.values(), strict=True)), most=40)

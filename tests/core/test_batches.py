@@ -86,6 +86,8 @@ def test_a_grid_of_members():
         params, state = vmap(vmap(tx.step))(torch.ones_like(params), state, params)
         state = gx.load_state_dict(vmap(vmap(tx.init))(params), gx.state_dict(state))
     assert_close(params[..., 0], -torch.outer(t(2, 2.5), RATES))
+    assert repr(state).startswith("Batch of 2 x 3 states")
+    assert repr(state).splitlines()[-1].split() == "1, 2 0.5 0.125 2 0 applied".split()  # noqa: SIM905
 
 
 def test_each_members_value_has_its_own_derivative():
@@ -105,6 +107,20 @@ def test_a_chain_that_was_built_under_vmap_reports_each_rate(rate):
         return tx.update(t(1), tx.init(t(0)))[1]
 
     assert_close(gx.metrics(vmap(run)(RATES))["learning_rate"], RATES)
+
+
+def test_it_prints_as_a_table_of_members():
+    start = trees(1)[0]
+    grad = {"w": torch.zeros(3, 2, 3), "b": torch.tensor([[12, 16, 0], [math.inf] * 3, [4, 0, 0]])}
+    state = train(start, sweep(start), [grad, grad])[1]
+    assert repr(state).startswith("Batch of 3 states")
+    assert repr(state).splitlines()[-4:] == [
+        "  member  max_norm  b1   learning_rate  step  skipped  last call  grad_norm  loss_scale",
+        "  0       1         0.5  0.5            1     0        applied    5          4",
+        "  1       2         0.5  0.25           0     1        nonfinite  inf        2",
+        "  2       64        0.5  0.125          1     0        applied    1          4",
+    ]
+    assert state._repr_html_().count("<tr") == 4
 
 
 def test_what_does_not_fit_is_refused():
