@@ -11,6 +11,7 @@ from gradtx.core.state import State, usable
 from gradtx.internals import reparametrize
 from gradtx.layout.paths import Tree
 from gradtx.layout.walk import by_path, filled, mapped
+from gradtx.runtime.growth import keep_quiet
 from gradtx.transforms.loss_scale import scaled
 from gradtx_kernels.internals import transformed
 
@@ -78,6 +79,8 @@ def grad_and_value(
         if torch.compiler.is_dynamo_compiling() or transformed():
             grads, result = _with_func(weights, forward, installed, create_graph)
         else:
+            if create_graph:
+                keep_quiet(state._tensors)
             grads, result = _with_autograd(
                 weights, forward, installed, create_graph, module is None
             )

@@ -11,11 +11,12 @@ from gradtx.distributed.dtensors import DTensorForm, local
 from gradtx.layout.layout import Layout
 from gradtx.layout.match import Given, firsts
 from gradtx.runtime.custom_op import through_op
+from gradtx.runtime.growth import watch
 from gradtx.runtime.inputs import GRADIENT, PARAMETER, read, warn_of_partial
 from gradtx.runtime.repeat import remember
 from gradtx.runtime.request import Request, without
 from gradtx.runtime.run import run
-from gradtx_kernels.internals import observed
+from gradtx_kernels.internals import observed, transformed
 
 
 def call(request: Request, like: Given | None) -> tuple[Sequence[Any], dict[str, Tensor]]:
@@ -51,6 +52,8 @@ def _checked(request: Request) -> tuple[Sequence[Tensor], dict[str, Tensor]]:
     result = run(request, grads, params, tracked)
     if params and not tracked:
         remember(request, grads, params)
+    if tracked and not (observed() or transformed()):
+        watch(request, *result)
     return result
 
 

@@ -110,7 +110,8 @@ def _check_trackable(request: Request) -> None:
     if request.donates:
         raise ValueError(
             "donate=True overwrites tensors, which cannot be done under vmap or while "
-            "differentiating through the step; pass donate=False"
+            "differentiating through the step; pass donate=False, or if no derivative is "
+            "wanted, start from detached parameters such as gx.params(model)"
         )
     if request.plan.layout.topology.process_group:
         raise ValueError(
