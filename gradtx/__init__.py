@@ -1,6 +1,6 @@
 """Pure gradient transformations for PyTorch, in the style of optax."""
 
-from gradtx import contrib
+from gradtx import contrib, tree, tree_utils
 from gradtx.bridge.autograd import grad_and_value
 from gradtx.bridge.modules import assign, params
 from gradtx.bridge.optimizer import Optimizer
@@ -10,6 +10,10 @@ from gradtx.core.state import State
 from gradtx.optimizers.adafactor import adafactor, scale_by_factored_rms, scale_by_param_block_rms
 from gradtx.optimizers.adam import adam, adamw, scale_by_adam
 from gradtx.optimizers.lamb import lamb, scale_by_trust_ratio
+from gradtx.optimizers.lbfgs import lbfgs, scale_by_lbfgs
+from gradtx.optimizers.linesearch.backtracking import scale_by_backtracking_linesearch
+from gradtx.optimizers.linesearch.search import value_and_grad_from_state
+from gradtx.optimizers.linesearch.zoom import scale_by_zoom_linesearch
 from gradtx.optimizers.lion import lion, scale_by_lion
 from gradtx.optimizers.muon import muon, scale_by_muon
 from gradtx.optimizers.rmsprop import adagrad, rmsprop, scale_by_rms, scale_by_rss, scale_by_stddev
@@ -48,6 +52,13 @@ from gradtx.transforms.scaling import (
 )
 from gradtx.transforms.spikes import skip_spikes
 from gradtx.transforms.weights import master_weights, track_ema
+from gradtx.tree import (
+    bias_correction,
+    update_infinity_moment,
+    update_moment,
+    update_moment_per_elem_norm,
+)
+from gradtx.tree import map_params as tree_map_params
 
 __all__ = [
     "GradientTransformation",
@@ -64,6 +75,7 @@ __all__ = [
     "add_decayed_weights",
     "apply_updates",
     "assign",
+    "bias_correction",
     "chain",
     "check_finite",
     "clip",
@@ -81,6 +93,7 @@ __all__ = [
     "identity",
     "join_schedules",
     "lamb",
+    "lbfgs",
     "linear_schedule",
     "lion",
     "load_state_dict",
@@ -94,7 +107,9 @@ __all__ = [
     "rmsprop",
     "scale",
     "scale_by_adam",
+    "scale_by_backtracking_linesearch",
     "scale_by_factored_rms",
+    "scale_by_lbfgs",
     "scale_by_learning_rate",
     "scale_by_lion",
     "scale_by_muon",
@@ -104,6 +119,7 @@ __all__ = [
     "scale_by_schedule",
     "scale_by_stddev",
     "scale_by_trust_ratio",
+    "scale_by_zoom_linesearch",
     "scale_loss",
     "scaled",
     "set_hyperparams",
@@ -114,6 +130,13 @@ __all__ = [
     "state_dict",
     "trace",
     "track_ema",
+    "tree",
+    "tree_map_params",
+    "tree_utils",
     "unscale",
+    "update_infinity_moment",
+    "update_moment",
+    "update_moment_per_elem_norm",
+    "value_and_grad_from_state",
     "warmup_cosine_decay_schedule",
 ]

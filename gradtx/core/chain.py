@@ -16,6 +16,7 @@ from gradtx.layout.selectors import Scope
 # The inputs that each call brings. Those of the chain count from 0, and rules' tensors follow them.
 VALUE, WEIGHT, PRESENT, FLUSHED, FINGERPRINT = range(-5, 0)
 _OPTIONAL = ("value", "grad", "value_fn")  # Code written for optax passes these to any chain.
+PARAMS = "params"  # The keyword under which a line search gets the caller's whole tree.
 BY_LEAF = "by leaf"  # The form of a hyperparameter that is a tree.
 
 
@@ -41,6 +42,7 @@ class Chain:
         self.numbers = tuple(0.0 if isinstance(x, Tensor) else float(x) for x in inputs)
         self.retraced = [place for place, stage in enumerate(self.stages) if stage.retraced]
         self.needs_value = any(stage.needs_value for stage in self.stages)
+        self.searches = any(stage.searches for stage in self.stages)
         self.ignored = tuple(k for k in _OPTIONAL if not any(s.takes(k) for s in self.stages))
         keys = [stage.key() for stage in self.stages], self.forms, list(self.schedules)
         self.key = hashlib.sha256(repr(keys).encode()).hexdigest()

@@ -10,6 +10,12 @@ _FRONT = (*_SINGLE, Role.CHECK, Role.SPIKE)
 
 def check_order(stages: Sequence[Stage], *, prereduced: bool = False) -> None:
     """`prereduced` says that some gradients hold other ranks' work: experts, or FSDP2."""
+    other = first_with(Role.WINDOW, stages) or first_with(Role.UNSCALE, stages)
+    for stage in (stage for stage in stages if stage.searches and other):
+        raise ValueError(
+            f"{stage.factory} needs the true gradient of the whole loss, which value_fn gives it; "
+            f"drop {other.factory}, and have value_fn add up any micro-batches"
+        )
     for fault in _faults(stages, prereduced):
         raise ValueError(f"{fault}. A right order is: {', '.join(_mended(stages))}")
 

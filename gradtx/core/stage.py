@@ -103,6 +103,7 @@ class Stage:
     has_moments: ClassVar[bool] = False
     gated: ClassVar[bool] = True  # A skipped step keeps its old state.
     every_leaf: ClassVar[bool] = False  # Its state moves even for a leaf without a gradient.
+    searches: ClassVar[bool] = False  # Its callback evaluates the loss, and branches on that.
     retraced: ClassVar[bool] = False  # It has a `variant`.
 
     masks: tuple[Selector, ...] = field(default=(), kw_only=True)

@@ -5,6 +5,7 @@ does, on fake tensors, and sees one custom operator, or plain torch under `vmap`
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -45,7 +46,12 @@ def enter_compiled(
     numbers = (
         ("weight", "count", "value") if extra and state._chain.needs_value else ("weight", "count")
     )
-    leaves, values = _traced(
+    enter: Any = _traced
+    if extra and state._chain.searches:
+        from gradtx.runtime.graph_break import outside_graph
+
+        enter = partial(outside_graph, _traced)
+    leaves, values = enter(
         chain,
         plan.key,
         [state._tensors[key] for key in plan.tensors],

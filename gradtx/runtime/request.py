@@ -9,13 +9,13 @@ from torch import Tensor
 from gradtx.compiler.cache import program_for
 from gradtx.compiler.graph import Kind
 from gradtx.compiler.program import Program
-from gradtx.core.chain import FLUSHED, PRESENT, VALUE, WEIGHT, Chain
+from gradtx.core.chain import FLUSHED, PARAMS, PRESENT, VALUE, WEIGHT, Chain
 from gradtx.core.hyperparams import ANY, NON_NEGATIVE, check_value
 from gradtx.core.plan import Plan
 from gradtx.layout.match import Given
 from gradtx.layout.paths import flatten
 from gradtx.runtime.inputs import Leaves
-from gradtx_kernels.internals import any_requires_grad, transformed
+from gradtx_kernels.internals import any_requires_grad, observed, transformed
 
 
 class Request(NamedTuple):
@@ -30,7 +30,7 @@ class Request(NamedTuple):
     donates: bool
     held: bool
     flushed: bool  # It closes its window early.
-    extra: Mapping[str, Any]
+    extra: dict[str, Any]
 
     @property
     def weighting(self) -> str | None:
@@ -66,13 +66,21 @@ class Request(NamedTuple):
 
     def is_tracked(self, grads: Leaves, params: Leaves | None) -> bool:
         """Whether the result is differentiated or batched. Leaf parameters alone do not ask so."""
-        if transformed():
-            return True
+        tracked = transformed() or self._differentiated(grads, params)
+        if self.chain.searches and (tracked or observed()):
+            raise ValueError(
+                "a line search branches on the values of the loss, so it cannot be vmapped, "
+                "differentiated or traced; detach its inputs and loop over a batch, or use "
+                "lbfgs(learning_rate, linesearch=None)"
+            )
+        return tracked
+
+    def _differentiated(self, grads: Leaves, params: Leaves | None) -> bool:
         if not torch.is_grad_enabled():
             return False
         # Nor does a loss that still has the graph which its gradients came from.
         loss = {"value": None} if self.chain.needs_value else {}
-        extra = flatten({**self.extra, **loss})[0] if self.extra else ()
+        extra = flatten({**self.extra, **loss})[0] if self.extra and not self.chain.searches else ()
         if grads.requires_grad or any_requires_grad(
             (*self.state.values(), *self.tensors.values(), *extra)
         ):
@@ -94,6 +102,8 @@ class Request(NamedTuple):
             inputs[WEIGHT] = self.extra[weighting]
         if chain.needs_value:
             inputs[VALUE] = self.extra["value"]
+        if chain.searches:
+            self.extra[PARAMS] = self.params
         layout = self.plan.layout
         if self.plan.skips_missing:
             inputs[PRESENT] = present = layout.ones.copy() if grads.others else layout.ones

@@ -10,6 +10,7 @@ import optree
 import torch
 from torch import Tensor
 
+from gradtx.core.chain import PARAMS
 from gradtx.core.context import Arguments, Context
 from gradtx.core.grads import Grads
 from gradtx.core.stage import Setup, Slot, Stage, Tensors, Values
@@ -56,7 +57,7 @@ class Custom(Stage):
         return []
 
     def takes(self, keyword: str) -> bool:
-        return self.keywords is None or keyword in self.keywords
+        return keyword != PARAMS and (self.keywords is None or keyword in self.keywords)
 
     def structure(self) -> Any:
         return "custom", len(self.masks)

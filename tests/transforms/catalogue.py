@@ -73,7 +73,12 @@ MAIN = {
     "muon": gx.muon(0.1),
 }
 # By default these run once, on plain torch. The whole suite over them is a sweep.
-LONG_TAIL = {}
+LONG_TAIL = {
+    "scale_by_lbfgs": gx.masked(gx.scale_by_lbfgs(2, False), ["w", "b"]),
+    "lbfgs": gx.lbfgs(0.1, 2, linesearch=None),
+}
+# They need a loss, and refuse vmap, ranks and one graph. test_lbfgs.py holds them to the rest.
+LINE_SEARCHES = {"scale_by_backtracking_linesearch", "scale_by_zoom_linesearch"}
 CATALOGUE = MAIN | LONG_TAIL
 
 
