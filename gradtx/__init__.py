@@ -17,7 +17,7 @@ from gradtx.optimizers.linesearch.zoom import scale_by_zoom_linesearch
 from gradtx.optimizers.lion import lion, scale_by_lion
 from gradtx.optimizers.muon import muon, scale_by_muon
 from gradtx.optimizers.rmsprop import adagrad, rmsprop, scale_by_rms, scale_by_rss, scale_by_stddev
-from gradtx.optimizers.sgd import sgd
+from gradtx.optimizers.sgd import noisy_sgd, sgd
 from gradtx.reporting.explain import explain
 from gradtx.reporting.history import History
 from gradtx.reporting.metrics import metrics
@@ -41,6 +41,7 @@ from gradtx.transforms.finite import check_finite
 from gradtx.transforms.loss_scale import scale_loss, scaled, unscale
 from gradtx.transforms.masking import masked, partition
 from gradtx.transforms.momentum import ema, trace
+from gradtx.transforms.noise import add_noise
 from gradtx.transforms.reduce import shard_reduce
 from gradtx.transforms.scaling import (
     add_decayed_weights,
@@ -73,6 +74,7 @@ __all__ = [
     "adamw",
     "adaptive_grad_clip",
     "add_decayed_weights",
+    "add_noise",
     "apply_updates",
     "assign",
     "bias_correction",
@@ -101,6 +103,7 @@ __all__ = [
     "master_weights",
     "metrics",
     "muon",
+    "noisy_sgd",
     "params",
     "partition",
     "report",

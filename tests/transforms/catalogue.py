@@ -74,6 +74,8 @@ MAIN = {
 }
 # By default these run once, on plain torch. The whole suite over them is a sweep.
 LONG_TAIL = {
+    "add_noise": gx.add_noise(0.1, 0.5, key=1),
+    "noisy_sgd": gx.noisy_sgd(0.1),
     "scale_by_lbfgs": gx.masked(gx.scale_by_lbfgs(2, False), ["w", "b"]),
     "lbfgs": gx.lbfgs(0.1, 2, linesearch=None),
 }
