@@ -10,6 +10,9 @@ import torch
 
 from gradtx_kernels.ir import Node, walk
 
+SPAN = 32  # Elements in a row from the start of a leaf, which can share a scale.
+SCALES = "scales"  # In the place of a column's dtype: an int16 for each span.
+
 
 class Step(NamedTuple):
     op: str
@@ -24,7 +27,8 @@ class Kernel(NamedTuple):
     Beside `POINTWISE` and `INTEGER`, a step is a "constant" (`attr` is its text), a "read" of the
     column `attr`, the "scalar" number `attr`, the same as a "word", or the element's "position" in
     its leaf. All of an element's reads come before its stores, so a column may be both. A kernel
-    that measures never stores to a column that it reads.
+    that measures never stores to a column that it reads, and takes no "span_max". Columns of
+    integers are read and stored as words.
     """
 
     steps: tuple[Step, ...]

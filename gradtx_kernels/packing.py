@@ -23,16 +23,20 @@ class Packing:
     lengths: tuple[int, ...]  # Of each chunk.
 
     @staticmethod
-    def plan(sizes: Sequence[int], capacity: int, slices: int = 1) -> Packing:
-        """Fill chunks of `capacity` elements that split evenly into aligned `slices`."""
+    def plan(sizes: Sequence[int], capacity: int, slices: int = 1, span: int = 1) -> Packing:
+        """Fill chunks of `capacity` elements that split evenly into aligned `slices`.
+
+        Leaves and slices start at multiples of `span`.
+        """
+        align = max(ALIGN, span)
         homes, offsets, lengths = [], [], [0]
         for size in sizes:
             if lengths[-1] and lengths[-1] + size > capacity:
                 lengths.append(0)
             homes.append(len(lengths) - 1)
             offsets.append(lengths[-1])
-            lengths[-1] += size + -size % ALIGN
-        padded = tuple(n + -n % (ALIGN * slices) for n in lengths)
+            lengths[-1] += size + -size % align
+        padded = tuple(n + -n % (align * slices) for n in lengths)
         return Packing(tuple(sizes), tuple(homes), tuple(offsets), padded)
 
     @staticmethod
@@ -51,6 +55,14 @@ class Packing:
             starts.append(min(max(index * width - offset, 0), size))
         lengths = tuple(n // slices for n in self.lengths)
         return Packing(tuple(sizes), self.homes, tuple(offsets), lengths), tuple(starts)
+
+    def by_span(self, span: int) -> Packing:
+        """The packing of one entry for each span of elements."""
+        if span == 1:
+            return self
+        rows = self.sizes, self.offsets, self.lengths
+        sizes, offsets, lengths = (tuple(-(-n // span) for n in row) for row in rows)
+        return Packing(sizes, self.homes, offsets, lengths)
 
     def narrowed(self, starts: Sequence[int], sizes: Sequence[int]) -> Packing:
         """A piece of each leaf, where it lies."""

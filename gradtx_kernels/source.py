@@ -3,7 +3,7 @@
 import struct
 from collections.abc import Callable, Iterable, Sequence
 
-from gradtx_kernels.kernel import Kernel, Step
+from gradtx_kernels.kernel import SCALES, SPAN, Kernel, Step
 
 _ON_WORDS = {"iadd": "+", "isub": "-", "imul": "*", "and": "&", "or": "|", "xor": "^", "shl": "<<"}
 # Any other operation is a call of the function of its name.
@@ -20,6 +20,7 @@ _SPELLINGS = {
     **{op: f"word({{}} {sign} {{}})" for op, sign in _ON_WORDS.items()},
     "from_bits": "cast(from_bits({}))",
     "number": "cast({})",
+    "span_max": "span_max({}, mask)",
     **{f"round_{t}": f"cast(from_{t}(to_{t}({{}})))" for t in ("float16", "bfloat16", "float32")},
 }
 
@@ -50,7 +51,8 @@ def needed(steps: Sequence[Step], roots: Iterable[int], among: Callable[[int], b
     return sorted(found)
 
 
-def _varying(kernel: Kernel) -> set[int]:
+def varying(kernel: Kernel) -> set[int]:
+    """The steps that differ within a block."""
     found: set[int] = set()
     for i, step in enumerate(kernel.steps):
         if step.op in ("read", "position") or found.intersection(step.args):
@@ -60,32 +62,44 @@ def _varying(kernel: Kernel) -> set[int]:
 
 def block_lines(kernel: Kernel, scalar: Callable[[int], str]) -> list[str]:
     """The steps that are the same for a whole block. `scalar` prints the load of one."""
-    varying, loads = _varying(kernel), {"scalar": "v{} = cast({})", "word": "v{} = word(int64({}))"}
+    moving, loads = varying(kernel), {"scalar": "v{} = cast({})", "word": "v{} = word(int64({}))"}
     return [
         loads[step.op].format(i, scalar(step.attr)) if step.op in loads else assignment(i, step)
         for i, step in enumerate(kernel.steps)
-        if i not in varying
+        if i not in moving
     ]
 
 
 def element_lines(
     kernel: Kernel, roots: Iterable[int], load: str, store: str = "", index: str = "i"
 ) -> list[str]:
-    """The other steps behind `roots`, then any stores. The templates take a column and a value.
+    """The other steps behind `roots`, then any stores. The arguments are those of `access`."""
+    stores = kernel.stores if store else ()
+    steps = needed(kernel.steps, [*roots, *(i for i, _ in stores)], varying(kernel).__contains__)
+    lines = [line(kernel, i, load, index) for i in steps]
+    return lines + [access(kernel, c, store, index, i) for i, c in stores]
 
-    `index` is the element's place in the block.
-    """
-    stores, lines = kernel.stores if store else (), []
-    roots = [*roots, *(i for i, _ in stores)]
-    for i in needed(kernel.steps, roots, _varying(kernel).__contains__):
-        step = kernel.steps[i]
-        if step.op == "read":
-            lines.append(f"v{i} = cast(from_{kernel.columns[step.attr]}({load.format(step.attr)}))")
-        elif step.op == "position":
-            lines.append(f"v{i} = word(start + {index})")
-        else:
-            lines.append(assignment(i, step))
-    return lines + [store.format(c, f"to_{kernel.columns[c]}(v{i})") for i, c in stores]
+
+def line(kernel: Kernel, i: int, load: str, index: str) -> str:
+    step = kernel.steps[i]
+    if step.op == "position":
+        return f"v{i} = word(start + {index})"
+    if step.op != "read":
+        return assignment(i, step)
+    dtype, value = kernel.columns[step.attr], access(kernel, step.attr, load, index)
+    return f"v{i} = cast(from_{dtype}({value}))" if "float" in dtype else f"v{i} = word({value})"
+
+
+def access(kernel: Kernel, c: int, template: str, index: str, stored: int | None = None) -> str:
+    """The template takes a column `c`, an entry `i` and any value `x`. `index` is the element's
+    place in the block."""
+    dtype = kernel.columns[c]
+    value = f"to_{dtype}(v{stored})" if "float" in dtype else f"v{stored}"
+    return template.format(c=c, i=entry(dtype, index), x=value)
+
+
+def entry(dtype: str, index: str) -> str:
+    return f"(({index}) >> {SPAN.bit_length() - 1})" if dtype == SCALES else index
 
 
 def tiny(dtype: str) -> float:

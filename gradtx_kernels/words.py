@@ -46,5 +46,9 @@ class Word:
         """The signed integer as a real number."""
         return self._make("number")
 
+    def span_max(self) -> Word:
+        """The largest in the element's span, of words that are not negative."""
+        return Word(self._make("span_max"))
+
     def _make(self, op: str, *others: Node, attr: int | None = None) -> Node:
         return ir.node(op, self.node, *others, attr=attr, extent=self.node.extent)

@@ -17,6 +17,7 @@ from gradtx_kernels import ir
 from gradtx_kernels.ir import Elements, Node
 from gradtx_kernels.words import Word
 
+_MIXERS = 0x9E3779B1, 0x85EBCA6B, 0xC2B2AE35
 _ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
 
 
@@ -40,6 +41,19 @@ def normal(ctx: Context, key: int, count: Operand) -> Value:
         return _box_muller(*_threefry(*_keys(ctx.layout, i, key, ctx.name), *counter))
 
     return ctx.per_group(of)
+
+
+def rounding_bits(layout: Layout, i: int, seed: int, stream: str, count: Value) -> Word:
+    """Uniform bits for each element of a group, of which the upper 20 are well mixed.
+
+    Rounding needs each element's bits to be uniform and new on every step, but little independence
+    between elements. So nearly all the mixing is done once for a leaf.
+    """
+    offset = Word.of(count.at(i), Elements(i)) ^ _keys(layout, i, seed, stream)[0]
+    for factor in _MIXERS:
+        offset = (offset ^ offset >> 16) * factor
+    x = _index(layout.groups[i], i) * _MIXERS[0] + (offset ^ offset >> 16)
+    return (x ^ x >> 16) * _MIXERS[1]
 
 
 def _by_leaf(values: Iterable[int], group: Group, i: int) -> Word:

@@ -6,11 +6,12 @@ from typing import Any
 
 from gradtx_kernels.backend import Frame, Launch, Operands
 from gradtx_kernels.blocks import operand_tables, row_layout
-from gradtx_kernels.kernel import Kernel
+from gradtx_kernels.kernel import SCALES, Kernel
 from gradtx_kernels.numba_backend.build import build
 from gradtx_kernels.numba_backend.frames import BLOCK
+from gradtx_kernels.numba_backend.spans import LOAD, STORE, span_loop
 from gradtx_kernels.numba_backend.threads import Call
-from gradtx_kernels.source import block_lines, element_lines, literal, nested, tiny
+from gradtx_kernels.source import block_lines, element_lines, entry, literal, nested, tiny
 
 _RUN = 1024  # Short enough for float32 lanes to hold a relative 1e-6.
 
@@ -43,11 +44,15 @@ def _add(total: str, x: str, ord: float) -> str:
 
 def _pass(kernel: Kernel) -> list[str]:
     """The loop that stores, and that gathers each measure's `total` and `peak`."""
+    if SCALES in kernel.columns and not kernel.measures:
+        return span_loop(kernel)
     if not kernel.measures:
-        return nested("for i in range(n):", element_lines(kernel, [], "c{}[i]", "c{}[i] = {}"))
+        return nested(
+            "for i in range(n):", element_lines(kernel, [], "c{c}[{i}]", "c{c}[{i}] = {x}")
+        )
     # If columns might overlap, their addresses would choose the loop, and so the order of a sum.
     roots = [i for i, _ in kernel.measures]
-    body = element_lines(kernel, roots, "read({0}, c{0}, i)", "write({0}, c{0}, i, {1})")
+    body = element_lines(kernel, roots, LOAD, STORE)
     before, opening, closing = [], [f"last = first + {_RUN} if first + {_RUN} < n else n"], []
     run = "for i in range(first, last):"
     for m, (i, ord) in enumerate(kernel.measures):
@@ -60,7 +65,7 @@ def _pass(kernel: Kernel) -> list[str]:
         if _needs_peak(kernel, ord):
             body.append(peak)
         elif ord == 2:  # Tells zeros from squares that underflowed, while the run is in the cache.
-            again = nested(run, [*element_lines(kernel, [i], "c{}[i]"), peak])
+            again = nested(run, [*element_lines(kernel, [i], "c{c}[{i}]"), peak])
             closing += nested(f"if lanes{m} == 0:", again)
     runs = opening + nested(run, body) + closing
     return before + nested(f"for first in range(0, n, {_RUN}):", runs)
@@ -75,7 +80,7 @@ def _partial(kernel: Kernel, m: int, word: int) -> list[str]:
         math.inf: ("peak", "peak < inf"),
     }.get(ord, ("peak", "peak == 0"))
     body = [
-        *element_lines(kernel, [i], "c{}[i]"),
+        *element_lines(kernel, [i], "c{c}[{i}]"),
         f"x = absolute(float64(v{i}))",
         "nans += x != x",
         "infs += x == inf",
@@ -102,7 +107,8 @@ def compiled(kernel: Kernel) -> Any:
     if kernel.guard is not None:
         body += nested(f"if words[row[{scalars + kernel.guard}]] == 0:", ["continue"])
     for c, dtype in enumerate(kernel.columns):
-        body.append(f"c{c} = column(addresses, row[{c}], row[{offsets + c}] + start, {dtype})")
+        place = f"row[{c}], row[{offsets + c}] + {entry(dtype, 'start')}"
+        body.append(f"c{c} = column(addresses, {place}, {dtype})")
     body += block_lines(kernel, lambda s: f"words[row[{scalars + s}]]") + _pass(kernel)
     for m in range(len(kernel.measures)):
         body += _partial(kernel, m, partials + m)

@@ -5,9 +5,12 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic
 
-__all__ = ["bits", "from_bits", "idiv", "imax", "imin", "shr", "word"]
+from gradtx_kernels.kernel import SPAN
+
+__all__ = ["bits", "from_bits", "idiv", "imax", "imin", "scratch", "shr", "word"]
 
 _I32, _F64 = ir.IntType(32), ir.DoubleType()
 
@@ -25,6 +28,13 @@ def _binary(build: Any) -> Any:
         return signature, lambda context, b, signature, args: build(b, *args)
 
     return intrinsic(typer)
+
+
+@intrinsic
+def scratch(_: Any) -> Any:
+    """Words for one span, on the stack."""
+    signature = types.CPointer(types.int32)()
+    return signature, lambda context, b, signature, args: cgutils.alloca_once(b, _I32, SPAN)
 
 
 word = np.int32

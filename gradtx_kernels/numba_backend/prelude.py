@@ -61,7 +61,7 @@ def write(_: Any, column: Any, values: Any, i: Any, x: Any) -> Any:
     def emit(context: Any, b: Any, signature: Any, args: Any) -> None:
         _apart(b, b.store(args[3], b.gep(args[1], [args[2]])), column)
 
-    return types.void(column, values, types.int64, x), emit
+    return types.void(column, values, types.int64, values.dtype), emit
 
 
 @intrinsic
@@ -115,7 +115,8 @@ to_bfloat16 = _conversion(types.float32, types.int16, _round_to_bfloat16)
 constant = _conversion(types.int64, types.float64, lambda b, x: b.bitcast(x, ir.DoubleType()))
 from_float32 = to_float32 = float32 = np.float32
 from_float64 = to_float64 = float64 = np.float64
-float16 = bfloat16 = np.int16
+float16 = bfloat16 = scales = int16 = np.int16
+int8, uint8 = np.int8, np.uint8
 int32, int64, inf = np.int32, np.int64, np.inf
 log = math.log
 
@@ -126,7 +127,7 @@ def _operation(build: Callable[..., Any]) -> Any:
     def typed(*operands: Any) -> Any:
         return operands[0](*operands), lambda context, b, signature, args: build(b, *args)
 
-    typers = [lambda _, x: typed(x), lambda _, x, y: typed(x, y), lambda _, x, y, z: typed(x, y, z)]
+    typers = [lambda _, x: typed(x), lambda _, x, y: typed(x, y)]
     return intrinsic(typers[build.__code__.co_argcount - 2])
 
 
@@ -140,6 +141,15 @@ def _larger(b: Any, peak: Any, x: Any) -> Any:
     return _call(b, "smax", peak, b.bitcast(_call(b, "fabs", x), peak.type))
 
 
+@intrinsic
+def where(_: Any, test: Any, x: Any, y: Any) -> Any:
+    def emit(context: Any, b: Any, signature: Any, args: Any) -> Any:
+        compare = b.icmp_signed if isinstance(test, types.Integer) else b.fcmp_unordered
+        return b.select(compare("!=", args[0], args[0].type(0)), *args[1:])
+
+    return x(test, x, x), emit
+
+
 absolute = _operation(lambda b, x: _call(b, "fabs", x))
 sqrt = _operation(lambda b, x: _call(b, "sqrt", x))
 exp, tanh, sigmoid = map(_operation, (exponential.exp, exponential.tanh, exponential.sigmoid))
@@ -148,7 +158,6 @@ floor = _operation(lambda b, x: _call(b, "floor", x))
 power = _operation(lambda b, x, y: _call(b, "pow", x, y))
 neg = _operation(lambda b, x: b.fneg(x))
 div = _operation(lambda b, x, y: b.fdiv(x, y))
-where = _operation(lambda b, c, x, y: b.select(b.fcmp_unordered("!=", c, c.type(0)), x, y))
 # The only arithmetic that may be reordered, so that a sum can run in lanes.
 accumulate = _operation(lambda b, total, x: b.fadd(total, x, flags=["reassoc"]))
 accumulate_square = _operation(lambda b, t, x: _call(b, "fmuladd", x, x, t, fastmath=["reassoc"]))

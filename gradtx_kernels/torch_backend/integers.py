@@ -1,10 +1,13 @@
 """The operations on words, as int32 tensors."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
+
+from gradtx_kernels.kernel import SPAN
 
 
 def _unsigned(x: Tensor) -> Tensor:
@@ -32,3 +35,23 @@ FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "from_bits": lambda x: x.view(torch.float32),
     "number": lambda x: x,
 }
+
+
+def spread(entries: Tensor, length: int, span: int) -> Tensor:
+    """From one entry for each `span` of elements to one for each of `length` elements."""
+    return entries if span == 1 else entries[:, None].expand(-1, span).reshape(-1)[:length]
+
+
+def gathered(values: Tensor, span: int) -> Tensor:
+    """The way back."""
+    return values if span == 1 else values[::span]
+
+
+def span_max(x: Tensor, lengths: Sequence[int]) -> Tensor:
+    """`x` holds pieces of these lengths, each of which starts a span."""
+    if not any(length % SPAN for length in lengths[:-1]):
+        lengths = [len(x)]
+    peaks = (
+        pad(piece, (0, -len(piece) % SPAN)).view(-1, SPAN).amax(1) for piece in x.split(lengths)
+    )
+    return torch.cat([spread(peak, n, SPAN) for peak, n in zip(peaks, lengths, strict=True)])

@@ -41,8 +41,12 @@ def evaluate(
     load: Callable[[Step], Tensor],
     real: torch.dtype,
     device: torch.device,
+    lengths: Sequence[int] = (),
 ) -> list[Tensor]:
-    """The values of the `wanted` steps. `load` gives those that have no operands."""
+    """The values of the `wanted` steps. `load` gives those that have no operands.
+
+    `lengths` are those of the leaves that lie end to end in each value, if there are several.
+    """
     last_use = {arg: i for i, step in enumerate(steps) for arg in step.args}
     last_use |= dict.fromkeys(wanted, len(steps))
     values: dict[int, Tensor] = {}
@@ -65,6 +69,8 @@ def evaluate(
             value = combine(number(args[0]), step.attr)
         elif op == "call":  # One of torch's functions that no kernel has.
             value = step.attr(*map(number, args))
+        elif op == "span_max":
+            value = integers.span_max(values[args[0]], lengths)
         elif op in integers.FUNCTIONS:
             value = integers.FUNCTIONS[op](
                 *map(number, args), *[step.attr] * (step.attr is not None)

@@ -6,8 +6,8 @@ from typing import Any
 
 from gradtx_kernels.backend import Frame, Launch, Operands
 from gradtx_kernels.blocks import operand_tables, row_layout
-from gradtx_kernels.kernel import Kernel
-from gradtx_kernels.source import block_lines, element_lines, literal, nested, tiny
+from gradtx_kernels.kernel import SCALES, SPAN, Kernel
+from gradtx_kernels.source import access, block_lines, element_lines, entry, literal, nested, tiny
 from gradtx_kernels.triton_backend.build import build
 from gradtx_kernels.triton_backend.frames import LARGEST_BLOCK
 from gradtx_kernels.triton_backend.launch import THREADS, prepare
@@ -28,22 +28,36 @@ def _tile(kernel: Kernel) -> int:
     return 2048 if _only_measures(kernel) else 512
 
 
+def _tile_lines(kernel: Kernel, roots: list[int], name: str, mask: str) -> list[str]:
+    """`name` is that of the columns' pointers."""
+    scales = [c for c, dtype in enumerate(kernel.columns) if dtype == SCALES]
+    load = f"tl.load({name}{{c}} + {{i}}{mask})"
+    lines = element_lines(kernel, [*roots, *(i for i, _ in kernel.stores)], load, "", "i + at")
+    # One thread overwrites a scale that several read.
+    lines += ["tl.debug_barrier()"] * any(c in scales for _, c in kernel.stores)
+    for i, c in kernel.stores:
+        chosen = f", mask & (at % {SPAN} == 0)" if c in scales else mask
+        lines.append(
+            access(kernel, c, f"tl.store({name}{{c}} + {{i}}, {{x}}{chosen})", "i + at", i)
+        )
+    return lines
+
+
 def _pass(kernel: Kernel) -> list[str]:
     """A loop over whole tiles of aligned columns, then one with a mask. They share their lanes."""
-    tile, columns = _tile(kernel), range(len(kernel.columns))
-    roots = [i for i, _ in kernel.measures]
-    bits = " | ".join(f"c{c}.to(tl.int64)" for c in columns) or "start"
+    tile, roots = _tile(kernel), [i for i, _ in kernel.measures]
+    wide = [c for c, dtype in enumerate(kernel.columns) if dtype != SCALES]
+    bits = " | ".join(f"c{c}.to(tl.int64)" for c in wide) or "start"
     before = [
         f"at = tl.arange(0, {tile})",
+        f"mask = tl.full([{tile}], True, tl.int1)",
         f"whole = tl.where(({bits}) % 16 == 0, n // {tile} * {tile}, 0)",
-        *(f"w{c} = vectors(c{c})" for c in columns),
+        *(
+            f"w{c} = vectors(c{c})" if c in wide else f"w{c} = c{c}"
+            for c in range(len(kernel.columns))
+        ),
     ]
-    body = element_lines(
-        kernel, roots, "tl.load(w{} + i + at)", "tl.store(w{} + i + at, {})", "i + at"
-    )
-    tail = element_lines(
-        kernel, roots, "tl.load(c{} + i + at, mask)", "tl.store(c{} + i + at, {}, mask)", "i + at"
-    )
+    body, tail = _tile_lines(kernel, roots, "w", ""), _tile_lines(kernel, roots, "c", ", mask")
     for m, (i, ord) in enumerate(kernel.measures):
         before += [f"{name}{m} = tl.zeros([{tile}], {kernel.dtype})" for name in ("lanes", "peaks")]
         gather = [f"peaks{m} = larger(peaks{m}, x{m})"]
@@ -70,7 +84,7 @@ def _partial(kernel: Kernel, m: int, word: int) -> list[str]:
     order = 1.0 if ord == math.inf else float(ord)  # The sum is not used if the order is inf.
     body = [
         "mask = i + few < n",
-        *element_lines(kernel, [i], "tl.load(c{} + i + few, mask)", index="i + few"),
+        *element_lines(kernel, [i], "tl.load(c{c} + {i}, mask)", index="i + few"),
         f"x = tl.where(mask, tl.abs(v{i}), 0.0).to(tl.float64)",
         "nan_lanes += (x != x).to(tl.int32)",
         "inf_lanes += (x == inf).to(tl.int32)",
@@ -110,7 +124,7 @@ def _printed(kernel: Kernel) -> Any:
     if kernel.guard is not None:
         body += nested(f"if {scalar(kernel.guard)} == 0:", ["return"])
     for c, dtype in enumerate(kernel.columns):
-        place = f"tl.load(row + {c}), tl.load(row + {offsets + c}) + start"
+        place = f"tl.load(row + {c}), tl.load(row + {offsets + c}) + {entry(dtype, 'start')}"
         body.append(f"c{c} = column(frame, {place}, {dtype})")
     body += block_lines(kernel, scalar) + _pass(kernel)
     for m in range(len(kernel.measures)):
@@ -122,6 +136,6 @@ def _printed(kernel: Kernel) -> Any:
 def elementwise(kernel: Kernel, operands: Operands, frame: Frame) -> Launch:
     blocks, leaves = operand_tables(operands, block(kernel))
     # Each thread needs 16 bytes of every column's tile.
-    least = 8 if {"float16", "bfloat16"}.intersection(kernel.columns) else 4
+    least = 4 if {"float32", "float64"}.issuperset(kernel.columns) else 8
     threads = min(THREADS, _tile(kernel) // least)
     return prepare(_printed(kernel), len(blocks), frame, blocks, leaves, threads=threads)

@@ -3,6 +3,9 @@
 import triton
 import triton.language as tl
 
+from gradtx_kernels import kernel
+
+SPAN = tl.constexpr(kernel.SPAN)
 # NaN cannot be a global: Triton compares globals before each launch, and would find it changed.
 inf = tl.constexpr(float("inf"))
 # bfloat16 travels as bits: the interpreter's conversion truncates where the hardware rounds.
@@ -10,6 +13,8 @@ bfloat16 = tl.constexpr(tl.uint16)
 float16 = tl.constexpr(tl.float16)
 float32 = tl.constexpr(tl.float32)
 float64 = tl.constexpr(tl.float64)
+int8, uint8 = tl.constexpr(tl.int8), tl.constexpr(tl.uint8)
+int16 = scales = tl.constexpr(tl.int16)
 
 
 @triton.jit
@@ -132,6 +137,12 @@ def imin(a, b):
 @triton.jit
 def imax(a, b):
     return tl.maximum(a, b)
+
+
+@triton.jit
+def span_max(x, mask):
+    spans = tl.reshape(tl.where(mask, x, 0), [mask.shape[0] // SPAN, SPAN])
+    return tl.reshape(tl.broadcast_to(tl.max(spans, 1)[:, None], spans.shape), mask.shape)
 
 
 @triton.jit

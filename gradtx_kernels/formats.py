@@ -1,0 +1,113 @@
+"""Storage formats: pairs of functions in the IR, between float32 and what memory holds.
+
+A format rounds up where `random`, as a fraction of 2**32, reaches the way that is left to go. With
+uniform bits that is unbiased, and a value that the format can hold stays as it is.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+import torch
+
+from gradtx_kernels import ir
+from gradtx_kernels.ir import Node
+from gradtx_kernels.kernel import SPAN
+from gradtx_kernels.words import Word
+
+
+class Part(NamedTuple):
+    """One of the tensors that hold a slot."""
+
+    name: str  # In a checkpoint. A part that is simply the values has none.
+    dtype: torch.dtype
+    span: int = 1  # The elements that share one of its entries.
+
+
+@dataclass(frozen=True)
+class Format:
+    """Values as they are. In every format, parts that are all zeros hold zeros."""
+
+    dtype: torch.dtype  # One that holds every decoded value.
+    span: ClassVar[int] = 1
+
+    @property
+    def parts(self) -> tuple[Part, ...]:
+        return (Part("", self.dtype),)
+
+    def decode(self, parts: Sequence[Node]) -> Node:
+        return parts[0]
+
+    def encode(self, x: Node, random: Word) -> tuple[Node, ...]:
+        return (x,)
+
+
+@dataclass(frozen=True)
+class Bfloat16(Format):
+    dtype: torch.dtype = torch.bfloat16
+
+    def encode(self, x: Node, random: Word) -> tuple[Node, ...]:
+        return (upper_half(x, Word.bits(x, random.node.extent) + (random >> 16)),)
+
+
+@dataclass(frozen=True)
+class Logarithmic(Format):
+    """8 bits on the grid of floats with 3 bits of fraction, counted from a base that a span shares.
+
+    The base puts the span's largest value on the last code. A span with a negative value gives one
+    bit to the sign, and so covers 16 octaves where others cover 32. Below that range its values
+    become 0, but those of other spans go up to the lowest code: a second moment that became 0
+    beside a first that did not would make a huge step.
+    """
+
+    dtype: torch.dtype = torch.bfloat16
+    span: ClassVar[int] = SPAN
+
+    @property
+    def parts(self) -> tuple[Part, ...]:
+        return Part("codes", torch.uint8), Part("scales", torch.int16, SPAN)
+
+    def decode(self, parts: Sequence[Node]) -> Node:
+        code, scale = map(Word, parts)
+        level = code & _last_code(scale >> 11)
+        size = Word(ir.pointwise("where", level.node, (level + (scale & 2047)).node, level.node))
+        return (size << 20 | (code - level) << 24).from_bits()
+
+    def encode(self, x: Node, random: Word) -> tuple[Node, ...]:
+        bits = Word.bits(x, random.node.extent)
+        size = ((bits & 0x7FFFFFFF).min(_NAN) + (random >> 12)) >> 20
+        sign = bits >> 31
+        signed = sign.span_max()
+        base = (size.span_max() - _last_code(signed)).max(0)
+        code = (size - base).max(size.min(signed ^ 1)) | sign << 7
+        return code.node, (base | signed << 11).node
+
+
+@dataclass(frozen=True)
+class Remainder(Format):
+    """The leading `bits` of a word from -2**15 to 2**15: a float32's pattern less a bfloat16's."""
+
+    dtype: torch.dtype = torch.int32
+    bits: int = 16
+
+    @property
+    def parts(self) -> tuple[Part, ...]:
+        return (Part(f"remainder{self.bits}", getattr(torch, f"int{self.bits}")),)
+
+    def decode(self, parts: Sequence[Node]) -> Node:
+        return parts[0] if self.bits == 16 else (Word(parts[0]) << 8).node
+
+    def encode(self, x: Node, random: Word) -> tuple[Node, ...]:
+        return (x if self.bits == 16 else (Word(x) >> 8).node,)
+
+
+_NAN = 0x7FC00000
+
+
+def _last_code(signed: Word) -> Word:
+    return signed << 7 ^ 255
+
+
+def upper_half(x: Node, rounded: Word) -> Node:
+    """The bfloat16 in the upper half of `rounded`, unless `x` is a NaN, which may be lost."""
+    return ir.pointwise("where", ir.pointwise("eq", x, x), (rounded & 0xFFFF0000).from_bits(), x)
