@@ -110,18 +110,19 @@ def _check_settings(stage: Stage, leaf: Leaf, group: Mapping[str, Any]) -> None:
         raise ValueError("torch's Adam has no Nesterov momentum; give the chain nesterov=False")
     if stage.factory == "orthogonalize":
         coefficients, steps = list(group["ns_coefficients"]), group["ns_steps"]
-        if settings["adaptive"] or list(map(list, settings["steps"])) != [coefficients] * steps:
+        own = settings["adaptive"], settings["preconditioning"], list(map(list, settings["steps"]))
+        if own != (False, "frobenius", [coefficients] * steps):
             raise ValueError(
-                f"give the chain torch's ns_coeffs={coefficients}, ns_steps={steps} and "
-                "adaptive=False"
+                f"give the chain torch's ns_coeffs={coefficients}, ns_steps={steps}, "
+                'adaptive=False and preconditioning="frobenius"'
             )
     if stage.factory == "scale_by_shape":
         rms, (rows, columns) = settings["consistent_rms"], leaf.whole
         wanted = 0.2 if group.get("adjust_lr_fn") == "match_rms_adamw" else None
-        if rms != wanted or (rms is None and rows != columns):
+        if rms != wanted or (rms is None and rows != columns and settings["layout"] != "torch"):
             warnings.warn(
-                "gx.muon reads a matrix as (in, out), so its steps are not the size of torch's; "
-                'consistent_rms=0.2 matches adjust_lr_fn="match_rms_adamw"',
+                "the steps of gx.muon will not be the size of torch's; give it "
+                f'layout="torch" and consistent_rms={wanted}',
                 stacklevel=6,
             )
 

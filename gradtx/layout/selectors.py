@@ -25,6 +25,13 @@ class Labelled:
     known: tuple[Hashable, ...]
 
 
+class OfScope:
+    """A function from a `Scope` to an entry for each of its paths, for one that needs selectors."""
+
+    def __call__(self, scope: "Scope") -> dict[str, Any]:
+        raise NotImplementedError
+
+
 @dataclass(frozen=True)
 class Scope:
     """What selectors choose from."""
@@ -91,7 +98,7 @@ class Scope:
         A path takes its own entry, or else the first glob that matches, or else its subtree's.
         """
         if id(tree) not in self._resolved:  # A partition asks once for each of its stages.
-            self._resolved[id(tree)] = tree, self._spread(tree, what)
+            self._resolved[id(tree)] = tree, self.spread(tree, what)
         found = self._resolved[id(tree)][1]
         for missing in (path for path in paths if path not in found):
             raise ValueError(f"{what} has no entry for {missing!r}; give every leaf one")
@@ -101,7 +108,10 @@ class Scope:
     def _resolved(self) -> dict[int, tuple[Any, dict[str, Any]]]:
         return {}
 
-    def _spread(self, tree: Any, what: str) -> dict[str, Any]:
+    def spread(self, tree: Any, what: str) -> dict[str, Any]:
+        """`entries`, for the paths that have one."""
+        if isinstance(tree, OfScope):
+            return tree(self)
         entries = by_path(tree(self.params) if callable(tree) else tree)
         found = {p: entries[q] for p, bare in self._bare.items() for q in (bare, p) if q in entries}
         others = [p for p, x in entries.items() if p not in self._subtrees and x is not None]

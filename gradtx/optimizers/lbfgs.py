@@ -38,7 +38,7 @@ class ScaleByLbfgs(Stage):
         return super().structure(), self.memory_size
 
     def init(self, setup: Setup) -> Mapping[str, Slot]:
-        admit_leaves(setup, lambda shape: None)
+        admit_leaves(setup)
         if setup.layout.topology.stages > 1:
             raise ValueError(
                 f"{setup.name} needs all its leaves on each rank, and pipeline stages hold "

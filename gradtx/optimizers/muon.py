@@ -1,30 +1,41 @@
 """Muon."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import optree
 from torch import Tensor
 
 from gradtx.core.context import Context
-from gradtx.core.hyperparams import BELOW_ONE, NON_NEGATIVE, Hyperparam, check_count
-from gradtx.core.value import Value
-from gradtx.internals import NAMESPACE
-from gradtx.layout.paths import Tree
+from gradtx.core.grads import Grads
+from gradtx.core.hyperparams import BELOW_ONE, FINITE, Hyperparam, check_count, check_number
+from gradtx.core.stage import Role, Setup, Slot, Stage, Values
+from gradtx.layout.layout import Leaf
 from gradtx.layout.selectors import Selector
 from gradtx.optimizers.adam import scale_by_adam
-from gradtx.transformation.chain import GradientTransformation, chain
-from gradtx.transforms.leafwise import leafwise
+from gradtx.optimizers.matrices import Labels, checked_numbers, stacks
+from gradtx.optimizers.newton_schulz import PRECONDITIONINGS, Orthogonalize
+from gradtx.transformation.chain import GradientTransformation, chain, of_stages
+from gradtx.transforms.axes import check_layout, warn_of_layout
 from gradtx.transforms.masking import partition
-from gradtx.transforms.momentum import average, look_ahead, quotient, require_float32
+from gradtx.transforms.momentum import average, look_ahead, require_float32
 from gradtx.transforms.rules import rule_stage
 from gradtx.transforms.scaling import add_decayed_weights, scale_by_learning_rate
-from gradtx_kernels.statistics import statistics
 
-Coefficients = Sequence[float] | Sequence[Sequence[float]]
+Coefficients = str | Sequence[float] | Sequence[Sequence[float]]
 _STANDARD = (3.4445, -4.775, 2.0315)
+_NAMED: dict[str, Any] = {
+    "standard": _STANDARD,
+    "dion": (
+        (4.0848, -6.8946, 2.927),
+        (3.9505, -6.3029, 2.6377),
+        (3.7418, -5.5913, 2.3037),
+        (2.8769, -3.1427, 1.2046),
+        (2.8366, -3.0525, 1.2012),
+    ),
+}
 
 
 def _momentum(
@@ -34,27 +45,39 @@ def _momentum(
     return look_ahead(g, mu, beta, count, nesterov), mu
 
 
-def _matrix_only(shape: Sequence[int]) -> None:
-    if len(shape) != 2:
-        raise ValueError(f"its shape {shape} is not a matrix; mask it out, as muon does")
+@dataclass(frozen=True, eq=False, repr=False)
+class ScaleByShape(Stage):
+    factory, role = "scale_by_shape", Role.OPTIMIZER
+
+    consistent_rms: float | None
+    layout: str | None
+    dimension_numbers: Any
+
+    def init(self, setup: Setup) -> Mapping[str, Slot]:
+        if self.layout is None and self.dimension_numbers is None:
+            warn_of_layout(self, setup, "muon", "which Muon does not suit; matrices= leaves it out")
+        return {}
+
+    def update(self, g: Grads, state: Values, ctx: Context) -> tuple[Grads, Values]:
+        shapes = stacks(ctx.layout, ctx.leaves, self.layout, self.dimension_numbers)
+
+        def factor(leaf: Leaf) -> float:
+            *_, inputs, outputs = shapes[leaf.number]
+            if self.consistent_rms is None:
+                return math.sqrt(max(1, outputs / (inputs or 1)))
+            return math.sqrt(max(inputs, outputs)) * self.consistent_rms
+
+        return g.with_values(g.values * ctx.per_leaf(factor)), state
 
 
-def _orthogonalize(g: Tensor, *, eps: Tensor, steps: list[list[float]], adaptive: bool) -> Tensor:
-    tall = g.shape[0] > g.shape[1]
-    x = quotient(g.mT if tall else g, (statistics([g])[0, 0] + eps).to(g.dtype))
-    for a, b, c in steps:  # Newton-Schulz: each takes the singular values towards 1.
-        gram = x @ x.mH
-        x = a * x + (b * gram + c * gram @ gram) @ x
-    x = x.mT if tall else x
-    return (g.conj() * x).sum() * x if adaptive else x
-
-
-def _widen(g: Value, *, consistent_rms: float | None, ctx: Context) -> Value:
-    if consistent_rms is None:
-        return g * ctx.per_leaf(
-            lambda leaf: math.sqrt(max(1, leaf.whole[1] / (leaf.whole[0] or 1)))
+def _steps(ns_coeffs: Coefficients, ns_steps: int) -> list[list[float]]:
+    steps = np.asarray(_NAMED.get(ns_coeffs, ()) if isinstance(ns_coeffs, str) else ns_coeffs)
+    if steps.ndim not in (1, 2) or steps.shape[-1] != 3 or steps.size > 3 * max(ns_steps, 1):
+        raise ValueError(
+            'ns_coeffs must be three numbers, at most ns_steps rows of three, "standard", or '
+            f'"dion" with its five rows, not {ns_coeffs!r}'
         )
-    return g * ctx.per_leaf(lambda leaf: math.sqrt(max(leaf.whole)) * consistent_rms)
+    return [steps.tolist()] * ns_steps if steps.ndim == 1 else steps.tolist()
 
 
 def scale_by_muon(
@@ -67,42 +90,28 @@ def scale_by_muon(
     nesterov: bool = True,
     adaptive: bool = False,
     preconditioning: str = "frobenius",
-    weight_dimension_numbers: None = None,
+    weight_dimension_numbers: Any = None,
+    layout: str | None = None,
 ) -> GradientTransformation:
-    """Momentum, made orthogonal by `ns_steps` Newton-Schulz iterations. For matrices only.
+    """Momentum, made orthogonal by Newton-Schulz iterations. For matrices only.
 
-    `ns_coeffs` is three numbers, or three for each iteration.
+    Each of `ns_steps` iterations is `x = a x + (b A + c A A) x`, with `A = x x^T`. `ns_coeffs` is
+    `(a, b, c)`, a row of them for each iteration, `"standard"` or `"dion"`. Before the first,
+    `preconditioning` divides `x` by its `"frobenius"` or `"spectral"` norm, by its `"schatten"`
+    4-norm, or (`"aol"`) each row by the root of that row's 1-norm in `A`. `adaptive` multiplies
+    the result by its inner product with the momentum. The last two arguments are as in `muon`.
     """
     require_float32("mu_dtype", mu_dtype)
-    if preconditioning != "frobenius" or weight_dimension_numbers is not None:
-        raise ValueError(
-            'muon supports only preconditioning="frobenius", and no weight_dimension_numbers; '
-            "leave them out"
-        )
-    steps, ns_steps = np.asarray(ns_coeffs), check_count("ns_steps", ns_steps, 0)
-    if steps.ndim not in (1, 2) or steps.shape[-1] != 3 or steps.size > 3 * max(ns_steps, 1):
-        raise ValueError(
-            f"ns_coeffs must be three numbers, or at most ns_steps rows of three, not {ns_coeffs!r}"
-        )
-    rows = [steps.tolist()] * ns_steps if steps.ndim == 1 else steps.tolist()
-    hyper = {"eps": (eps, NON_NEGATIVE)}
+    if preconditioning not in PRECONDITIONINGS:
+        raise ValueError(f"preconditioning must be in {PRECONDITIONINGS}, not {preconditioning!r}")
+    steps = _steps(ns_coeffs, check_count("ns_steps", ns_steps, 0))
+    reading = check_layout("muon", layout), checked_numbers(weight_dimension_numbers)
     return chain(
         rule_stage(
             "scale_by_muon", _momentum, {"beta": (beta, BELOW_ONE)}, {"mu": 0.0}, nesterov=nesterov
         ),
-        leafwise(
-            "orthogonalize",
-            _orthogonalize,
-            hyper,
-            admit=_matrix_only,
-            steps=rows,
-            adaptive=adaptive,
-        ),
+        of_stages(Orthogonalize(eps, steps, adaptive, preconditioning, *reading)),
     )
-
-
-def _labels(params: Tree) -> Tree:
-    return optree.tree_map(lambda p: "muon" if p.ndim == 2 else "adam", params, namespace=NAMESPACE)
 
 
 def muon(
@@ -123,31 +132,51 @@ def muon(
     adam_eps_root: Hyperparam = 0.0,
     adam_weight_decay: Hyperparam = 0.0,
     adam_learning_rate: Hyperparam | None = None,
-    muon_weight_dimension_numbers: None = None,
+    muon_weight_dimension_numbers: Any = None,
     consistent_rms: float | None = None,
+    layout: str | None = None,
+    matrices: Selector | None = None,
 ) -> GradientTransformation:
-    """Orthogonalised momentum for matrices, and AdamW for all other leaves.
+    """`scale_by_muon` for matrices, and AdamW for all other leaves.
 
-    As in optax a matrix is read as (in, out), and its step is scaled by `sqrt(max(1, out / in))`.
-    With `consistent_rms` the scale is `consistent_rms * sqrt(max(in, out))`, for either layout.
+    A step is scaled by `sqrt(max(1, out / in))`, or by `consistent_rms * sqrt(max(in, out))`.
+
+    Args:
+        layout: `"torch"` reads a weight as (out, in, ...), so a convolution's kernel is a matrix
+            too. `"optax"` reads a matrix as (in, out), and gives kernels to AdamW. That is the
+            default, with a warning on a module's weights.
+        matrices: A selector of the leaves that Muon may take, which as a rule leaves out
+            embeddings and the head. Vectors go to AdamW in any case.
+        muon_weight_dimension_numbers: A tree of `MuonDimensionNumbers`, a dict from globs to them,
+            or a function from the parameters to either. `None` gives a leaf to AdamW, and one
+            without an entry follows `layout`.
+
+    >>> model = torch.nn.Sequential(torch.nn.Embedding(9, 4), torch.nn.Linear(4, 8))
+    >>> state = gx.muon(0.02, layout="torch", matrices="1.*").init(gx.params(model))
+    >>> [key for key in gx.state_dict(state) if key.startswith("scale_by_muon/mu")]
+    ['scale_by_muon/mu/1.weight']
     """
-    matrices = chain(
+    if consistent_rms is not None:
+        consistent_rms = check_number("muon: consistent_rms", consistent_rms, FINITE)
+    numbers = checked_numbers(muon_weight_dimension_numbers)
+    orthogonal = chain(
         scale_by_muon(
             *(ns_coeffs, ns_steps, beta, eps, mu_dtype),
             nesterov=nesterov,
             adaptive=adaptive,
             preconditioning=preconditioning,
             weight_dimension_numbers=muon_weight_dimension_numbers,
+            layout=layout,
         ),
-        rule_stage("scale_by_shape", _widen, {}, consistent_rms=consistent_rms),
+        of_stages(ScaleByShape(consistent_rms, layout, numbers)),
         add_decayed_weights(weight_decay, weight_decay_mask),
     )
     others = chain(
         scale_by_adam(adam_b1, adam_b2, eps, adam_eps_root, nesterov=nesterov),
         add_decayed_weights(adam_weight_decay),
     )
-    rate = scale_by_learning_rate(learning_rate)
+    rate, labels = scale_by_learning_rate(learning_rate), Labels(layout, numbers, matrices)
     if adam_learning_rate is None:  # One rate, which set_hyperparams and schedulers can move.
-        return chain(partition({"muon": matrices, "adam": others}, _labels), rate)
+        return chain(partition({"muon": orthogonal, "adam": others}, labels), rate)
     others = chain(others, scale_by_learning_rate(adam_learning_rate))
-    return partition({"muon": chain(matrices, rate), "adam": others}, _labels)
+    return partition({"muon": chain(orthogonal, rate), "adam": others}, labels)

@@ -26,6 +26,7 @@ from gradtx.core.value import maximum, where
 from gradtx.layout.layout import Leaf
 from gradtx.transformation.chain import GradientTransformation, of_stages
 from gradtx.transformation.norm import check_ord
+from gradtx.transforms.axes import check_layout, warn_of_layout
 from gradtx.transforms.leafwise import admit_leaves
 from gradtx.transforms.rules import rule_stage
 
@@ -67,7 +68,9 @@ def clip(max_delta: Hyperparam) -> GradientTransformation:
     return rule_stage("clip", _clip, {"max_delta": (max_delta, BOUND)}, role=Role.CLIP)
 
 
-def _unit_axes(shape: Sequence[int], axis: int | Sequence[int] | None) -> Sequence[int]:
+def _unit_axes(
+    shape: Sequence[int], axis: int | Sequence[int] | None, layout: str | None
+) -> Sequence[int]:
     if axis is not None:
         axes = [axis] if isinstance(axis, int) else axis
         if not all(-len(shape) <= a < len(shape) for a in axes):
@@ -75,6 +78,8 @@ def _unit_axes(shape: Sequence[int], axis: int | Sequence[int] | None) -> Sequen
         return axes
     if sum(n != 1 for n in shape) <= 1:
         return range(len(shape))
+    if layout == "torch":
+        return range(1, len(shape))
     if len(shape) > 5:
         raise ValueError(f"it has {len(shape)} dims; pass axis=")
     return [0] if len(shape) <= 3 else range(len(shape) - 1)
@@ -87,14 +92,17 @@ class AdaptiveGradClip(Stage):
     clipping: Any = hyperparam(NON_NEGATIVE)
     eps: Any = hyperparam(NON_NEGATIVE)
     axis: int | Sequence[int] | None = None
+    layout: str | None = None
 
     def init(self, setup: Setup) -> Mapping[str, Slot]:
-        admit_leaves(setup, lambda shape: _unit_axes(shape, self.axis))
+        admit_leaves(setup, lambda shape: _unit_axes(shape, self.axis, self.layout))
+        if self.axis is None and self.layout is None:
+            warn_of_layout(self, setup, self.factory, 'whose rows layout="torch" clips one by one')
         return {}
 
     def update(self, g: Grads, state: Values, ctx: Context) -> tuple[Grads, Values]:
         def axes(leaf: Leaf) -> Sequence[int]:
-            return _unit_axes(leaf.whole, self.axis)
+            return _unit_axes(leaf.whole, self.axis, self.layout)
 
         # In units of RMS, which unlike a norm stays in the range of its elements.
         root = ctx.per_leaf(lambda leaf: math.prod(leaf.whole[a] or 1 for a in axes(leaf)) ** 0.5)
@@ -105,11 +113,17 @@ class AdaptiveGradClip(Stage):
 
 
 def adaptive_grad_clip(
-    clipping: Hyperparam, eps: Hyperparam = 1e-3, axis: int | Sequence[int] | None = None
+    clipping: Hyperparam,
+    eps: Hyperparam = 1e-3,
+    axis: int | Sequence[int] | None = None,
+    *,
+    layout: str | None = None,
 ) -> GradientTransformation:
     """Clip each unit's gradient to `clipping` times the norm of its weights, or of `eps`.
 
-    By default a unit is what it is in optax, whose weights are (in, out). For torch's (out, in)
-    matrices pass `axis=1`, under a mask that selects them.
+    A unit is the weights of one output, or those along `axis`; a vector is one unit. With
+    `layout="torch"` outputs are the first axis, as in `nn.Linear` and convolutions. With `"optax"`
+    they are the last. That is the default, with a warning on a module's weights.
     """
-    return of_stages(AdaptiveGradClip(clipping, eps, axis))
+    layout = check_layout("adaptive_grad_clip", layout)
+    return of_stages(AdaptiveGradClip(clipping, eps, axis, layout))

@@ -1,4 +1,4 @@
-"""Rules that run on real tensors, one whole leaf at a time, such as Newton-Schulz."""
+"""Rules that run on real tensors, one whole leaf at a time, such as factored moments."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -21,7 +21,7 @@ from gradtx.transforms.rules import Hyperparams, Rule
 Shapes = Callable[..., dict[str, tuple[int, ...]]]
 
 
-def admit_leaves(setup: Setup, admit: Callable[[tuple[int, ...]], Any]) -> None:
+def admit_leaves(setup: Setup, admit: Callable[[tuple[int, ...]], Any] = lambda _: None) -> None:
     """For a stage that needs whole leaves. `admit` raises for a shape that it cannot work on."""
     for leaf in (leaf for group in setup.groups.values() for leaf in group.leaves):
         if leaf.cuts:
@@ -40,7 +40,6 @@ class Leafwise(Rule):
     """ZeRO slices and DTensors are gathered first. Moments are whole, and alike on all ranks."""
 
     shapes: Shapes | None = None
-    admit: Callable[..., Any] | None = None
 
     @property
     def has_moments(self) -> bool:  # type: ignore[override]
@@ -54,7 +53,7 @@ class Leafwise(Rule):
         return super().structure(), [v for v in self.options.values() if not callable(v)]
 
     def init(self, setup: Setup) -> Mapping[str, Slot]:
-        admit_leaves(setup, lambda shape: self.admit and self.admit(shape))
+        admit_leaves(setup)
         moments = {
             key: torch.zeros(shape, dtype=group.compute.to_real(), device=group.device)
             for group in setup.groups.values()
@@ -78,14 +77,14 @@ class Leafwise(Rule):
                 keywords = {
                     name: x.to(piece.device) for name, x in zip(names, numbers, strict=True)
                 }
-                with _without_autocast(piece.device.type):
+                with without_autocast(piece.device.type):
                     update, *moments = self.call([update, *map(state.get, keys)], keywords)
                 state.update(zip(keys, moments, strict=True))
             results.append(leaf.form.piece_of(update) if leaf.form else update)
         return [results], state
 
 
-def _without_autocast(device: str) -> AbstractContextManager[Any]:
+def without_autocast(device: str) -> AbstractContextManager[Any]:
     """A step inside the model's autocast block must still multiply matrices in float32."""
     active = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
     return torch.autocast(device, enabled=False) if active else nullcontext()
@@ -97,11 +96,10 @@ def leafwise(
     hyper: Hyperparams,
     *,
     shapes: Shapes | None = None,
-    admit: Callable[..., Any] | None = None,
     power: float = 0,
     **options: Any,
 ) -> GradientTransformation:
     """`rule(g, *moments, **hyper, **options)`, like an elementwise one but on real tensors."""
     return of_stages(
-        Leafwise(factory, Role.OPTIMIZER, rule, hyper, options, {}, shapes, admit, power=power)
+        Leafwise(factory, Role.OPTIMIZER, rule, hyper, options, {}, shapes, power=power)
     )

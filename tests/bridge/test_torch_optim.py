@@ -67,13 +67,19 @@ def test_the_momentum_of_gx_rmsprop_is_converted():
     assert_same_weights(model, expected)
 
 
+def oblong():
+    torch.manual_seed(0)
+    sizes = (4, 16), (16, 4)
+    return torch.nn.Sequential(*(torch.nn.Linear(*s, False, dtype=torch.float64) for s in sizes))
+
+
 @pytest.mark.parametrize("rms", [None, 0.2])
 def test_muon(rms):
     muon = partial(optim.Muon, lr=0.02, adjust_lr_fn=rms and "match_rms_adamw")
-    model, expected = net(bias=False), net(bias=False)
+    model, expected = oblong(), oblong()
     theirs, never = muon(model.parameters()), muon(expected.parameters())
     train(model, theirs, range(3))
-    ours = gx.Optimizer(model, gx.muon(0.5, consistent_rms=rms))
+    ours = gx.Optimizer(model, gx.muon(0.5, consistent_rms=rms, layout="torch"))
     ours.load_state_dict(theirs.state_dict())
     train(model, ours, range(3, 5))
     ours.copy_to(theirs)
@@ -85,12 +91,14 @@ def test_muon(rms):
 
 
 def test_muon_says_where_it_differs():
-    model = torch.nn.Linear(2, 4, bias=False)
-    saved = optim.Muon(model.parameters()).state_dict()
-    with pytest.warns(UserWarning, match="consistent_rms"):
-        gx.Optimizer(model, gx.muon(0.1)).load_state_dict(saved)
-    with pytest.raises(ValueError, match="ns_steps=5"):
-        gx.Optimizer(model, gx.muon(0.1, ns_steps=3)).load_state_dict(saved)
+    model = oblong()
+    saved, muon = optim.Muon(model.parameters()).state_dict(), partial(gx.muon, layout="torch")
+    for tx in gx.muon(0.1, layout="optax"), muon(0.1, consistent_rms=0.2):
+        with pytest.warns(UserWarning, match='layout="torch" and consistent_rms=None'):
+            gx.Optimizer(model, tx).load_state_dict(saved)
+    for tx in muon(0.1, ns_steps=3), muon(0.1, preconditioning="aol"):
+        with pytest.raises(ValueError, match="ns_steps=5"):
+            gx.Optimizer(model, tx).load_state_dict(saved)
 
 
 WRONG = {

@@ -1,6 +1,7 @@
 """The runs that the release saved halfway, and how each goes on. They must never change."""
 
 import math
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -120,7 +121,9 @@ class Bridged:
         self.case, self.seed, self.ranks, self.model = case, seed, ranks, torch.nn.Module()
         for name, param in each_once(torch.nn.Parameter, case.params(seed)).items():
             self.model.register_parameter(name, param)
-        self.optimizer = gx.Optimizer(self.model, case.tx, **case.options)
+        with warnings.catch_warnings():  # The release had no layout=.
+            warnings.filterwarnings("ignore", "muon reads a matrix as")
+            self.optimizer = gx.Optimizer(self.model, case.tx, **case.options)
 
     def start(self):
         for group, rate in self.case.hyperparams.items():

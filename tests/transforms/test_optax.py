@@ -105,15 +105,16 @@ def test_signatures(name):
         "o.adam(0.1, mu_dtype=torch.bfloat16)",
         "o.sgd(0.1, accumulator_dtype=torch.float16)",
         "o.adafactor(dtype_momentum=torch.bfloat16)",
-        "o.muon(0.1, preconditioning='aol')",
-        "o.muon(0.1, ns_coeffs='dion')",
+        "o.muon(0.1, preconditioning='qr')",
+        "o.muon(0.1, ns_coeffs='fast')",
         "o.muon(0.1, muon_weight_dimension_numbers=())",
         "o.masked(o.identity(), MASK, mask_compatible_extra_args=True)",
     ],
 )
 def test_what_is_not_supported_is_refused(source):
     with pytest.raises(
-        (ValueError, TypeError), match=r"dtype|preconditioning|ns_coeffs|mask_compat"
+        (ValueError, TypeError),
+        match=r"dtype|preconditioning|ns_coeffs|dimension numbers|mask_compat",
     ):
         next(both(source))
 

@@ -1,0 +1,136 @@
+"""Which leaves Muon takes, and how it reads each as a stack of matrices."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import optree
+from torch import Tensor
+
+from gradtx.internals import NAMESPACE
+from gradtx.layout.layout import Layout, Leaf
+from gradtx.layout.paths import Tree
+from gradtx.layout.selectors import OfScope, Scope, Selector
+from gradtx.layout.walk import by_path
+
+
+class MuonDimensionNumbers(NamedTuple):
+    """The axes of a weight that are its inputs, and those that are its outputs.
+
+    Each index of the other axes has a matrix of its own. Experts that are stacked as
+    (experts, out, in) are `MuonDimensionNumbers(reduction_axis=2, output_axis=1)`.
+    """
+
+    reduction_axis: Sequence[int] | int = 0
+    output_axis: Sequence[int] | int = 1
+
+
+@dataclass(frozen=True)
+class _Entry:
+    """Dimension numbers or None, as one leaf of a tree."""
+
+    numbers: MuonDimensionNumbers | None
+
+
+def _as_entries(tree: Tree) -> Tree:
+    def entry(x: Any) -> _Entry:
+        if x is not None and not isinstance(x, MuonDimensionNumbers):
+            raise TypeError(
+                f"dimension numbers must be MuonDimensionNumbers or None, not {type(x).__name__}"
+            )
+        return _Entry(x)
+
+    def is_leaf(x: Any) -> bool:
+        return x is None or isinstance(x, MuonDimensionNumbers) or (type(x) is tuple and not x)
+
+    return optree.tree_map(entry, tree, is_leaf=is_leaf, none_is_leaf=True, namespace=NAMESPACE)
+
+
+def checked_numbers(numbers: Any) -> Any:
+    """A caller's dimension numbers, in the form that the rest of this file takes."""
+    return numbers if numbers is None or callable(numbers) else _as_entries(numbers)
+
+
+def _given(scope: Scope, numbers: Any) -> dict[str, _Entry]:
+    if numbers is None:
+        return {}
+    tree = _as_entries(numbers(scope.params)) if callable(numbers) else numbers
+    return scope.spread(tree, "the dimension numbers")
+
+
+@dataclass(frozen=True, eq=False)
+class Labels(OfScope):
+    """Whether each leaf is for "muon" or for "adam"."""
+
+    layout: str | None
+    numbers: Any
+    matrices: Selector | None
+
+    def __call__(self, scope: Scope) -> dict[str, str]:
+        given, params = _given(scope, self.numbers), by_path(scope.params)
+        chosen = None if self.matrices is None else scope.select(self.matrices, "matrices")
+
+        def takes(path: str) -> bool:
+            ndim = params[path].ndim
+            if chosen is not None and (path not in chosen or ndim < 2):
+                return False
+            if path in given:
+                return given[path].numbers is not None
+            return ndim == 2 or (ndim > 2 and (self.layout == "torch" or chosen is not None))
+
+        return {path: "muon" if takes(path) else "adam" for path in scope.paths}
+
+
+class Stack(NamedTuple):
+    """A leaf as `count` matrices of (inputs, outputs)."""
+
+    order: tuple[int, ...]  # Its axes: those that count, then those of inputs and outputs.
+    count: int  # type: ignore[assignment]
+    inputs: int
+    outputs: int
+
+    def matrices(self, leaf: Tensor) -> Tensor:
+        """With no more rows than columns, which keeps their Gram matrices small."""
+        stack = leaf.permute(self.order).reshape(self.count, self.inputs, self.outputs)
+        return stack.mT if self.inputs > self.outputs else stack
+
+    def restored(self, stack: Tensor, shape: Sequence[int]) -> Tensor:
+        stack = stack.mT if self.inputs > self.outputs else stack
+        back = [self.order.index(axis) for axis in range(len(shape))]
+        return stack.reshape([shape[axis] for axis in self.order]).permute(back)
+
+
+def stacks(
+    layout: Layout, leaves: Sequence[Leaf], reading: str | None, numbers: Any
+) -> dict[int, Stack]:
+    """By leaf number. Dimension numbers come before the `layout=` that is the `reading`."""
+    given = {} if numbers is None else _given(layout.scope(), numbers)
+    found = {}
+    for leaf in leaves:
+        own = {_stack(leaf, given.get(name, _Entry(None)).numbers, reading) for name in leaf.names}
+        if len(own) > 1:
+            raise ValueError(f"the tied names {leaf.names} have different dimension numbers")
+        found[leaf.number] = own.pop()
+    return found
+
+
+def _stack(leaf: Leaf, numbers: MuonDimensionNumbers | None, reading: str | None) -> Stack:
+    shape, dims = leaf.whole, len(leaf.whole)
+    if dims < 2 or (dims > 2 and numbers is None and reading != "torch"):
+        cure = 'pass layout="torch" or dimension numbers, or ' if dims > 2 else ""
+        raise ValueError(
+            f"muon cannot take {leaf.path!r}: its shape {shape} is not a matrix; {cure}leave it out"
+        )
+    if numbers is None:
+        numbers = MuonDimensionNumbers(*((range(1, dims), 0) if reading == "torch" else (0, 1)))
+    sides = [side if isinstance(side, Sequence) else [side] for side in numbers]
+    inputs, outputs = ([a % dims for a in side if -dims <= a < dims] for side in sides)
+    if len({*inputs, *outputs}) < len(sides[0]) + len(sides[1]):
+        raise ValueError(
+            f"{numbers} does not fit {leaf.path!r}, of shape {shape}; name axes that it has, "
+            "once each"
+        )
+    rest = [axis for axis in range(dims) if axis not in inputs + outputs]
+    sizes = (math.prod(shape[axis] for axis in axes) for axes in (rest, inputs, outputs))
+    return Stack((*rest, *inputs, *outputs), *sizes)
