@@ -47,7 +47,7 @@ class Bfloat16(Format):
     dtype: torch.dtype = torch.bfloat16
 
     def encode(self, x: Node, random: Word) -> tuple[Node, ...]:
-        return (upper_half(x, Word.bits(x, random.node.extent) + (random >> 16)),)
+        return (cut_to_bfloat16(x, Word.bits(x, random.node.extent) + (random >> 16)),)
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class Logarithmic(Format):
     def decode(self, parts: Sequence[Node]) -> Node:
         code, scale = map(Word, parts)
         level = code & _last_code(scale >> 11)
-        size = Word(ir.pointwise("where", level.node, (level + (scale & 2047)).node, level.node))
+        size = (level + (scale & 2047)).where(level.node, level)
         return (size << 20 | (code - level) << 24).from_bits()
 
     def encode(self, x: Node, random: Word) -> tuple[Node, ...]:
@@ -108,6 +108,6 @@ def _last_code(signed: Word) -> Word:
     return signed << 7 ^ 255
 
 
-def upper_half(x: Node, rounded: Word) -> Node:
-    """The bfloat16 in the upper half of `rounded`, unless `x` is a NaN, which may be lost."""
-    return ir.pointwise("where", ir.pointwise("eq", x, x), (rounded & 0xFFFF0000).from_bits(), x)
+def cut_to_bfloat16(x: Node, raised: Word) -> Node:
+    """`raised` is the pattern of `x` and what rounds it, which may have carried a NaN away."""
+    return raised.where(ir.pointwise("eq", x, x), Word.bits(x, raised.node.extent)).upper_half()

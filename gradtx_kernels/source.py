@@ -19,6 +19,7 @@ _SPELLINGS = {
     "detach": "{}",
     **{op: f"word({{}} {sign} {{}})" for op, sign in _ON_WORDS.items()},
     "from_bits": "cast(from_bits({}))",
+    "upper_half": "cast(from_bits(word({} & -65536)))",
     "number": "cast({})",
     "span_max": "span_max({}, mask)",
     **{f"round_{t}": f"cast(from_{t}(to_{t}({{}})))" for t in ("float16", "bfloat16", "float32")},
@@ -55,7 +56,7 @@ def varying(kernel: Kernel) -> set[int]:
     """The steps that differ within a block."""
     found: set[int] = set()
     for i, step in enumerate(kernel.steps):
-        if step.op in ("read", "position") or found.intersection(step.args):
+        if step.op in ("read", "position", "span_max") or found.intersection(step.args):
             found.add(i)
     return found
 

@@ -42,6 +42,13 @@ class Word:
         """The float32 that has this pattern."""
         return self._make("from_bits")
 
+    def upper_half(self) -> Node:
+        """The bfloat16 that has the upper half of this pattern."""
+        return self._make("upper_half")
+
+    def where(self, test: Node, other: Word) -> Word:
+        return Word(ir.pointwise("where", test, self.node, other.node))
+
     def number(self) -> Node:
         """The signed integer as a real number."""
         return self._make("number")

@@ -44,16 +44,20 @@ def normal(ctx: Context, key: int, count: Operand) -> Value:
 
 
 def rounding_bits(layout: Layout, i: int, seed: int, stream: str, count: Value) -> Word:
-    """Uniform bits for each element of a group, of which the upper 20 are well mixed.
+    """Uniform bits for each element of a group.
 
-    Rounding needs each element's bits to be uniform and new on every step, but little independence
-    between elements. So nearly all the mixing is done once for a leaf.
+    Rounding needs an element's bits to be uniform and new for every step and stream, which one
+    random offset for the whole leaf gives. So the streams share the hash that sets elements apart.
     """
-    offset = Word.of(count.at(i), Elements(i)) ^ _keys(layout, i, seed, stream)[0]
-    for factor in _MIXERS:
-        offset = (offset ^ offset >> 16) * factor
-    x = _index(layout.groups[i], i) * _MIXERS[0] + (offset ^ offset >> 16)
-    return (x ^ x >> 16) * _MIXERS[1]
+
+    def offset(seed: int, stream: str) -> Word:
+        x = Word.of(count.at(i), Elements(i)) ^ _keys(layout, i, seed, stream)[0]
+        for factor in _MIXERS:
+            x = (x ^ x >> 16) * factor
+        return x ^ x >> 16
+
+    x = _index(layout.groups[i], i) * _MIXERS[0] + offset(0, "")
+    return (x ^ x >> 16) * _MIXERS[1] + offset(seed, stream)
 
 
 def _by_leaf(values: Iterable[int], group: Group, i: int) -> Word:

@@ -10,11 +10,6 @@ import numba
 
 from gradtx_kernels import cache as source_cache
 
-_HEADER = """
-from gradtx_kernels.numba_backend.integers import *
-from gradtx_kernels.numba_backend.prelude import *
-"""
-
 
 @cache
 def _fingerprint() -> str:
@@ -25,7 +20,8 @@ def _fingerprint() -> str:
 
 def build(source: str) -> Any:
     """Compile the function `kernel` of `source`, as a C function of one pointer."""
-    module = source_cache.load(f"# {_fingerprint()}{_HEADER}{source}")
+    header = f"# {_fingerprint()}\nfrom gradtx_kernels.numba_backend.prelude import *\n"
+    module = source_cache.load(header + source)
     signature, options = "void(CPointer(int64))", {"error_model": "numpy"}
     with source_cache.lock:
         try:

@@ -6,17 +6,22 @@ from typing import Any
 
 from gradtx_kernels.backend import Frame, Launch, Operands
 from gradtx_kernels.blocks import operand_tables, row_layout
-from gradtx_kernels.kernel import SCALES, Kernel
+from gradtx_kernels.ir import INTEGER
+from gradtx_kernels.kernel import Kernel
 from gradtx_kernels.numba_backend.build import build
 from gradtx_kernels.numba_backend.frames import BLOCK
-from gradtx_kernels.numba_backend.spans import LOAD, STORE, span_loop
 from gradtx_kernels.numba_backend.threads import Call
 from gradtx_kernels.source import block_lines, element_lines, entry, literal, nested, tiny
 
 _RUN = 1024  # Short enough for float32 lanes to hold a relative 1e-6.
 
+_IN_SPANS = """
+from gradtx_kernels.numba_backend.spans import Kernel, Step, span_loop
+
+loop = span_loop({!r})
+"""
 _TEMPLATE = """
-cast = {dtype}
+{head}
 
 def kernel(args):
     addresses, words = pointer(args[2], 0, int64), pointer(args[2], 0, float64)
@@ -44,15 +49,13 @@ def _add(total: str, x: str, ord: float) -> str:
 
 def _pass(kernel: Kernel) -> list[str]:
     """The loop that stores, and that gathers each measure's `total` and `peak`."""
-    if SCALES in kernel.columns and not kernel.measures:
-        return span_loop(kernel)
     if not kernel.measures:
         return nested(
             "for i in range(n):", element_lines(kernel, [], "c{c}[{i}]", "c{c}[{i}] = {x}")
         )
     # If columns might overlap, their addresses would choose the loop, and so the order of a sum.
     roots = [i for i, _ in kernel.measures]
-    body = element_lines(kernel, roots, LOAD, STORE)
+    body = element_lines(kernel, roots, "read({c}, c{c}, {i})", "write({c}, c{c}, {i}, {x})")
     before, opening, closing = [], [f"last = first + {_RUN} if first + {_RUN} < n else n"], []
     run = "for i in range(first, last):"
     for m, (i, ord) in enumerate(kernel.measures):
@@ -109,10 +112,17 @@ def compiled(kernel: Kernel) -> Any:
     for c, dtype in enumerate(kernel.columns):
         place = f"row[{c}], row[{offsets + c}] + {entry(dtype, 'start')}"
         body.append(f"c{c} = column(addresses, {place}, {dtype})")
-    body += block_lines(kernel, lambda s: f"words[row[{scalars + s}]]") + _pass(kernel)
+    head = f"cast = {kernel.dtype}"
+    if kernel.measures or INTEGER.isdisjoint(step.op for step in kernel.steps):
+        body += block_lines(kernel, lambda s: f"words[row[{scalars + s}]]") + _pass(kernel)
+    else:
+        head = _IN_SPANS.format(kernel)
+        columns = "".join(f"c{c}, " for c in range(len(kernel.columns)))
+        numbers = "".join(f"words[row[{scalars + s}]], " for s in range(kernel.scalars))
+        body.append(f"loop(start, n, ({columns}), ({numbers}))")
     for m in range(len(kernel.measures)):
         body += _partial(kernel, m, partials + m)
-    return build(_TEMPLATE.format(dtype=kernel.dtype, width=width, body="\n        ".join(body)))
+    return build(_TEMPLATE.format(head=head, width=width, body="\n        ".join(body)))
 
 
 def block(kernel: Kernel) -> int:

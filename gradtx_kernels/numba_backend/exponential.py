@@ -11,6 +11,15 @@ _FORMATS = {"float": (32, 23, 7, 105.0), "double": (64, 52, 13, 747.0)}
 _LOG2 = 0.693359375, -2.1219444005469057e-4
 
 
+def like(x: Any, kind: Any) -> Any:
+    """The type `kind`, or a vector of it if `x` is one."""
+    return ir.VectorType(kind, x.type.count) if isinstance(x.type, ir.VectorType) else kind
+
+
+def _format(x: Any) -> tuple[int, int, int, float]:
+    return _FORMATS[str(getattr(x.type, "element", x.type))]
+
+
 def _clamped(b: Any, x: Any, limit: float) -> Any:
     """A NaN comes through."""
     x = b.select(b.fcmp_ordered(">", x, x.type(limit)), x.type(limit), x)
@@ -19,8 +28,9 @@ def _clamped(b: Any, x: Any, limit: float) -> Any:
 
 def _reduced(b: Any, x: Any) -> tuple[Any, Any, Any]:
     """`m`, and two powers of two, such that `exp(x)` is their product with `1 + m`."""
-    real, (width, fraction, terms, _) = x.type, _FORMATS[str(x.type)]
-    integer, magic = ir.IntType(width), real(1.5 * 2**fraction)  # Adding it rounds to an integer.
+    real, (width, fraction, terms, _) = x.type, _format(x)
+    integer = like(x, ir.IntType(width))
+    magic = real(1.5 * 2**fraction)  # Adding it rounds to an integer.
     shifted = b.fadd(b.fmul(x, real(1 / math.log(2))), magic)
     for part in _LOG2:
         x = b.fsub(x, b.fmul(b.fsub(shifted, magic), real(part)))
@@ -36,7 +46,7 @@ def _reduced(b: Any, x: Any) -> tuple[Any, Any, Any]:
 
 
 def exp(b: Any, x: Any) -> Any:
-    m, first, second = _reduced(b, _clamped(b, x, _FORMATS[str(x.type)][3]))
+    m, first, second = _reduced(b, _clamped(b, x, _format(x)[3]))
     return b.fmul(b.fmul(b.fadd(m, x.type(1)), first), second)
 
 

@@ -33,6 +33,7 @@ FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "imax": lambda x, y: x.clamp(min=y),
     "bits": lambda x: x.float().view(torch.int32),
     "from_bits": lambda x: x.view(torch.float32),
+    "upper_half": lambda x: (x & -65536).view(torch.float32),
     "number": lambda x: x,
 }
 
@@ -49,6 +50,7 @@ def gathered(values: Tensor, span: int) -> Tensor:
 
 def span_max(x: Tensor, lengths: Sequence[int]) -> Tensor:
     """`x` holds pieces of these lengths, each of which starts a span."""
+    x = x if x.ndim else x.expand(sum(lengths))
     if not any(length % SPAN for length in lengths[:-1]):
         lengths = [len(x)]
     peaks = (

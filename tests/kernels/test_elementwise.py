@@ -45,10 +45,14 @@ def statistics_of(x, ord):
 
 @compiling
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_operations_compute_what_torch_does(backend, dtype):
+@pytest.mark.parametrize("words", [False, pytest.param(True, marks=pytest.mark.sweep)])
+def test_operations_compute_what_torch_does(backend, dtype, words):
+    """Numba has another loop for kernels with words."""
     assert set(EXACT | ROUNDED) == POINTWISE
     steps, (a, b) = reading(2), hard_pairs(dtype)
     stores = [(step, 2 + i) for i, step in enumerate(every_operation(steps))]
+    if words:
+        steps("bits", 0)
     results = [torch.empty_like(a) for _ in stores]
     run(backend, steps.kernel([dtype] * (2 + len(stores)), stores), [[a, b, *results]])
     check_every_operation(a, b, results)
