@@ -30,7 +30,12 @@ from gradtx.schedules import (
     linear_schedule,
     warmup_cosine_decay_schedule,
 )
-from gradtx.transformation.chain import GradientTransformation, chain
+from gradtx.transformation.chain import (
+    GradientTransformation,
+    GradientTransformationExtraArgs,
+    chain,
+    named_chain,
+)
 from gradtx.transformation.norm import global_norm
 from gradtx.transformation.tuning import set_hyperparams
 from gradtx.transformation.updates import apply_updates
@@ -39,9 +44,10 @@ from gradtx.transforms.clipping import adaptive_grad_clip, clip, clip_by_global_
 from gradtx.transforms.elementwise import elementwise
 from gradtx.transforms.finite import check_finite
 from gradtx.transforms.loss_scale import scale_loss, scaled, unscale
-from gradtx.transforms.masking import masked, partition
+from gradtx.transforms.masking import masked, multi_transform, partition
 from gradtx.transforms.momentum import ema, trace
 from gradtx.transforms.noise import add_noise
+from gradtx.transforms.per_example import per_example_global_norm_clip, per_example_layer_norm_clip
 from gradtx.transforms.reduce import shard_reduce
 from gradtx.transforms.scaling import (
     add_decayed_weights,
@@ -60,10 +66,20 @@ from gradtx.tree import (
     update_moment_per_elem_norm,
 )
 from gradtx.tree import map_params as tree_map_params
+from gradtx.wrappers.conditional import apply_if_finite, conditionally_mask, conditionally_transform
+from gradtx.wrappers.freezing import freeze, selective_transform
+from gradtx.wrappers.functions import stateless, stateless_with_tree_map, with_extra_args_support
+from gradtx.wrappers.inject import inject_hyperparams
+from gradtx.wrappers.lookahead import LookaheadParams, lookahead
+from gradtx.wrappers.multi_steps import MultiSteps, skip_large_updates, skip_not_finite
+from gradtx.wrappers.nested import flatten
 
 __all__ = [
     "GradientTransformation",
+    "GradientTransformationExtraArgs",
     "History",
+    "LookaheadParams",
+    "MultiSteps",
     "Optimizer",
     "Report",
     "State",
@@ -75,6 +91,7 @@ __all__ = [
     "adaptive_grad_clip",
     "add_decayed_weights",
     "add_noise",
+    "apply_if_finite",
     "apply_updates",
     "assign",
     "bias_correction",
@@ -82,6 +99,8 @@ __all__ = [
     "check_finite",
     "clip",
     "clip_by_global_norm",
+    "conditionally_mask",
+    "conditionally_transform",
     "constant_schedule",
     "contrib",
     "cosine_decay_schedule",
@@ -90,22 +109,30 @@ __all__ = [
     "ema_params",
     "explain",
     "exponential_decay",
+    "flatten",
+    "freeze",
     "global_norm",
     "grad_and_value",
     "identity",
+    "inject_hyperparams",
     "join_schedules",
     "lamb",
     "lbfgs",
     "linear_schedule",
     "lion",
     "load_state_dict",
+    "lookahead",
     "masked",
     "master_weights",
     "metrics",
+    "multi_transform",
     "muon",
+    "named_chain",
     "noisy_sgd",
     "params",
     "partition",
+    "per_example_global_norm_clip",
+    "per_example_layer_norm_clip",
     "report",
     "rmsprop",
     "scale",
@@ -125,12 +152,17 @@ __all__ = [
     "scale_by_zoom_linesearch",
     "scale_loss",
     "scaled",
+    "selective_transform",
     "set_hyperparams",
     "set_to_zero",
     "sgd",
     "shard_reduce",
+    "skip_large_updates",
+    "skip_not_finite",
     "skip_spikes",
     "state_dict",
+    "stateless",
+    "stateless_with_tree_map",
     "trace",
     "track_ema",
     "tree",
@@ -142,4 +174,5 @@ __all__ = [
     "update_moment_per_elem_norm",
     "value_and_grad_from_state",
     "warmup_cosine_decay_schedule",
+    "with_extra_args_support",
 ]

@@ -3,8 +3,9 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 from gradtx.compiler.graph import Graph, Kind
 from gradtx.core import outcomes
@@ -13,8 +14,9 @@ from gradtx.core.context import Context, as_stored
 from gradtx.core.grads import Grads, inverse
 from gradtx.core.hyperparams import join
 from gradtx.core.plan import Plan
-from gradtx.core.stage import Outcome, Role, Stage, summing_place
-from gradtx.core.value import Value, lift, where
+from gradtx.core.stage import CopyOfParams, Outcome, Role, Setup, Stage, summing_place
+from gradtx.core.value import Operand, Value, lift, where
+from gradtx.core.wrapper import inner_chains, lag_slot
 from gradtx_kernels import ir
 from gradtx_kernels.ir import Elements, Node
 
@@ -25,6 +27,21 @@ def trace(chain: Chain, plan: Plan, kind: Kind) -> Graph:
 
 def _input(index: int, extent: ir.Extent = None) -> Value:
     return Value(ir.node("input", attr=index, extent=extent))
+
+
+class _Scope(NamedTuple):
+    """What the wrappers around a stage have decided."""
+
+    runs: Value = lift(1)
+    restarts: Value | None = None
+
+
+class _Proposal(NamedTuple):
+    """What a stage's new state depends on, beside the verdict."""
+
+    weight: Value
+    present: Value
+    scope: _Scope
 
 
 class _Tracer:
@@ -61,7 +78,10 @@ class _Tracer:
             self.old[outcomes.STEP],
             lift(1),
         )
-        self.proposed: dict[int, Value] = {}  # Stages whose gate is still to come, with weights.
+        self.proposed: dict[int, _Proposal] = {}  # Stages whose gate is still to come.
+        self.scope, self.reported = _Scope(), self._reported()
+        self.scopes: dict[str, _Scope] = {}  # Of the wrappers' chains that have run, by their lag.
+        self.moved: dict[str, _Scope] = {}  # The same, once the verdict is in them.
 
     def _elements(self, op: str) -> Value:
         return Value({g: ir.node(op, extent=Elements(g)) for g in self.groups})
@@ -69,7 +89,7 @@ class _Tracer:
     def _bound(self) -> Iterator[Stage]:
         chain, overrides = self.chain, count()
         for place, (name, stage) in enumerate(zip(self.plan.names, chain.stages, strict=True)):
-            values = {}
+            values, step = {}, chain.step_for(name, self.old.__getitem__)
             for key, (given, _) in stage.hyperparams.items():
                 form, first = chain.forms[f"{name}.{key}"], chain.firsts[f"{name}.{key}"]
                 if form == BY_LEAF:
@@ -79,7 +99,7 @@ class _Tracer:
                 is_set, to = (Value(ir.node("override", attr=next(overrides))) for _ in range(2))
                 if not callable(given):
                     value = where(is_set, to, value)
-                values[key] = value if isinstance(value, Value) else value(self.old[outcomes.STEP])
+                values[key] = value if isinstance(value, Value) else value(step)
             yield stage.bound(values)
 
     def _context(self, place: int) -> Context:
@@ -88,9 +108,12 @@ class _Tracer:
         if layout.topology.scatter and not ctx.reduced:  # Master weights cover only the slice.
             params = ctx.per_group(lambda g, _: self.stored if layout.is_sliced(g) else ctx.params)
         name, variant = self.plan.names[place], self.variants.get(place)
-        return replace(
-            ctx, name=name, place=place if masked else None, params=params, variant=variant
-        )
+        inner = [
+            partial(self._inner, f"{name}/{lag_slot(i)}", places)
+            for i, places in enumerate(inner_chains(self.stages, place))
+        ]
+        at = place if masked else None
+        return replace(ctx, name=name, place=at, params=params, variant=variant, inner=inner)
 
     def run(self) -> Graph:
         stages, kind = self.stages, self.kind
@@ -99,11 +122,10 @@ class _Tracer:
             asked = stage.prepare(self.states[ctx.name], ctx)
             self.ctx = replace(self.ctx, params=asked.params, scale=asked.scale)
         g = self._gradient()
-        reported, summing, rechecked = self._reported(), summing_place(stages), self._rechecked()
-        for place, stage in enumerate(stages):
-            g = self._add_up_parts(g) if place == summing else g
-            if place in reported:
-                self.new |= outcomes.with_norms(self.new, g, g.statistics(g.ord))
+        summing, rechecked = summing_place(stages), self._rechecked()
+        for place in self._outermost(range(len(stages))):
+            stage, g = stages[place], self._add_up_parts(g) if place == summing else g
+            self._report(place, g)
             g = g.checked_again() if place == rechecked else g
             if stage.role is Role.WINDOW:
                 self._commit(g)
@@ -113,6 +135,47 @@ class _Tracer:
         g = self._add_up_parts(g) if summing == len(stages) else g
         g = g.checked_again() if rechecked == len(stages) else g
         return self._finish(g, self._land(g))
+
+    def _outermost(self, places: range) -> Iterator[int]:
+        """Those that no wrapper among them encloses."""
+        place = places.start
+        while place < places.stop:
+            yield place
+            place += 1 + sum(map(len, inner_chains(self.stages, place)))
+
+    def _inner(
+        self,
+        lag: str,
+        places: range,
+        g: Grads,
+        when: Operand = 1,
+        params: Value | None = None,
+        restarts: Value | None = None,
+    ) -> Grads:
+        outer, ctx, given = self.scope, self.ctx, g
+        if restarts is not None:
+            restarts = (outer.runs & restarts) | (0 if outer.restarts is None else outer.restarts)
+        self.scope = self.scopes[lag] = _Scope(
+            outer.runs & when, outer.restarts if restarts is None else restarts
+        )
+        weights = ctx.params.on(self.groups) | ({} if params is None else params.on(g.ctx.groups))
+        self.ctx = replace(ctx, step=self.old[outcomes.STEP] - self.old[lag], params=Value(weights))
+        # A masked wrapper holds only its own leaves, and its stages leave the others alone.
+        base = self._elements("gradient").on(self.groups) | g.base.on(g.ctx.groups)
+        local = ctx.per_group(lambda i, _: Value(g.local.at(i)) if i in given.ctx.groups else 1)
+        g = replace(g, ctx=self.ctx, base=Value(base), local=local, ok=g.ok & when, moves=lift(1))
+        for place in self._outermost(places):
+            self._report(place, g)
+            g = self._update(place, g)
+        self.scope, self.ctx = outer, ctx
+        result = (
+            replace(g, ctx=given.ctx).with_values(g.values) if lift(when).node.known != 1 else g
+        )
+        return replace(result, ctx=given.ctx, ok=given.ok, moves=g.moves & when)
+
+    def _report(self, place: int, g: Grads) -> None:
+        if place in self.reported:
+            self.new |= outcomes.with_norms(self.new, g, g.statistics(g.ord))
 
     def _gradient(self) -> Grads:
         clips: Any = (s for s in self.stages if s.role is Role.CLIP and s.measures and not s.masks)
@@ -187,7 +250,7 @@ class _Tracer:
         stage, ctx, effects = self.stages[place], self._context(place), len(self.graph.effects)
         given = replace(g, ctx=ctx, version=g.version + bool(stage.masks))
         result, state = stage.update(given, self.states[ctx.name], ctx)
-        self._keep(place, state, g.weight)
+        self._keep(place, state, _Proposal(g.weight, g.present, self.scope))
         made = [result.base, result.local, result.factor, result.ok, *state.values()]
         self._note(ctx, [*map(Value, self.graph.effects[effects:]), *made], effects)
         self.ctx = replace(self.ctx, reduced=ctx.reduced or stage.role is Role.REDUCE)
@@ -199,31 +262,48 @@ class _Tracer:
         base = g.base.on(self.groups) | part.base.on(groups)
         local = (g.local * g.factor).on(self.groups) | (part.local * part.factor).on(groups)
         merged = replace(part, base=Value(base), local=Value(local), factor=lift(1))
-        return replace(merged, ctx=self.ctx, version=part.version + 1)
+        return replace(merged, ctx=self.ctx, moves=lift(1), version=part.version + 1)
 
-    def _keep(self, place: int, state: Mapping[str, Any], weight: Value) -> None:
+    def _keep(self, place: int, state: Mapping[str, Any], proposal: _Proposal) -> None:
         name = self.plan.names[place]
         self.new |= {f"{name}/{slot}": lift(value) for slot, value in state.items()}
         if self.stages[place].gated:
-            self.proposed[place] = weight
+            self.proposed[place] = proposal
 
     def _commit(self, g: Grads) -> None:
         """Keep what stages have proposed, unless the gradient that it came from does not count."""
-        for place, weight in self.proposed.items():
+        for place, (weight, present, scope) in self.proposed.items():
             name = self.plan.names[place]
             gate = g.gate if weight.node is g.weight.node else g.gate & (weight != 0)
-            by_leaf = gate if self.stages[place].every_leaf else gate & g.present
+            counts, gate = gate, gate & scope.runs
+            by_leaf = gate if self.stages[place].every_leaf else gate & present
             for slot, old in self.states[name].items():
                 key = f"{name}/{slot}"
                 for_tree = key in self.plan.entries and old.node.extent is None
                 self.new[key] = where(gate if for_tree else by_leaf, self.new[key], old)
             if self.plan.trees.get(name):
                 self.graph.commits[name] = gate.node, by_leaf.node
+            if scope.restarts is not None:
+                self._restart(place, counts & scope.restarts)
+        for lag, (runs, restarts) in self.scopes.items():
+            self.moved[lag] = _Scope(g.gate & runs, None if restarts is None else g.gate & restarts)
         self.proposed.clear()
+        self.scopes.clear()
+
+    def _restart(self, place: int, restarts: Value) -> None:
+        """Copies of the parameters are left, as their stages take them anew on a first step."""
+        plan, name = self.plan, self.plan.names[place]
+        if plan.trees.get(name):
+            raise ValueError(f"the state of {name} cannot be reset; pass reset_state=False")
+        setup = Setup(name, plan.layout, plan.layout.selected(place), [], plan.skips_missing)
+        for slot, kind in self.stages[place].init(setup).items() if self.states[name] else ():
+            if slot in self.states[name] and not isinstance(kind, CopyOfParams):
+                key = f"{name}/{slot}"
+                self.new[key] = where(restarts, getattr(kind, "start", 0), self.new[key])
 
     def _land(self, g: Grads) -> Value:
         """Make the results, and return the parameters as the next call will see them."""
-        ctx, gate, stored = self.ctx, g.gate & g.present, self.stored
+        ctx, gate, stored = self.ctx, g.gate & g.moves & g.present, self.stored
         updated = ctx.params + g.values
         rounded = ctx.per_group(lambda i, group: as_stored(Value(updated.at(i)), group))
         mastered = {i for i in self.groups if ctx.params.at(i) is not stored.at(i)}
@@ -241,11 +321,17 @@ class _Tracer:
             ctx = replace(self._context(place), params=self.ctx.params)
             state = {slot: self.new[f"{ctx.name}/{slot}"] for slot in self.states[ctx.name]}
             if (finished := stage.finish(outcome, state, ctx)) is not state:
-                self._keep(place, finished, g.weight)
+                self._keep(place, finished, _Proposal(g.weight, g.present, _Scope(g.moves)))
                 self._note(ctx, list(map(lift, finished.values())), len(graph.effects))
         self._commit(g)
         scales = (self.old[plan.scale], self.new[plan.scale]) if plan.scale else (0, 0)
         self.new |= outcomes.after_call(self.new, g, self.kind.held, scales)
+        before, after = self.old[outcomes.STEP], self.new[outcomes.STEP]
+        for lag, (runs, restarts) in self.moved.items():
+            self.new[lag] = self.old[lag] + (after - before) - runs
+            self.new[lag] = (
+                self.new[lag] if restarts is None else where(restarts, after, self.new[lag])
+            )
         for key, entry in plan.entries.items():  # A reduction may be over other ranks' leaves too.
             graph.entries[key] = ir.take(lift(self.new[key]).node, entry.extent or ())
         for c in plan.chunks:

@@ -1,7 +1,7 @@
 """A sequence of stages, with the numbers that a program takes as inputs set apart."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -9,8 +9,10 @@ import numpy as np
 from torch import Tensor
 
 from gradtx.core.hyperparams import Limit, Schedule, compilable, is_tree, split
+from gradtx.core.outcomes import STEP
 from gradtx.core.plan import Plan, stage_names
 from gradtx.core.stage import Stage
+from gradtx.core.wrapper import lag_keys
 from gradtx.layout.selectors import Scope
 
 # The inputs that each call brings. Those of the chain count from 0, and rules' tensors follow them.
@@ -30,7 +32,9 @@ class Chain:
         self.firsts: dict[str, int] = {}  # Each hyperparameter's first input.
         self.schedules: dict[int, tuple[str, Schedule, Limit]] = {}  # Those that the host calls.
         inputs: list[Any] = []
-        for stage_name, stage in zip(stage_names(self.stages), self.stages, strict=True):
+        names = stage_names(self.stages)
+        self.lags = lag_keys(self.stages, names)
+        for stage_name, stage in zip(names, self.stages, strict=True):
             for key, (value, limit) in stage.hyperparams.items():
                 name = f"{stage_name}.{key}"
                 self.declared[name], self.firsts[name] = (value, limit), len(inputs)
@@ -53,6 +57,11 @@ class Chain:
 
     def __deepcopy__(self, _: Any) -> "Chain":
         return self
+
+    def step_for(self, name: str, read: Callable[[str], Any]) -> Any:
+        """The step at which a stage's or hyperparameter's schedule stands. `read` gives entries."""
+        lag = self.lags.get(name.partition(".")[0])
+        return read(STEP) - read(lag) if lag else read(STEP)
 
     def numbers_for(self, plan: Plan, made_it: bool = False) -> tuple[Any, ...]:
         """Its inputs, with an array over a stage's leaves for a tree. Refuses another's plan."""

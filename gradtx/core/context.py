@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -15,6 +15,8 @@ from gradtx.core.value import Operand, Value, lift
 from gradtx.layout.layout import Group, Layout, Leaf
 from gradtx_kernels import ir
 from gradtx_kernels.ir import Elements, Node
+
+_ANSWERS = -100  # Their inputs count down from here, below those that a call brings.
 
 
 class Arguments(NamedTuple):
@@ -42,6 +44,19 @@ class Hook:
     inputs: int
     outputs: int
     whole: bool  # It needs leaves in their shapes. Otherwise it gets flat pieces.
+    answer: int | None = None  # The input of the program that it gives, in place of outputs.
+
+
+class Inner(Protocol):
+    """One of a wrapper's chains."""
+
+    def __call__(
+        self, g: Any, when: Operand = 1, params: Value | None = None, restarts: Value | None = None
+    ) -> Any:
+        """Its result where `when` holds. Elsewhere that is zeros, and its state stays.
+
+        It sees `params` as the parameters, and its state starts afresh where it `restarts`.
+        """
 
 
 class Reduction(NamedTuple):
@@ -63,6 +78,7 @@ class Context:
     name: str = ""
     place: int | None = None  # In the chain, for a stage that is masked.
     variant: Any = None  # What `Stage.variant` gave, with its tensors as values.
+    inner: Sequence[Inner] = ()  # Of a wrapper.
 
     @cached_property
     def groups(self) -> dict[int, Group]:
@@ -192,6 +208,27 @@ class Context:
             Value({g: ir.node("result", call, attr=(i, g), extent=Elements(g)) for g in groups})
             for i in range(outputs)
         ]
+
+    def decide(
+        self,
+        function: Callable[[Arguments], Any],
+        what: str,
+        inputs: Sequence[Value],
+        numbers: Sequence[Value],
+    ) -> Value:
+        """Whether a user's function, called `what`, says yes on any rank."""
+
+        def run(given: Arguments) -> Any:
+            answer = torch.as_tensor(function(given))
+            if answer.ndim:
+                raise ValueError(f"{what} must say yes or no, not {tuple(answer.shape)} times")
+            return [answer != 0], {}
+
+        groups, index = tuple(self.groups), _ANSWERS - len(self.effects)
+        hook = Hook(self.name, f"it calls {what}", run, groups, len(inputs), 0, True, index)
+        args = [n for value in inputs for n in value.on(groups).values()]
+        call = self.effect("callback", *args, *(number.node for number in numbers), attr=hook)
+        return self.sum_over_ranks(Value(ir.node("input", call, attr=index)))[0] > 0
 
 
 def as_stored(value: Value, group: Group) -> Value:

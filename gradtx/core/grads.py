@@ -35,6 +35,7 @@ class Verdict(NamedTuple):
     nans: Value
     infs: Value
     bad_ranks: Value
+    declined: Value = lift(0)  # By a function of the user's.
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,7 @@ class Grads:
     factor: Value = field(default_factory=lambda: _ONE)
     weight: Value = field(default_factory=lambda: _ONE)
     ok: Value = field(default_factory=lambda: _ONE)
+    moves: Value = field(default_factory=lambda: _ONE)  # 0 for the zeros of a wrapper that waits.
     present: Value = field(default_factory=lambda: _ONE)  # For each leaf: whether it has one.
     scale: Value = field(default_factory=lambda: _ONE)  # The loss scale that is still on it.
     value: Value = field(default_factory=lambda: lift(0))  # The loss, a mean over the same items.
@@ -97,7 +99,9 @@ class Grads:
 
     def with_values(self, values: Operand) -> Grads:
         base = Value(lift(values).on(self.ctx.groups))
-        return replace(self, base=base, local=_ONE, factor=_ONE, version=self.version + 1)
+        return replace(
+            self, base=base, local=_ONE, factor=_ONE, moves=_ONE, version=self.version + 1
+        )
 
     def summed(self, sent: Value, total: Value) -> Grads:
         """After the groups in `sent` have been added up over ranks."""
@@ -162,10 +166,27 @@ class Grads:
             verdict = so_far._replace(spike=so_far.spike | ~passes)
         else:
             so_far = self.verdict or Verdict(_ONE, lift(0), lift(0), *faults)
-            first = (where(so_far.finite, *pair) for pair in zip(faults, so_far[3:], strict=True))
+            pairs = zip(faults, (so_far.nans, so_far.infs, so_far.bad_ranks), strict=True)
+            nans, infs, ranks = (where(so_far.finite, *pair) for pair in pairs)
             judged = so_far.judged | found.judged
-            verdict = Verdict(so_far.finite & passes, so_far.spike, judged, *first)
+            verdict = so_far._replace(
+                finite=so_far.finite & passes, judged=judged, nans=nans, infs=infs, bad_ranks=ranks
+            )
         return replace(self, ok=self.ok & passes, verdict=verdict)
+
+    def reporting(self, given: Grads, passes: Value) -> Grads:
+        """For the report alone: a wrapper has dropped the gradient `given` where `passes` is 0."""
+        if given.ctx.place is not None:  # The leaves outside its mask have gone on.
+            return self
+        passes, earlier = passes | ~given.gate, self.verdict
+        checked = replace(given, verdict=earlier)
+        verdict = checked.skip_unless(passes | given.all_finite(), "nonfinite").verdict
+        assert verdict is not None
+        judged, declined = (
+            given.gate | (earlier.judged if earlier else 0),
+            verdict.declined | ~passes,
+        )
+        return replace(self, verdict=verdict._replace(judged=judged, declined=declined))
 
 
 def _total(row: Value) -> Value:

@@ -3,9 +3,10 @@
 from collections.abc import Iterator, Sequence
 
 from gradtx.core.stage import Role, Stage, first_with
+from gradtx.core.wrapper import enclosing
 
 _SINGLE = (Role.SCALE, Role.WINDOW, Role.REDUCE, Role.UNSCALE)
-_FRONT = (*_SINGLE, Role.CHECK, Role.SPIKE)
+FRONT = (*_SINGLE, Role.CHECK, Role.SPIKE)
 
 
 def check_order(stages: Sequence[Stage], *, prereduced: bool = False) -> None:
@@ -13,9 +14,19 @@ def check_order(stages: Sequence[Stage], *, prereduced: bool = False) -> None:
     other = first_with(Role.WINDOW, stages) or first_with(Role.UNSCALE, stages)
     for stage in (stage for stage in stages if stage.searches and other):
         raise ValueError(
-            f"{stage.factory} needs the true gradient of the whole loss, which value_fn gives it; "
-            f"drop {other.factory}, and have value_fn add up any micro-batches"
+            f"{stage.factory} takes true gradients of the whole loss from the function that it is "
+            f"given; drop {other.factory}, and have that function add up any micro-batches"
         )
+    for place, (stage, around) in enumerate(zip(stages, enclosing(stages), strict=True)):
+        outer = (
+            stages[around[-1][0]].factory if around else stage.adapts and stage.masks and "a mask"
+        )
+        if outer and (stage.role in FRONT or stage.adapts):
+            raise ValueError(
+                f"{stage.factory} acts on the whole call, and cannot be inside {outer}; put it in "
+                "the outer chain"
+            )
+        stage.check_place(stages[:place], stages[place + 1 :])
     for fault in _faults(stages, prereduced):
         raise ValueError(f"{fault}. A right order is: {', '.join(_mended(stages))}")
 
@@ -29,7 +40,7 @@ def _faults(stages: Sequence[Stage], prereduced: bool) -> Iterator[str]:
             (stages[i].factory, stages[j].factory) for j in places(*late) for i in early if i < j
         ]
 
-    for role in _FRONT:
+    for role in FRONT:
         if (count := len(places(role))) > 1 and role in _SINGLE:
             yield f"A chain takes one {role.value}, and this one has {count}"
         if any(stages[i].masks for i in places(role)):
@@ -63,5 +74,5 @@ def _mended(stages: Sequence[Stage]) -> list[str]:
     present = {stage.role for stage in stages}
     if scale := first_with(Role.SCALE, stages):
         present |= {Role.UNSCALE, Role.CHECK} if scale.dynamic else {Role.UNSCALE}
-    rest = [stage.factory for stage in stages if stage.role not in _FRONT]
-    return [role.value for role in _FRONT if role in present] + rest
+    rest = [stage.factory for stage in stages if stage.role not in FRONT]
+    return [role.value for role in FRONT if role in present] + rest

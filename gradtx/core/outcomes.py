@@ -12,8 +12,9 @@ NORM, LEAF_NORMS = "report/norm", "report/leaf_norms"  # -1 until measured.
 REJECTION = ("report/cause", "report/rejected_step", "report/scale_before", "report/scale_after")
 NANS, INFS, BAD_RANKS = "report/nans", "report/infs", "report/bad_ranks"
 
-OUTCOMES = ("new", "applied", "accumulating", "empty", "nonfinite", "spike")
-NEW, APPLIED, ACCUMULATING, EMPTY, NONFINITE, SPIKE = range(6)
+OUTCOMES = ("new", "applied", "accumulating", "empty", "nonfinite", "spike", "declined")
+NEW, APPLIED, ACCUMULATING, EMPTY, NONFINITE, SPIKE, DECLINED = range(7)
+SKIPS = OUTCOMES[NONFINITE:]
 
 
 def with_norms(old: Mapping[str, Value], g: Grads, found: Statistics) -> dict[str, Value]:
@@ -25,11 +26,13 @@ def after_call(
     old: Mapping[str, Value], g: Grads, held: bool, scales: Sequence[Operand]
 ) -> dict[str, Operand]:
     """The entries that a call changes. `scales` is the loss scale before and after it."""
-    outcome = where(held, ACCUMULATING, where(g.gate, APPLIED, EMPTY))
-    new: dict[str, Operand] = {OUTCOME: outcome, STEP: old[STEP] + where(held, 0, g.gate)}
+    outcome = where(held, ACCUMULATING, where(g.gate, where(g.moves, APPLIED, ACCUMULATING), EMPTY))
+    new: dict[str, Operand] = {OUTCOME: outcome, STEP: old[STEP] + where(held, 0, g.gate & g.moves)}
     if (verdict := g.verdict) is None:
         return new
-    cause = where(verdict.finite, verdict.spike * SPIKE, NONFINITE)
+    cause = where(
+        verdict.finite, where(verdict.spike, SPIKE, verdict.declined * DECLINED), NONFINITE
+    )
     rejected = cause != NEW
     # A micro-batch can be rejected in the same call that applies the rest of its window.
     new[OUTCOME] = where(rejected & (outcome != APPLIED), cause, outcome)

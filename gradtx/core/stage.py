@@ -85,6 +85,14 @@ class Outcome(NamedTuple):
     params: Value | None  # As the next call will see them. None if the gradient is held back.
 
 
+class How(NamedTuple):
+    """What a call asks for, beside its trees."""
+
+    steps: bool  # New parameters, not updates.
+    donate: bool
+    extra: dict[str, Any]
+
+
 def hyperparam(limit: Limit, default: Any = MISSING) -> Any:
     """A field that is given as a number, a tensor or a schedule, and traced as a `Value`."""
     return field(default=default, metadata={"limit": limit})
@@ -104,6 +112,7 @@ class Stage:
     gated: ClassVar[bool] = True  # A skipped step keeps its old state.
     every_leaf: ClassVar[bool] = False  # Its state moves even for a leaf without a gradient.
     searches: ClassVar[bool] = False  # Its callback evaluates the loss, and branches on that.
+    adapts: ClassVar[bool] = False  # It has `trained` and `adapt`.
     retraced: ClassVar[bool] = False  # It has a `variant`.
 
     masks: tuple[Selector, ...] = field(default=(), kw_only=True)
@@ -135,6 +144,22 @@ class Stage:
     def variant(self) -> tuple[Hashable, Sequence[Tensor]]:
         """On every call: what a user's code in the stage comes to now, and the tensors it reads."""
         raise NotImplementedError
+
+    def check_place(self, before: Sequence[Stage], after: Sequence[Stage]) -> None:
+        """Refuse neighbours that the order rules do not know to be wrong."""
+
+    def trained(self, params: Any) -> Any:
+        """The part of the caller's parameters that the program steps."""
+        return params
+
+    def adapt(self, call: Any, grads: Any, state: Any, params: Any, how: How) -> tuple[Any, Any]:
+        """Make `call(grads, state, params, how)`, for a caller whose trees have another form."""
+        raise NotImplementedError
+
+    def attribute(self, state: Any, place: int, name: str) -> Any:
+        """What optax's state for this stage has under the name, if that is a number. Else None."""
+        entry = state._plan.entries.get(key := f"{state._plan.names[place]}/{name}")
+        return entry and state._read(key).to(entry.dtype, copy=True)
 
     def takes(self, keyword: str) -> bool:
         return self.needs_value and keyword == "value"

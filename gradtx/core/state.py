@@ -60,6 +60,26 @@ class State:
                 return True
         return False
 
+    def __getattr__(self, name: str) -> Any:
+        """As on optax's states: `hyperparams`, and numbers such as `gradient_step`."""
+        if name in ("inner_state", "inner_opt_state"):
+            return self
+        stages = () if name.startswith("_") else enumerate(self._stages)
+        found = [x for i, s in stages if (x := s.attribute(self, i, name)) is not None]
+        if len(found) != 1:
+            raise AttributeError(
+                f"{len(found) or 'no'} stages of this state have a number named {name!r}; read its "
+                "fields with gx.tree.get(state, name)"
+            )
+        usable(self)
+        return found[0]
+
+    def _replace(self, *, hyperparams: Mapping[str, Any]) -> State:
+        """As optax's state of `inject_hyperparams` has it."""
+        copy = self._with({})
+        copy.hyperparams.update(hyperparams)
+        return copy
+
     def _page(self) -> Page:
         declared = list(self._chain.declared)
         return state_view(self._plan, self._tensors, declared, self._position, self._spent())
@@ -116,9 +136,12 @@ def check_tensors(plan: Plan, tensors: Mapping[str, Tensor]) -> None:
 class _Context:
     """States with one plan have one structure, wherever their windows stand."""
 
-    plan: Plan = field(repr=False)
+    plan: Plan
     chain: Chain = field(compare=False)
     position: int = field(compare=False)
+
+    def __repr__(self) -> str:
+        return self.plan.key  # Part of the key of a plan whose stage keeps this state in its own.
 
 
 def _flatten(state: State) -> tuple[list[Tensor], _Context]:

@@ -37,7 +37,7 @@ def draw(
     calls, norm = 1 + np.arange(leaf_norms.shape[1]), series["grad_norm"]
     # A held call only repeats the last norm.
     measured = np.isin(series["outcome"], (outcomes.APPLIED, outcomes.SPIKE)) & np.isfinite(norm)
-    rejected = np.isin(series["outcome"], (outcomes.NONFINITE, outcomes.SPIKE))
+    rejected = series["outcome"] >= outcomes.NONFINITE
     rejected[:, 1:] |= np.diff(series["skipped"]) > 0
 
     figure, grid = plt.subplots(

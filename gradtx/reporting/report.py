@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,7 @@ from gradtx.core.state import State, check_tensors, state_of
 from gradtx.reporting import views, words
 from gradtx.reporting.facts import Facts, Offender, Rejection
 from gradtx.reporting.metrics import dynamic_scale, metrics
+from gradtx.transformation.tuning import current
 
 
 @dataclass(frozen=True, repr=False)
@@ -21,8 +23,8 @@ class Report(Facts):
 
     Attributes:
         applied: Whether the last call moved the parameters.
-        reason: If not: `"accumulating"`, `"nonfinite"`, `"empty"` or `"spike"`. `None` otherwise,
-            and before the first call.
+        reason: If not: `"accumulating"`, `"nonfinite"`, `"empty"`, `"spike"`, or `"declined"`
+            by the function of a `MultiSteps`. `None` otherwise, and before the first call.
         step: Applied updates.
         skipped: Rejected gradients.
         skipped_in_a_row: Those since the last accepted one.
@@ -88,5 +90,14 @@ def report(state: State) -> Report:
         if cause
         else None,
         _dynamic=dynamic_scale(state) is not None,
-        _window=(state._position, plan.every),
+        _window=_window(state),
     )
+
+
+def _window(state: State) -> tuple[int, int | None]:
+    """The calls that are held, and how many close the window."""
+    if sizes := current(state, "every_k_schedule"):
+        name, size = next(iter(sizes.items()))
+        if held := int(state._read(f"{name}/mini_step")):
+            return held, math.ceil(size)
+    return state._position, state._plan.every

@@ -2,6 +2,7 @@
 
 import math
 
+from gradtx.core.outcomes import SKIPS
 from gradtx.display.numbers import number
 from gradtx.display.page import Page, Table
 from gradtx.reporting.facts import Facts
@@ -9,7 +10,7 @@ from gradtx.reporting.words import sentences, worst
 
 
 def report_view(report: Facts) -> Page:
-    skipped = report.reason in ("nonfinite", "spike")
+    skipped = report.reason in SKIPS
     verdict = (
         "applied" if report.applied else f"skipped ({report.reason})" if skipped else report.reason
     )

@@ -59,6 +59,8 @@ def _last_call(report: Facts) -> str:
 def _cause(report: Facts, rejection: Rejection) -> str:
     if rejection.reason == "spike":
         return "its norm was a spike, far above the recent ones"
+    if rejection.reason == "declined":
+        return "should_skip_update_fn said so"
     offenders = worst(report)
     if not offenders:
         return "the scale or weight that the gradient was multiplied by was not finite"
@@ -81,7 +83,7 @@ def _advice(report: Facts, rejection: Rejection) -> str:
     if report.stuck:
         floor = " with the scale at its floor" if report._dynamic else ""
         return f"Training is stuck and needs action: {streak}{floor}. {look}"
-    if rejection.reason == "spike":
+    if rejection.reason != "nonfinite":
         return f"That is {streak}. Now and then this is normal; if it is frequent, check the data."
     if report._dynamic:
         return f"That is {streak}, which is normal while the scale settles: no action is needed."

@@ -86,6 +86,9 @@ class Execution:
         structure = self.plan.specs.get(hook.stage)
         outputs, new = hook.function(Arguments(leaves, numbers, state, structure, self.keywords))
         self.proposed |= {f"{hook.stage}/{key}": tensor for key, tensor in new.items()}
+        if hook.answer is not None:
+            self.inputs = {**self.inputs, hook.answer: outputs[0]}
+            return
         # What a donated step is about to overwrite cannot also be read by it.
         lent = {x.untyped_storage() for x in self.params} if self.program.kind.donates else ()
         eager = not (observed() or transformed())

@@ -1,6 +1,7 @@
 """Replay: fill in the addresses and numbers, and launch."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import compress, repeat
 from operator import is_not, itemgetter
 from typing import Any
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from gradtx.compiler import program as p
 from gradtx.core.plan import NUMBERS, OVERRIDES, Plan
+from gradtx.core.wrapper import lag_slot
 from gradtx.runtime.addresses import Ranges, Table, addresses_of
 from gradtx.runtime.collector import without_collection
 from gradtx.runtime.execution import Execution
@@ -48,9 +50,10 @@ class Replay:
             [n * buffer.dtype.itemsize for buffer in buffers for n in buffer.packing.sizes]
             for buffers in (program.gradients, program.parameters)
         )
-        # In a window or across ranks, a leaf without a gradient in this call may still move.
+        # In a window, in a wrapper or across ranks, a leaf without a gradient may still move.
+        wraps = any(key.endswith(f"/{lag_slot(0)}") for key in plan.entries)
         self.skips = plan.skips_missing and not (
-            plan.windowed or plan.layout.topology.process_group
+            plan.windowed or wraps or plan.layout.topology.process_group
         )
         self.overwrites = program.kind.donates and program.kind.steps
         if not isinstance(program.instructions[0], p.Allocate):  # That uploads by itself.
@@ -85,7 +88,7 @@ class Replay:
                 act = lambda run: run.exchange(instruction)  # noqa: E731
             case p.Callback(outputs=outputs):
                 made = [buffer for buffers in outputs for buffer in buffers]
-                act = lambda run: run.call_back(instruction, linked.read)  # noqa: E731
+                act = partial(self._call_back, instruction)
             case p.Commit():
                 return lambda: self.run.commit(instruction, linked.read)
             case _:
@@ -99,6 +102,11 @@ class Replay:
             self._upload()
 
         return with_addresses
+
+    def _call_back(self, instruction: p.Callback, run: Execution) -> None:
+        run.call_back(instruction, self.linked.read)
+        if (i := instruction.hook.answer) in self.places:
+            self.on_device.append((self.linked.read(self.program.inputs[i]), run.inputs[i]))
 
     def __call__(self, run: Execution) -> bool:
         """False, with nothing done, if kernels cannot follow the caller's addresses."""

@@ -69,9 +69,9 @@ class Request(NamedTuple):
         tracked = transformed() or self._differentiated(grads, params)
         if self.chain.searches and (tracked or observed()):
             raise ValueError(
-                "a line search branches on the values of the loss, so it cannot be vmapped, "
-                "differentiated or traced; detach its inputs and loop over a batch, or use "
-                "lbfgs(learning_rate, linesearch=None)"
+                "a line search, or sam's opaque_mode, evaluates the loss itself, so it cannot be "
+                "vmapped, differentiated or traced; detach its inputs and loop over a batch, or "
+                "use lbfgs(learning_rate, linesearch=None) or opaque_mode=False"
             )
         return tracked
 

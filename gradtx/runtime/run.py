@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradtx.core import outcomes
 from gradtx.core.chain import FINGERPRINT
 from gradtx.core.hyperparams import scheduled
 from gradtx.core.plan import NUMBERS, Plan
@@ -34,11 +33,13 @@ def run(
     capturing = dispatch.capturing(layout.home)
     if capturing:
         check_capturable(request, program, inputs)
+
+    def entry(key: str) -> Tensor:
+        return request.state[NUMBERS][plan.entries[key].offset]
+
     for i, schedule in chain.schedules.items():
         if i in program.inputs:
-            inputs[i] = scheduled(
-                *schedule, request.state[NUMBERS][plan.entries[outcomes.STEP].offset]
-            )
+            inputs[i] = scheduled(*schedule, chain.step_for(schedule[0], entry))
             tracked |= torch.is_grad_enabled() and any_requires_grad([inputs[i]])
     if tracked:
         _check_trackable(request)

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import count
 from typing import Any
 
 import torch
 
 from gradtx.core.chain import Chain
-from gradtx.core.stage import Stage
+from gradtx.core.stage import How, Stage
 from gradtx.core.state import State, usable
 from gradtx.core.views import chain_view
+from gradtx.core.wrapper import enclosing
 from gradtx.layout.build import Options
 from gradtx.layout.match import match_tree
 from gradtx.layout.paths import Tree
@@ -56,6 +58,7 @@ class GradientTransformation:
             self._chain.tensors,
             str(next(_keys)),
         )
+        self._adapters = tuple(stage for stage in self._stages if stage.adapts)
         chains[self._key] = self._chain
 
     def init(
@@ -87,14 +90,15 @@ class GradientTransformation:
             pipeline: The mesh dim along which ranks hold different leaves.
         """
         options = Options(frozen, ties, find_ties, tied_grads, mesh, placements, pipeline)
+        for stage in self._adapters:
+            params = stage.trained(params)
         return initialise(self._chain, params, options)
 
     def update(
         self, grads: Tree, state: State, params: Tree = None, *, donate: bool = False, **extra: Any
     ) -> tuple[Tree, State]:
         """Transform gradients into updates for `apply_updates`. The keywords are `step`'s."""
-        like = _fullest(grads, usable(state)._plan.layout.skeleton) if params is None else params
-        return self._call(grads, state, params, like, donate, extra)
+        return self._adapted(self._adapters, grads, state, params, How(False, donate, extra))
 
     def step(
         self, grads: Tree, state: State, params: Tree, *, donate: bool = False, **extra: Any
@@ -111,7 +115,19 @@ class GradientTransformation:
         """
         if params is None:
             raise TypeError("step needs the parameters; update works without them")
+        if self._adapters:
+            return self._adapted(self._adapters, grads, state, params, How(True, donate, extra))
         return self._call(grads, state, params, None, donate, extra)
+
+    def _adapted(
+        self, stages: Sequence[Stage], grads: Tree, state: State, params: Tree, how: How
+    ) -> tuple[Tree, State]:
+        """A call through each of these stages' `adapt`."""
+        plan = usable(state)._plan
+        if stages:
+            return stages[0].adapt(partial(self._adapted, stages[1:]), grads, state, params, how)
+        like = _fullest(grads, plan.layout.skeleton) if params is None else params
+        return self._call(grads, state, params, None if how.steps else like, how.donate, how.extra)
 
     def _call(
         self, grads: Tree, state: State, params: Tree, like: Tree, donate: bool, extra: Any
@@ -140,16 +156,25 @@ class GradientTransformation:
             result = (form or given).holding(leaves)  # type: ignore[union-attr]
         return result, State(self._chain, plan, tensors, position)
 
+    def __iter__(self) -> Iterator[Callable[..., Any]]:
+        """So that `init, update = tx` unpacks."""
+        return iter((self.init, self.update))
+
     def __reduce__(self) -> Any:
         return of_stages, self._stages
 
     def __repr__(self) -> str:
         if len(self._stages) == 1:
             return repr(self._stages[0])
-        return "chain(" + "".join(f"\n    {stage}," for stage in self._stages) + "\n)"
+        pairs = zip(self._stages, enclosing(self._stages), strict=True)
+        lines = (f"\n{'    ' * (1 + len(around))}{stage}," for stage, around in pairs)
+        return f"chain({''.join(lines)}\n)"
 
     def _repr_html_(self) -> str:
         return chain_view(self._stages).html()
+
+
+GradientTransformationExtraArgs = GradientTransformation  # Any transform may take keywords.
 
 
 def _fullest(grads: Tree, skeleton: Tree) -> Tree:
@@ -184,3 +209,11 @@ def chain(*args: GradientTransformation) -> GradientTransformation:
     )
     """
     return of_stages(*(stage for arg in args for stage in stages_of(arg, "chain")))
+
+
+def named_chain(*args: tuple[str, GradientTransformation]) -> GradientTransformation:
+    """`chain`, from pairs of a name and a transform. The stages keep their own names."""
+    names = [name for name, _ in args]
+    if len(set(names)) < len(names):
+        raise ValueError(f"named_chain needs names that differ, not {names}")
+    return chain(*(transform for _, transform in args))

@@ -64,7 +64,7 @@ class Custom(Stage):
 
     def init(self, setup: Setup) -> Mapping[str, Slot]:
         leaves = [leaf for group in setup.groups.values() for leaf in group.leaves]
-        state = self.init_fn(_tree(setup.layout, leaves, setup.params))
+        state = self.init_fn(tree_of(setup.layout, leaves, setup.params))
         nested = optree.tree_leaves(state, lambda x: isinstance(x, State), namespace=NAMESPACE)
         if any(isinstance(inner, State) and inner._plan.windowed for inner in nested):
             raise ValueError(f"{setup.name} holds an accumulate; put that in the outer chain")
@@ -85,7 +85,7 @@ class Custom(Stage):
 
     def _run(self, ctx: Context, given: Arguments) -> tuple[Any, Mapping[str, Tensor]]:
         layout, name = ctx.layout, ctx.name
-        grads, params = [*(_tree(layout, ctx.leaves, x) for x in given.leaves), None][:2]
+        grads, params = [*(tree_of(layout, ctx.leaves, x) for x in given.leaves), None][:2]
         # Copies, since an `update` that works in place must not reach the old state.
         spec, keys = given.structure
         state = spec.unflatten([key and given.state[key].clone() for key in keys])
@@ -124,7 +124,7 @@ def _stored(leaf: Tensor) -> Tensor:
     return summed(leaf.to(torch.float32 if half else leaf.dtype, copy=True))
 
 
-def _tree(layout: Layout, leaves: Sequence[Leaf], pieces: Sequence[Tensor]) -> Tree:
+def tree_of(layout: Layout, leaves: Sequence[Leaf], pieces: Sequence[Tensor]) -> Tree:
     """The parameters' tree, with each of these weights once and None everywhere else."""
     values = {leaf.names[0]: leaf.wrap(piece) for leaf, piece in zip(leaves, pieces, strict=True)}
     return filled(layout.skeleton, values)

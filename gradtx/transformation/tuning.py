@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradtx.core import outcomes
 from gradtx.core.chain import Chain
 from gradtx.core.hyperparams import (
     NUMBER,
@@ -89,9 +88,10 @@ def _check_members(name: str, values: Tensor, limit: Limit, batch: tuple[int, ..
         check_value(f"{name} of member {i}", value, limit)
 
 
-def current(state: State, name: str) -> dict[str, Tensor]:
+def current(state: State, name: str, latest: bool = False) -> dict[str, Tensor]:
     """By stage, the value that each hyperparameter of this name has for the next update.
 
+    With `latest`, a schedule gives the value of the last one.
     Of one that differs by leaf, it is the first in the tree that was given.
     """
     home, overrides, values = state._plan.layout.home, state._tensors[OVERRIDES], {}
@@ -100,9 +100,8 @@ def current(state: State, name: str) -> dict[str, Tensor]:
         if own == name and not is_tree(value) and overrides.ndim > 1:
             value = _after_vmap(value, overrides.shape[:-1])
         if own == name and callable(value):
-            values[stage] = as_scalar(
-                scheduled(key, value, NUMBER, state._read(outcomes.STEP)), home
-            )
+            step = (state._chain.step_for(key, state._read) - int(latest)).clamp(min=0)
+            values[stage] = as_scalar(scheduled(key, value, NUMBER, step), home)
         elif own == name:
             value = _first(value) if is_tree(value) else value
             is_set, to = overrides[..., 2 * i], overrides[..., 2 * i + 1]

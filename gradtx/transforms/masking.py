@@ -42,3 +42,6 @@ def partition(
             for stage in stages_of(transform, "partition")
         )
     )
+
+
+multi_transform = partition

@@ -12,6 +12,12 @@ def _noisy(g: Value, *, eta: Value, gamma: Value, count: Value, ctx: Context, ke
     return g + (eta / count**gamma).sqrt() * normal(ctx, key, count)
 
 
+def key_or_seed(factory: str, key: int | None, seed: int | None) -> int:
+    if key is not None and seed is not None:
+        raise ValueError(f"{factory}: pass key or seed, not both")
+    return check_seed(f"{factory}: key", next((x for x in (key, seed) if x is not None), 0))
+
+
 def add_noise(
     eta: Hyperparam, gamma: Hyperparam, key: int | None = None, *, seed: int | None = None
 ) -> GradientTransformation:
@@ -25,8 +31,5 @@ def add_noise(
     >>> round(tx.update(w, tx.init(w))[0].std().item(), 1)
     2.0
     """
-    if key is not None and seed is not None:
-        raise ValueError("add_noise: pass key or seed, not both")
-    key = check_seed("add_noise: key", next((x for x in (key, seed) if x is not None), 0))
     hyper = {"eta": (eta, NON_NEGATIVE), "gamma": (gamma, FINITE)}
-    return rule_stage("add_noise", _noisy, hyper, key=key)
+    return rule_stage("add_noise", _noisy, hyper, key=key_or_seed("add_noise", key, seed))

@@ -23,6 +23,18 @@ def _signum(g, m, *, beta, count, param):
     return m.sign() / count + 0.1 * param, m
 
 
+def _is_even(step):
+    return step % 2 == 0
+
+
+def _doubled(rate):
+    return gx.adam(2 * rate)
+
+
+def _first(updates, params):
+    return updates
+
+
 def _scaled(*middle):
     return gx.chain(gx.scale_loss(4.0, growth_interval=2), *middle, gx.unscale(), gx.check_finite())
 
@@ -74,6 +86,20 @@ MAIN = {
 }
 # By default these run once, on plain torch. The whole suite over them is a sweep.
 LONG_TAIL = {
+    "MultiSteps": gx.MultiSteps(gx.adamw(RATE), 2, should_skip_update_fn=gx.skip_not_finite),
+    "apply_if_finite": gx.apply_if_finite(gx.adam(RATE), 1),
+    "conditionally_mask": gx.conditionally_mask(gx.adam(0.1), _is_even),
+    "conditionally_transform": gx.masked(gx.conditionally_transform(gx.trace(0.5), _is_even), "w"),
+    "flatten": gx.flatten(gx.lamb(0.1)),
+    "freeze": gx.freeze("b"),
+    "selective_transform": gx.selective_transform(gx.adam(0.1), freeze_mask="b"),
+    "multi_transform": gx.multi_transform({0: gx.sgd(0.1), 1: gx.lion(0.1)}, {"w": 0, "*": 1}),
+    "named_chain": gx.named_chain(("clip", gx.clip(0.5)), ("adam", gx.adam(0.1))),
+    "inject_hyperparams": gx.inject_hyperparams(gx.adamw)(RATE),
+    "inject_hyperparams, rebuilt": gx.inject_hyperparams(_doubled)(RATE),
+    "stateless": gx.stateless(_first),
+    "stateless_with_tree_map": gx.stateless_with_tree_map(torch.sub),
+    "with_extra_args_support": gx.with_extra_args_support(gx.sgd(0.1)),
     "add_noise": gx.add_noise(0.1, 0.5, key=1),
     "noisy_sgd": gx.noisy_sgd(0.1),
     "scale_by_lbfgs": gx.masked(gx.scale_by_lbfgs(2, False), ["w", "b"]),
@@ -81,6 +107,8 @@ LONG_TAIL = {
 }
 # They need a loss, and refuse vmap, ranks and one graph. test_lbfgs.py holds them to the rest.
 LINE_SEARCHES = {"scale_by_backtracking_linesearch", "scale_by_zoom_linesearch"}
+# Their trees have another form. test_wrappers.py holds them to the contract.
+ADAPTERS = {"lookahead", "differentially_private_aggregate", "dpsgd"}
 CATALOGUE = MAIN | LONG_TAIL
 
 

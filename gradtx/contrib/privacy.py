@@ -1,0 +1,134 @@
+"""Differentially private gradients."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from gradtx.core.context import Context
+from gradtx.core.grads import Grads, inverse
+from gradtx.core.hyperparams import NON_NEGATIVE, Hyperparam
+from gradtx.core.order import FRONT
+from gradtx.core.random import normal
+from gradtx.core.stage import Count, How, Role, Setup, Slot, Stage, Values, hyperparam
+from gradtx.core.state import State
+from gradtx.layout.aliasing import identity
+from gradtx.layout.paths import Tree
+from gradtx.layout.walk import by_path, filled
+from gradtx.optimizers.sgd import sgd
+from gradtx.transformation.chain import GradientTransformation, chain, of_stages
+from gradtx.transformation.tuning import current
+from gradtx.transforms.noise import key_or_seed
+from gradtx.transforms.per_example import per_example_global_norm_clip
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class PrivateAggregate(Stage):
+    """Examples are clipped as they enter the chain, and the noise is added where it stands."""
+
+    factory, role = "differentially_private_aggregate", Role.OPTIMIZER
+    adapts, has_moments = True, True
+
+    l2_norm_clip: Any = hyperparam(NON_NEGATIVE)
+    noise_multiplier: Any = hyperparam(NON_NEGATIVE)
+    seed: int = 0
+
+    @property
+    def whole(self) -> bool:
+        return True
+
+    def check_place(self, before: Sequence[Stage], after: Sequence[Stage]) -> None:
+        for stage in before:
+            if stage.role not in FRONT and not stage.linear:
+                raise ValueError(
+                    f"{stage.factory} comes before {self.factory}, and would change gradients "
+                    "that have been clipped and have no noise yet; put it after"
+                )
+
+    def init(self, setup: Setup) -> Mapping[str, Slot]:
+        layout = setup.layout
+        if layout.topology.ranks > layout.topology.size(layout.topology.data) or any(
+            group.sharding.prereduced for group in layout.groups
+        ):
+            raise ValueError(
+                f"{self.factory} needs each example's whole gradient on one rank; spread only the "
+                "data over ranks, with shard_reduce"
+            )
+        if setup.skips_missing:
+            raise ValueError(f"{self.factory} needs each example's gradient; use it with tx.step")
+        return {"count": Count()}
+
+    def update(self, g: Grads, state: Values, ctx: Context) -> tuple[Grads, Values]:
+        count, size = state["count"] + 1, self.l2_norm_clip * self.noise_multiplier
+        noise = size * inverse(g.weight) * normal(ctx, self.seed, count)
+        return g.with_values(g.values + noise), {"count": count}
+
+    def adapt(
+        self, call: Callable[..., Any], grads: Tree, state: State, params: Tree, how: How
+    ) -> tuple[Tree, State]:
+        if how.extra.get("weight") is not None or how.extra.get("count") is not None:
+            raise ValueError(f"{self.factory} counts the examples itself; drop weight= and count=")
+        layout, leaves = state._plan.layout, by_path(grads)
+        # An example's norm takes a tied weight once, and no frozen one.
+        weights: dict[str, dict[Any, Any]] = {}
+        for path, leaf in leaves.items():
+            if leaf is not None and path not in layout.frozen:
+                copies = weights.setdefault(layout.aliases.get(path, path), {})
+                copies[path if layout.tied_grads == "sum" else identity(leaf)] = leaf
+        examples = {}
+        for path, copies in weights.items():
+            first, *rest = copies.values()
+            examples[path] = sum(rest, first)
+            shape = layout.leaves[layout.owners[path]].shape if path in layout.owners else None
+            if shape is not None and (first.ndim == 0 or first.shape[1:] != shape):
+                raise ValueError(
+                    f"the gradient {path!r} has the shape {tuple(first.shape)}; {self.factory} "
+                    f"needs (examples, *{shape}), as vmap(grad(loss)) gives"
+                )
+        limit = current(state, "l2_norm_clip")[self.factory] * _loss_scale(state)
+        sums = per_example_global_norm_clip(examples, limit)[0]
+        count = next((len(leaf) for leaf in examples.values()), 0)
+        how = how._replace(extra={**how.extra, "count": count})
+        return call(filled(grads, sums), state, params, how)
+
+
+def _loss_scale(state: State) -> Any:
+    own = state._plan.scale
+    return current(state, "scale").get("unscale", state._read(own).to(torch.float32) if own else 1)
+
+
+def differentially_private_aggregate(
+    l2_norm_clip: Hyperparam,
+    noise_multiplier: Hyperparam,
+    key: int | None = None,
+    *,
+    seed: int | None = None,
+) -> GradientTransformation:
+    """Clip each example's gradient, add them up with normal noise, and divide by their number.
+
+    The chain's gradients have a leading axis of examples. The noise has the standard deviation
+    `l2_norm_clip * noise_multiplier`. After `accumulate` or `shard_reduce` it is added once, as
+    for one big batch. It comes from a fast hash of `key`, not from a cryptographic generator.
+
+    >>> tx = gx.contrib.differentially_private_aggregate(1.0, 0.0, key=0)
+    >>> tx.update(torch.tensor([[3.0, 4.0], [0.0, 0.0]]), tx.init(torch.zeros(2)))[0]
+    tensor([0.3000, 0.4000])
+    """
+    number = key_or_seed(PrivateAggregate.factory, key, seed)
+    return of_stages(PrivateAggregate(l2_norm_clip, noise_multiplier, number))
+
+
+def dpsgd(
+    learning_rate: Hyperparam,
+    l2_norm_clip: Hyperparam,
+    noise_multiplier: Hyperparam,
+    key: int | None = None,
+    momentum: Hyperparam | None = None,
+    nesterov: bool = False,
+    *,
+    seed: int | None = None,
+) -> GradientTransformation:
+    """`differentially_private_aggregate`, then `sgd`."""
+    aggregate = differentially_private_aggregate(l2_norm_clip, noise_multiplier, key, seed=seed)
+    return chain(aggregate, sgd(learning_rate, momentum, nesterov))

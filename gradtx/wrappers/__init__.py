@@ -1,0 +1,1 @@
+"""Transforms that are made around other transforms."""
