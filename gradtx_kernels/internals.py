@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
+_functorch = torch._C._functorch
 _is_nested = attrgetter("is_nested")
 
 
@@ -18,6 +19,32 @@ def transformed() -> bool:
 def observed() -> bool:
     """Whether a dispatch mode, such as the compiler's tracer, has to see every operation."""
     return torch.compiler.is_dynamo_compiling() or torch._C._len_torch_dispatch_stack() > 0
+
+
+def differentiated(tensor: torch.Tensor) -> bool:
+    """Whether autograd or any running transform may take a derivative through it."""
+    while not tensor.requires_grad and _functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
+    return tensor.requires_grad or forward_ad._current_level >= 0
+
+
+def readable(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The plain CPU tensor that holds its values, for all of `vmap`'s members. None if traced."""
+    while _functorch.is_gradtrackingtensor(tensor) or _functorch.is_batchedtensor(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
+    plain = type(tensor) is torch.Tensor and not _functorch.is_functorch_wrapped_tensor(tensor)
+    return (
+        tensor if plain and tensor.is_cpu and not (observed() or torch._C._is_tracing()) else None
+    )
+
+
+def values_at_hand(tensor: torch.Tensor) -> Any:
+    """Its `tolist()`, unless it is on a device, batched, differentiated or traced."""
+    values = readable(tensor)
+    if values is None or values.ndim != tensor.ndim or differentiated(tensor):
+        return None
+    with torch._C._DisableFuncTorch():
+        return values.tolist()
 
 
 def is_virtual_zero(tensor: torch.Tensor) -> bool:

@@ -1,18 +1,24 @@
 """The reference executor: a program on plain torch, for `vmap`, `grad` and any device."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from gradtx.compiler import program as p
 from gradtx.core.hyperparams import as_scalar
 from gradtx.core.plan import NUMBERS, OVERRIDES
-from gradtx.layout.layout import Group
+from gradtx.layout.layout import Group, Leaf
 from gradtx.runtime.execution import Execution
-from gradtx_kernels.kernel import Cell, Kernel, Step
+from gradtx_kernels.internals import observed
+from gradtx_kernels.kernel import Cell, Kernel, ScalarKernel, Step
 from gradtx_kernels.norms import widest
+from gradtx_kernels.packing import Packing
+from gradtx_kernels.torch_backend.scalars import Numbers, as_tensor, at_hand, compute
+from gradtx_kernels.torch_backend.shortcuts import pruned, shortened
 from gradtx_kernels.torch_backend.statistics import BLOCK, measure, unit_rms
 from gradtx_kernels.torch_backend.steps import evaluate
 
@@ -39,6 +45,19 @@ def _batches(sizes: Sequence[int]) -> Iterator[range]:
     yield range(first, len(sizes))
 
 
+@lru_cache(maxsize=256)
+def _runs(packing: Packing) -> Packing:
+    """The packing in which leaves that have no gap between them are one."""
+    runs: list[list[int]] = []
+    for size, home, at in zip(packing.sizes, packing.homes, packing.offsets, strict=True):
+        if runs and runs[-1][1] == home and runs[-1][2] + runs[-1][0] == at:
+            runs[-1][0] += size
+        else:
+            runs.append([size, home, at])
+    sizes, homes, offsets = zip(*runs, strict=True)
+    return Packing(sizes, homes, offsets, packing.lengths)
+
+
 def _joined(parts: Sequence[Tensor], dim: int = 0) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(list(parts), dim)
 
@@ -48,7 +67,11 @@ class _Executor:
         self.run, self.functional = run, functional
         self.groups, self.home = run.plan.layout.groups, run.plan.layout.home
         self.wide = widest(self.home)
-        self.cells: dict[Cell, Tensor] = {}
+        self.cells: dict[Cell, Numbers] = {}
+        self.small = {
+            p.OVERRIDDEN: at_hand(run.old[OVERRIDES]),
+            p.OLD_NUMBERS: at_hand(run.old[NUMBERS]),
+        }
         self.measures: dict[int, Tensor] = {}
         self.inputs = {cell: i for i, cell in run.program.inputs.items()}
 
@@ -62,16 +85,14 @@ class _Executor:
                 for row in rows:
                     self._fold(row)
             case p.Scalars(kernel):
-                wanted = [step for step, _ in kernel.stores]
-                values = evaluate(kernel.steps, wanted, self._load, self.wide, self.home)
-                self._store([cell for _, cell in kernel.stores], values)
+                self._scalars(kernel)
             case p.UnitRms(source, target, axes):
                 group = self.groups[target.group]
                 triples = zip(group.leaves, self._flats(source), axes, strict=True)
                 found = [x.flat(unit_rms(x.shaped(flat.contiguous()), a)) for x, flat, a in triples]
                 run.buffers[target] = target.packing.pack([x.to(target.dtype) for x in found])
             case p.Collective(exchange, cells=cells) if cells:
-                joined = torch.cat([self.cells[cell].reshape(-1) for cell in cells])
+                joined = torch.cat([self.read(cell).reshape(-1) for cell in cells])
                 exchange.run([[joined]])
                 for cell in cells:
                     self.cells[cell] = _within(
@@ -90,42 +111,57 @@ class _Executor:
                 run.free(instruction)
 
     def read(self, cell: Cell) -> Tensor:
-        if cell not in self.cells:
-            run, value = self.run, None
+        return as_tensor(self._value(cell), self.wide, self.home)
+
+    def _value(self, cell: Cell) -> Numbers:
+        if (value := self.cells.get(cell)) is None:
+            run = self.run
             if cell.buffer != p.WORKSPACE:
-                value = _within(
-                    run.old[OVERRIDES if cell.buffer == p.OVERRIDDEN else NUMBERS], cell
-                )
+                value = _within(self.small[cell.buffer], cell)
             elif (i := self.inputs.get(cell)) is None:
-                value = self._vector(run.program.constants.get(cell, ()))
+                value = np.array(run.program.constants.get(cell, ()), dtype=float)
+            elif isinstance(given := run.inputs[i] if i in run.inputs else run.numbers[i], Tensor):
+                value = at_hand(as_scalar(given, self.home))
             else:
-                given = run.inputs[i] if i in run.inputs else run.numbers[i]
-                value = as_scalar(given, self.home) if cell.length is None else self._vector(given)
+                value = np.float64(given)
             self.cells[cell] = value
-        return self.cells[cell]
+        return value
 
-    def _vector(self, values: Any) -> Tensor:
-        return torch.tensor(list(map(float, values)), dtype=self.wide, device=self.home)
-
-    def _load(self, step: Step) -> Tensor:
+    def _load(self, step: Step) -> Numbers:
         if step.op == "load":
-            return self.read(step.attr)
-        return self.read(step.attr[0])[self.read(step.attr[1]).long()]
+            return self._value(step.attr)
+        source, places = step.attr
+        return self._value(source)[self._value(places).astype(int).tolist()]
 
-    def _store(self, cells: Sequence[Cell], values: Sequence[Tensor]) -> None:
-        run, state = self.run, []
+    def _scalars(self, kernel: ScalarKernel) -> None:
+        run, (steps, wanted, cells, last) = self.run, _changes(kernel)
+        values = compute(steps, wanted, self._load, self.wide, self.home)
+        changed = {}
         for cell, value in zip(cells, values, strict=True):
             if cell.length is not None and value.ndim == 0:
-                value = value.expand(cell.length)
+                host = not isinstance(value, Tensor)
+                value = np.full(cell.length, value) if host else value.expand(cell.length)
             if cell.buffer == p.NEW_NUMBERS:
-                state.append((cell, value))
+                changed[cell] = value
             else:  # A copy, if it may be a view of the state that is about to be overwritten.
-                self.cells[cell] = value.clone() if run.program.kind.donates else value
-        if state and run.program.kind.donates:
-            for cell, value in [(cell, value.clone()) for cell, value in state]:
-                _within(run.old[NUMBERS], cell).copy_(value)
-        elif state:
-            run.new[NUMBERS] = torch.cat([value.reshape(-1) for _, value in state])
+                copy = run.program.kind.donates and isinstance(value, Tensor)
+                self.cells[cell] = value.clone() if copy else value
+        if last and run.program.kind.donates:
+            run.old[NUMBERS].copy_(self._numbers_with(changed))
+        elif last:
+            run.new[NUMBERS] = self._numbers_with(changed)
+
+    def _numbers_with(self, changed: dict[Cell, Numbers]) -> Tensor:
+        """A copy of the small state, with new values in these cells."""
+        old, parts, at = self.small[p.OLD_NUMBERS], [], 0
+        for cell in sorted(changed):
+            parts += [old[at : cell.offset]] if cell.offset > at else []
+            parts.append(changed[cell][None] if cell.length is None else changed[cell])
+            at = cell.offset + (cell.length or 1)
+        parts.append(old[at:])
+        if not any(isinstance(part, Tensor) for part in parts):
+            return as_tensor(np.concatenate(parts), self.wide, self.home)
+        return torch.cat([as_tensor(part, self.wide, self.home) for part in parts])
 
     def _fold(self, row: p.Row) -> None:
         positions = [at for _, places in row.measures for at in places]
@@ -141,7 +177,8 @@ class _Executor:
     def _zeros(self, shape: Sequence[int]) -> Tensor:
         return torch.zeros(shape, dtype=self.wide, device=self.home)
 
-    def _flats(self, view: p.View) -> list[Tensor]:
+    def _flats(self, view: p.View, runs: bool = False) -> list[Tensor]:
+        """One tensor for each leaf, or with `runs` for as many as lie end to end."""
         buffer, packing, group = view.buffer, view.packing, self.groups[view.buffer.group]
         tensors = self.run.buffers[buffer]
         if buffer.shaped:
@@ -153,20 +190,33 @@ class _Executor:
             triples = zip(group.leaves, tensors, buffer.packing.sizes, strict=True)
             tensors = [zero.expand(n) if x is None else leaf.flat(x) for leaf, x, n in triples]  # type: ignore[union-attr]
         if packing is buffer.packing:
-            return list(tensors) if buffer.shaped else packing.unpack(tensors)
+            packing = _runs(packing) if runs else packing
+            whole = buffer.shaped or packing.sizes == packing.lengths
+            return list(tensors) if whole else packing.unpack(tensors)
         places = zip(packing.homes, packing.offsets, packing.sizes, strict=True)
         return [tensors[home].narrow(0, at, n) for home, at, n in places]
 
     def _pass(self, kernel: Kernel, part: p.Part) -> None:
         group, buffers = self.groups[part.elements.group], self.run.buffers
         sizes = group.packed(part.elements.sliced).sizes
-        columns = [self._flats(view) if view.buffer in buffers else [] for view in part.columns]
-        fresh = {c for _, c in kernel.stores if not columns[c]}
+        fresh = {c for _, c in kernel.stores if part.columns[c].buffer not in buffers}
+        # Leaves that are all joined need not be taken apart where they lie together.
+        runs = self.functional and sum(sizes) <= BLOCK
+        steps, wanted = kernel.steps, [step for step, _ in (*kernel.stores, *kernel.measures)]
+        bases = self._bases(kernel, part) if self.functional else {}
+        for k, (_, term) in bases.items():
+            wanted[k] = term
+        if self.functional and not group.compute.is_complex:
+            steps, wanted = shortened(steps, tuple(wanted))
+        used = {step.attr for step in steps if step.op == "read"} | {c for _, c in kernel.stores}
+        columns = [
+            self._flats(view, runs) if c in used - fresh else []
+            for c, view in enumerate(part.columns)
+        ]
         places: Sequence[int] = range(len(sizes))
         starts = [0] * len(sizes)
-        if (
-            not (fresh or kernel.measures) and group.device.type == "cpu"
-        ):  # Pieces stay in the cache.
+        if not (self.functional or kernel.measures) and group.device.type == "cpu":
+            # Pieces stay in the cache.
             columns = [[x for leaf in column for x in leaf.split(BLOCK)] for column in columns]
             places = [i for i, n in enumerate(sizes) for _ in range(0, max(n, 1), BLOCK)]
             starts = [at for n in sizes for at in range(0, max(n, 1), BLOCK)]
@@ -176,21 +226,22 @@ class _Executor:
             columns = [[column[i] for i in kept] for column in columns]
             places, starts = [places[i] for i in kept], [starts[i] for i in kept]
             sizes = tuple(map(len, columns[0]))
-        wanted = [step for step, _ in (*kernel.stores, *kernel.measures)]
         tables: list[list[Tensor]] = [[] for _ in kernel.measures]
         for batch in _batches(sizes):
             lengths = [sizes[i] for i in batch]
 
             def load(step: Step, batch: range = batch) -> Tensor:
                 if step.op == "read":
-                    return _joined([columns[step.attr][i] for i in batch]).to(group.compute)
+                    column = columns[step.attr]
+                    x = _joined(column if runs else column[batch.start : batch.stop])
+                    return x if x.dtype is group.compute else x.to(group.compute)
                 if step.op == "position":
                     spans = ((starts[i], starts[i] + sizes[i]) for i in batch)
                     return _joined([torch.arange(*x, device=group.device) for x in spans]).int()
-                pieces = [(places[i], sizes[i]) for i in batch]
-                return self._scalar(part.scalars[step.attr], step.op == "word", group, pieces)
+                pieces = ((places[i], sizes[i]) for i in batch)
+                return self._scalar(part.scalars[step.attr], step.op, group, pieces)
 
-            values = evaluate(kernel.steps, wanted, load, group.compute.to_real(), group.device)
+            values = evaluate(steps, wanted, load, group.compute.to_real(), group.device)
             values = [x if x.ndim else x.expand(sum(lengths)) for x in values]
             for table, (_, ord), x in zip(
                 tables, kernel.measures, values[len(kernel.stores) :], strict=True
@@ -202,8 +253,11 @@ class _Executor:
                     is_open = load(Step("scalar", attr=kernel.guard)) != 0
                     x = torch.where(is_open, x, load(Step("read", attr=c)))
                 # What was only read may be overwritten by another store.
-                x = x.to(part.columns[c].buffer.dtype, copy=not kernel.steps[step].args)
-                stored.append((c, x.split(lengths) if len(batch) > 1 else [x]))
+                buffer = part.columns[c].buffer
+                if (copy := not (c in fresh or kernel.steps[step].args)) or x.dtype != buffer.dtype:
+                    x = x.to(buffer.dtype, copy=copy)
+                cuts = _runs(buffer.packing).sizes if runs else lengths
+                stored.append((c, x.split_with_sizes(cuts) if len(cuts) > 1 else [x]))
             for c, pieces in stored:
                 if c in fresh:
                     columns[c] += pieces
@@ -211,24 +265,48 @@ class _Executor:
                     for i, piece in zip(batch, pieces, strict=True):
                         columns[c][i].copy_(piece)
         self.measures.update(zip(part.measures, (_joined(t, 1) for t in tables), strict=True))
-        for c in fresh:
-            buffer, pairs = part.columns[c].buffer, zip(group.leaves, columns[c], strict=True)
-            shaped = (leaf.shaped(flat).clone() for leaf, flat in pairs)
-            buffers[buffer] = list(shaped) if buffer.shaped else buffer.packing.pack(columns[c])
+        for k, (_, c) in enumerate(kernel.stores):
+            buffer, leaves = part.columns[c].buffer, map(Leaf.shaped, group.leaves, columns[c])
+            if k in bases:
+                buffers[buffer] = list(map(torch.add, buffers[bases[k][0]], leaves))
+            elif c in fresh and buffer.shaped:
+                buffers[buffer] = list(map(Tensor.clone, leaves))
+            elif c in fresh:
+                packing = _runs(buffer.packing) if runs else buffer.packing
+                buffers[buffer] = packing.pack(columns[c])
+
+    def _bases(self, kernel: Kernel, part: p.Part) -> dict[int, tuple[p.Buffer, int]]:
+        """By store, the parameters and the step whose sum it is.
+
+        Adding leaf by leaf saves joining the parameters, and copying each new one out again.
+        """
+        program, steps, found = self.run.program, kernel.steps, {}
+        for k, (step, c) in enumerate(kernel.stores):
+            if steps[step].op == "add" and (first := steps[steps[step].args[0]]).op == "read":
+                source, target = part.columns[first.attr].buffer, part.columns[c].buffer
+                wide = source.dtype == target.dtype == self.groups[source.group].compute
+                if source in program.parameters and target.shaped and wide:
+                    found[k] = source, steps[step].args[1]
+        return found
 
     def _unguarded(self, kernel: Kernel, part: p.Part, leaves: Sequence[int]) -> Sequence[int]:
         """Which of these leaves' pieces are written to. One without a gradient is not even read."""
         guard = None if kernel.guard is None else part.scalars[kernel.guard]
-        if guard is None or guard.positions is None or self.functional or self.home.type != "cpu":
+        if guard is None or guard.positions is None or self.home.type != "cpu":
             return range(len(leaves))
-        is_open = self.read(guard.cell).tolist()
+        is_open = self._value(guard.cell).tolist()
         return [i for i, leaf in enumerate(leaves) if is_open[guard.positions[leaf]]]
 
     def _scalar(
-        self, scalar: p.Scalar, word: bool, group: Group, pieces: list[tuple[int, int]]
-    ) -> Tensor:
-        value, dtype = self.read(scalar.cell), torch.int32 if word else group.compute.to_real()
-        value = (value.long() if word else value).to(group.device, dtype)
+        self, scalar: p.Scalar, op: str, group: Group, pieces: Iterable[tuple[int, int]]
+    ) -> Numbers:
+        value = self._value(scalar.cell)
+        if op == "factor" and isinstance(value, float) and not observed():
+            return value
+        if op == "word":
+            value = self.read(scalar.cell).long().to(group.device, torch.int32)
+        else:
+            value = as_tensor(value, group.compute.to_real(), group.device)
         if scalar.positions is None:
             return value
         return _joined([value[scalar.positions[leaf]].expand(n) for leaf, n in pieces])
@@ -238,7 +316,19 @@ def _lacks(tensors: Sequence[Any]) -> bool:
     return any(tensor is None for tensor in tensors)
 
 
-def _within(numbers: Tensor, cell: Cell) -> Tensor:
-    return (
-        numbers[cell.offset] if cell.length is None else numbers.narrow(0, cell.offset, cell.length)
-    )
+@lru_cache(maxsize=256)
+def _changes(kernel: ScalarKernel) -> tuple[tuple[Step, ...], list[int], list[Cell], bool]:
+    """The kernel without what only copies small state, and whether it is the one to write that."""
+    stores = [
+        (step, cell)
+        for step, cell in kernel.stores
+        if cell.buffer != p.NEW_NUMBERS
+        or kernel.steps[step][::2] != ("load", cell._replace(buffer=p.OLD_NUMBERS))
+    ]
+    last = any(cell.buffer == p.NEW_NUMBERS for _, cell in kernel.stores)
+    return *pruned(kernel.steps, [step for step, _ in stores]), [cell for _, cell in stores], last
+
+
+def _within(numbers: Numbers, cell: Cell) -> Numbers:
+    _, at, length = cell
+    return numbers[at if length is None else slice(at, at + length)]

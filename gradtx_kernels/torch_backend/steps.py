@@ -10,14 +10,7 @@ from torch import Tensor
 from gradtx_kernels.kernel import Step
 from gradtx_kernels.norms import combine
 from gradtx_kernels.torch_backend import integers
-
-
-def _root(x: Tensor) -> Tensor:
-    if not torch.is_grad_enabled():
-        return x.sqrt()
-    # The slope at 0 is infinite, and would make Adam's derivative NaN at a zero gradient.
-    zero = x == 0
-    return torch.where(zero, 0, torch.where(zero, 1, x).sqrt())
+from gradtx_kernels.torch_backend.shortcuts import root
 
 
 def _rounding(dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
@@ -29,7 +22,7 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     **{op: getattr(torch, op) for op in ("exp", "log", "pow", "tanh", "sigmoid", "cos", "floor")},
     **{f"round_{n}": _rounding(getattr(torch, n)) for n in ("float16", "bfloat16", "float32")},
     "div": operator.truediv,
-    "sqrt": _root,
+    "sqrt": root,
     "detach": Tensor.detach,
     "sum": Tensor.sum,
 }
@@ -62,9 +55,7 @@ def evaluate(
         elif not args:
             value = load(step)
         elif op == "where":
-            test = values[args[0]]
-            test = test if test.dtype is torch.bool else test != 0
-            value = torch.where(test, number(args[1]), number(args[2]))
+            value = torch.where(values[args[0]].bool(), number(args[1]), number(args[2]))
         elif op == "norm":
             value = combine(number(args[0]), step.attr)
         elif op == "call":  # One of torch's functions that no kernel has.

@@ -1,0 +1,134 @@
+"""The same values from fewer of torch's operations, each of which is a pass of its own."""
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache, partial
+from itertools import permutations
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradtx_kernels.internals import differentiated, observed, readable
+from gradtx_kernels.kernel import Step
+
+Steps = tuple[tuple[Step, ...], list[int]]  # With the places of those that are wanted.
+
+
+def pruned(steps: Sequence[Step], wanted: Sequence[int]) -> Steps:
+    """Without the steps that nothing needs."""
+    needed = set(wanted)
+    for i in reversed(range(len(steps))):
+        needed.update(steps[i].args if i in needed else ())
+    places = {old: new for new, old in enumerate(sorted(needed))}
+    kept = (steps[i] for i in places)
+    renumbered = (Step(op, tuple(places[i] for i in args), *rest) for op, args, *rest in kept)
+    return tuple(renumbered), [places[i] for i in wanted]
+
+
+@lru_cache(maxsize=256)
+def shortened(steps: tuple[Step, ...], wanted: tuple[int, ...]) -> Steps:
+    """For real elements. A "factor" is a scalar that may be loaded as a Python number."""
+    done: list[Step] = []
+    places: list[int] = []
+    for step in steps:
+        shorter = _shorter(step._replace(args=tuple(places[i] for i in step.args)), done)
+        places.append(len(done))
+        done.append(shorter)
+    return pruned(done, [places[i] for i in wanted])
+
+
+def _shorter(step: Step, done: list[Step]) -> Step:
+    """It may add steps to `done`."""
+
+    def constant(i: int) -> float:
+        return float(done[i].attr if done[i].op == "constant" else "nan")
+
+    def factor(i: int) -> int:
+        done.append(done[i]._replace(op="factor"))
+        return len(done) - 1
+
+    op, args = step.op, step.args
+    for a, b in permutations(args) if op in ("add", "mul") else ():
+        match op, done[a], done[b]:
+            case "mul", Step("abs", (x,)), _ if a == b:
+                return Step("mul", (x, x))
+            case "mul", Step("neg", (x,)), Step("scalar"):
+                return Step("call", (x, factor(b)), _times_minus)
+            case "mul", Step(kind), Step("scalar") if kind not in ("scalar", "constant"):
+                return Step("call", (a, factor(b)), torch.mul)
+            case "add", Step(kind), Step("scalar") if kind not in ("scalar", "constant"):
+                return Step("call", (a, factor(b)), _plus)
+            case "add", Step("call", (x,), _Clamp() as clamp), Step("mul", (y, zero)) if (
+                x == y and constant(zero) == 0
+            ):
+                return Step("call", (x,), clamp._replace(spoils=True))
+            case "add", Step("call", (x, scale), torch.mul), _:
+                return Step("call", (b, x, scale), _plus_times)
+    match [done[i] for i in args] if op == "where" else ():
+        case [Step("eq", (x, zero)), Step("constant"), _] if constant(zero) == 0 and x == args[2]:
+            return Step("call", (x,), partial(_unless_zero, other=constant(args[1])))
+        case [Step("lt", (high, x)), _, Step("where", (below, low, y))] if (
+            (high, x) == (args[1], y)
+            and done[below][:2] == ("lt", (x, low))
+            and constant(low) <= constant(high)
+        ):
+            return Step("call", (x,), _Clamp(constant(low), constant(high)))
+    return step
+
+
+def held(value: float, dtype: torch.dtype) -> float:
+    """torch refuses a number that is too large for a dtype, where arithmetic gives inf."""
+    return value * math.inf if abs(value) > torch.finfo(dtype).max else value
+
+
+def _plus(x: Tensor, y: Tensor | float) -> Tensor:
+    return x + y if isinstance(y, Tensor) or y else x
+
+
+def _times_minus(x: Tensor, scale: Tensor | float) -> Tensor:
+    return x * -scale
+
+
+def _plus_times(x: Tensor, y: Tensor, scale: Tensor | float) -> Tensor:
+    return (
+        x + y * scale if isinstance(scale, Tensor) else torch.add(x, y, alpha=held(scale, x.dtype))
+    )
+
+
+# These guard against rare values. Where a look shows that there are none, the guard is left out:
+# on the CPU a comparison and a selection cost as much as ten products, and again in backward.
+
+
+def _range(x: Tensor) -> tuple[float, float]:
+    """NaN, unless it can be seen at once."""
+    values = readable(x)
+    if values is None or not values.numel() or values.is_complex():
+        return math.nan, math.nan
+    low, high = torch.aminmax(values.detach())
+    return low.item(), high.item()
+
+
+def root(x: Tensor) -> Tensor:
+    """Its slope at 0 is 0: an infinite one would make Adam's derivative NaN at a zero gradient."""
+    if not (torch.is_grad_enabled() and (observed() or differentiated(x))) or _range(x)[0] > 0:
+        return x.sqrt()
+    nonzero = x.bool()
+    return x.where(nonzero, 1).sqrt().where(nonzero, 0)
+
+
+def _unless_zero(x: Tensor, other: float) -> Tensor:
+    return x if _range(x)[0] > 0 else x.where(x.bool(), held(other, x.dtype))
+
+
+class _Clamp(NamedTuple):
+    low: float
+    high: float
+    spoils: bool = False  # An inf gives NaN.
+
+    def __call__(self, x: Tensor) -> Tensor:
+        least, most = _range(x)
+        if self.low <= least and most <= self.high:
+            return x
+        cut = x.clamp(*(held(bound, x.dtype) for bound in (self.low, self.high)))
+        return cut + x * 0 if self.spoils else cut
