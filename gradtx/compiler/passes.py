@@ -8,7 +8,7 @@ from gradtx.compiler.places import Places
 from gradtx.compiler.program import View
 from gradtx_kernels import ir
 from gradtx_kernels.ir import Elements, Node
-from gradtx_kernels.kernel import Kernel, Step, lower, name_of
+from gradtx_kernels.kernel import SCALES, Kernel, Step, lower, name_of
 
 Stores = Sequence[tuple[Node, View]]
 
@@ -59,7 +59,7 @@ def lower_pass(
         steps,
         tuple(zip(roots, targets, strict=False)),
         tuple(zip(roots[len(stores) :], (m.attr for m in measures), strict=True)),
-        tuple(name_of(view.buffer.dtype) for view in columns),
+        tuple(SCALES if x.buffer.span > 1 else name_of(x.buffer.dtype) for x in columns),
         name_of(places.groups[elements.group].compute),
         None if gate is None else scalars.setdefault(gate, len(scalars)),
     )

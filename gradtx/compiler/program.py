@@ -26,6 +26,7 @@ class Buffer:
     packing: Packing
     shaped: bool = False  # They are the leaves in their shapes. Otherwise they are flat.
     pool: ProcessGroup | None = None  # That keeps its memory from call to call.
+    span: int = 1  # The elements that share a value.
 
 
 class View(NamedTuple):

@@ -304,13 +304,16 @@ class _Tracer:
     def _land(self, g: Grads) -> Value:
         """Make the results, and return the parameters as the next call will see them."""
         ctx, gate, stored = self.ctx, g.gate & g.moves & g.present, self.stored
-        updated = ctx.params + g.values
-        rounded = ctx.per_group(lambda i, group: as_stored(Value(updated.at(i)), group))
+        updated = held = ctx.params + g.values
+        for place, stage in enumerate(self.stages):
+            held = stage.rounded(held, self._context(place))
+        rounded = ctx.per_group(lambda i, group: as_stored(Value(held.at(i)), group))
         mastered = {i for i in self.groups if ctx.params.at(i) is not stored.at(i)}
         if self.kind.steps:
-            results = where(gate, updated, stored)
+            results = where(gate, held, stored)
         else:
-            change = Value(g.values.on(self.groups) | (rounded - stored).on(mastered))
+            own = mastered | {i for i in self.groups if held.at(i) is not updated.at(i)}
+            change = Value(g.values.on(self.groups) | (rounded - stored).on(own))
             results = where(gate, change, 0)
         self.graph.results = results.on(self.groups)
         return where(g.present, Value(rounded.on(self.groups) | updated.on(mastered)), ctx.params)

@@ -51,12 +51,14 @@ class PerElement(NamedTuple):
     """A slot with a value for each element that reaches the stage, such as a moment."""
 
     start: float = 0.0
+    least_bits: int = 8  # That it stays right in: 16 for a slow signed average, 32 for weights.
 
 
 class CopyOfParams(NamedTuple):
     """A slot for a wide copy of those parameters of these groups that this rank updates."""
 
     groups: Sequence[int]
+    extra_bits: int | None = None  # To keep only these, as a word to add to bfloat16's pattern.
 
 
 class Tensors(NamedTuple):
@@ -66,6 +68,19 @@ class Tensors(NamedTuple):
 
 
 Slot = Number | Count | PerElement | CopyOfParams | Tensors
+
+
+class Storage(NamedTuple):
+    """A narrow format for one of a stage's moments, or for all of them."""
+
+    bits: int
+    seed: int = 0
+    slot: str | None = None
+
+    def __repr__(self) -> str:
+        return f"{self.slot or 'moments'} in {self.bits} bits" + f" (seed {self.seed})" * bool(
+            self.seed
+        )
 
 
 class Setup(NamedTuple):
@@ -116,6 +131,7 @@ class Stage:
     retraced: ClassVar[bool] = False  # It has a `variant`.
 
     masks: tuple[Selector, ...] = field(default=(), kw_only=True)
+    storage: tuple[Storage, ...] = field(default=(), kw_only=True)  # The first that fits holds.
 
     def __post_init__(self) -> None:
         for name, (value, limit) in self.hyperparams.items():
@@ -125,6 +141,11 @@ class Stage:
     def whole(self) -> bool:
         """Whether it acts on all its leaves as one, and so cannot take a value for each."""
         return self.measures or self.role is Role.UNSCALE
+
+    @property
+    def narrow(self) -> bool:
+        """Whether it rounds what it keeps, which leaves nothing to differentiate."""
+        return bool(self.storage)
 
     def init(self, setup: Setup) -> Mapping[str, Slot]:
         """The stage's state."""
@@ -136,6 +157,10 @@ class Stage:
 
     def update(self, g: Grads, state: Values, ctx: Context) -> tuple[Grads, Values]:
         return g, state
+
+    def rounded(self, params: Value, ctx: Context) -> Value:
+        """What the parameters are to hold of their new values, if that is not the nearest."""
+        return params
 
     def finish(self, outcome: Outcome, state: Values, ctx: Context) -> Mapping[str, Operand]:
         """The state, once all stages have run."""
@@ -172,7 +197,7 @@ class Stage:
     @property
     def settings(self) -> dict[str, Any]:
         """The other arguments, which are compiled in."""
-        return {f.name: getattr(self, f.name) for f in fields(self)[1:] if not f.metadata}
+        return {f.name: getattr(self, f.name) for f in fields(self)[2:] if not f.metadata}
 
     def bound(self, values: Mapping[str, Any]) -> Stage:
         """With these values for its hyperparameters."""
@@ -182,7 +207,7 @@ class Stage:
 
     def structure(self) -> Any:
         """What must be equal for another stage to use this one's state."""
-        return self.factory, self.role.value, tuple(self.hyperparams), len(self.masks)
+        return self.factory, self.role.value, tuple(self.hyperparams), len(self.masks), self.storage
 
     def key(self) -> Any:
         """What must be equal for another stage to use this one's programs."""
@@ -195,7 +220,7 @@ class Stage:
     def arguments(self) -> list[str]:
         shown = {name: _show(value) for name, (value, _) in self.hyperparams.items()}
         shown |= {name: _show_setting(value) for name, value in self.settings.items()}
-        return [f"{name}={text}" for name, text in shown.items()]
+        return [f"{name}={text}" for name, text in shown.items()] + list(map(repr, self.storage))
 
     def selections(self) -> list[str]:
         return [_show_mask(mask) for mask in self.masks]

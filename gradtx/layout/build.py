@@ -53,6 +53,7 @@ class Request:
     options: Options
     masks: Mapping[str, Sequence[Selector]]  # By stage name, in the chain's order.
     chunk_bytes: int | None
+    span: int  # Leaves and ZeRO's slices start at multiples of it.
     dormant: Sequence[str]  # Of parameters that are not in the tree, but may come to be.
 
 
@@ -111,7 +112,7 @@ def build_layout(params: Tree, request: Request, topology: Topology) -> Layout:
     groups = tuple(
         group
         for (kind, _), ls in kinds.items()
-        for group in Group.of(ls, kind, chunk_bytes, topology)
+        for group in Group.of(ls, kind, chunk_bytes, topology, request.span)
     )
 
     devices = [group.device for group in groups] or [t.device for t in tensors.values()]

@@ -98,6 +98,7 @@ class Group:
         kind: tuple[torch.device, torch.dtype, frozenset[int], Sharding],
         chunk_bytes: int,
         topology: Topology,
+        span: int,
     ) -> list[Group]:
         _, dtype, _, sharding = kind
         ranks = topology.along(sharding.reduce)
@@ -105,7 +106,7 @@ class Group:
 
         def packed(some: Sequence[Leaf]) -> Packing:
             capacity = chunk_bytes // max(dtype.itemsize, 4)
-            return Packing.plan([math.prod(leaf.shape) for leaf in some], capacity, slices)
+            return Packing.plan([math.prod(leaf.shape) for leaf in some], capacity, slices, span)
 
         # ZeRO exchanges one group at a time, so with a few chunks in each no buffer is the size of
         # the model. An all-reduce keeps every chunk anyway, and is faster without the pauses.

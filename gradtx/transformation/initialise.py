@@ -20,6 +20,7 @@ from gradtx.runtime.collector import without_collection
 from gradtx.runtime.inputs import PARAMETER, piece_of
 from gradtx.transformation.slots import Slots
 from gradtx_kernels.internals import transformed
+from gradtx_kernels.kernel import SPAN
 
 
 @without_collection()
@@ -63,7 +64,8 @@ def initialise(
 
     masks = {name: stage.masks for name, stage in zip(names, stages, strict=True)}
     chunk_bytes = reducer and reducer.bucket_bytes
-    layout = build_layout(params, Request(options, masks, chunk_bytes, dormant), topology)
+    span = SPAN if any(s.bits == 8 for stage in stages for s in stage.storage) else 1
+    layout = build_layout(params, Request(options, masks, chunk_bytes, span, dormant), topology)
 
     tracked = transformed() or any(getattr(value, "grad_fn", None) for value in values)
     with together(process_group), torch.set_grad_enabled(tracked and torch.is_grad_enabled()):
