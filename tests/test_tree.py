@@ -11,7 +11,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 import gradtx as gx
-from tests.checks import assert_close, assert_same_bits, copy_of, t
+from tests.checks import assert_close, assert_same_bits, copy_of, feed, t
 from tests.transforms.catalogue import CATALOGUE, case, running_sum
 from tests.transforms.test_contract import train, tree
 
@@ -130,10 +130,11 @@ def test_every_field_of_every_transform_carries_over(name):
     fresh, saved = tx.init(tree(5)), gx.state_dict(state)
     for field in {re.split("[/.]", key)[1] for key in saved if "/" in key}:
         for path, value in gx.tree.get_all_with_path(state, field):
-            if path[0] != "hyperparams":
+            if "hyperparams" not in path[:1] + path[2:]:
                 fresh = gx.tree.set(fresh, lambda p, _, path=path: p == path, **{field: value})
     for key, value in gx.state_dict(fresh).items():
-        if not key.startswith("report/"):
+        # A nested state's report lies among its numbers, and is no field.
+        if not key.startswith("report/") and not key.endswith("numbers"):
             assert_same_bits(value, saved[key])
 
 
@@ -164,6 +165,18 @@ def test_hyperparameters():
     with pytest.raises(ValueError, match="at least 0"):
         gx.tree.set(state, learning_rate=-1.0)
     assert gx.tree.get(gx.lbfgs(0.1).init(params), "learning_rate") == 1  # The line search's.
+
+
+def test_injected_hyperparameters_and_wrapped_schedules():
+    rate = gx.linear_schedule(1.0, 0.0, 8)
+    tx = gx.inject_hyperparams(gx.sgd)(rate, momentum=0.5)
+    state = gx.tree.set(tx.update(t(1), tx.init(t(1)))[1], momentum=0.25)
+    assert gx.tree.get(state, "hyperparams") == {"learning_rate": 1, "momentum": 0.25}
+    assert tx.update(t(0), state)[0] == -0.25 * 0.875
+    tx = gx.chain(gx.MultiSteps(gx.sgd(rate), 2), gx.scale_by_schedule(rate))
+    _, state = feed(tx, [t(1)] * 4)
+    assert [n for _, n in gx.tree.get_all_with_path(state, "count")] == [2, 4]
+    assert [n for _, n in gx.tree.get_all_with_path(gx.tree.set(state, count=7), "count")] == [7, 7]
 
 
 def test_ties_masks_and_a_parameter_named_like_a_field():

@@ -22,6 +22,7 @@ from gradtx.layout.paths import Tree, listed, named
 from gradtx.layout.walk import by_path, filled
 from gradtx.transformation.custom import Custom
 from gradtx.transformation.tuning import current
+from gradtx.wrappers.inject import Injected
 
 # optax's names for stages' states, where they are not the stage's own in camel case.
 _CLASSES = {
@@ -46,7 +47,8 @@ class Field:
 class Setting:
     """A hyperparameter, which `set_hyperparams` writes."""
 
-    key: str
+    name: str
+    keys: tuple[str, ...]  # As "stage.name". A factory may pass one argument to several stages.
     read: Callable[[], Any]
 
 
@@ -59,7 +61,8 @@ def fields_of(state: State) -> dict[str, Any]:
         found.get(name, {})[slot] = _number(state, key)
     for key, (value, _) in state._chain.declared.items():
         if callable(value):  # optax counts a schedule's steps in its stage.
-            found[key.partition(".")[0]].setdefault("count", _number(state, outcomes.STEP))
+            name = key.partition(".")[0]
+            found[name].setdefault("count", _schedules_count(state, name))
     moments: dict[str, list[Chunks]] = defaultdict(list)
     for chunks in plan.chunks:
         moments[chunks.name].append(chunks)
@@ -139,6 +142,22 @@ def _number(state: State, key: str) -> Field:
     return Field(read, write)
 
 
+def _schedules_count(state: State, stage: str) -> Field:
+    """The chain's step, less the lag of a wrapper that does not run its stages on every one."""
+    lags = state._chain.lags
+
+    def write(copy: State, value: Any) -> None:
+        value = _checked(value, (), torch.int64, f"the count of {stage}")
+        ahead = value.to(copy._plan.layout.home) - copy._chain.step_for(stage, copy._read)
+        if lag := lags.get(stage):
+            copy._read(lag).sub_(ahead)
+        else:  # The wrapped schedules stay where they are.
+            for key in {outcomes.STEP, *filter(None, lags.values())}:
+                copy._read(key).add_(ahead)
+
+    return Field(lambda: state._chain.step_for(stage, state._read).long(), write)
+
+
 def _moment(state: State, parts: Sequence[Chunks]) -> Tree:
     plan = state._plan
     check_tensors(plan, state._tensors)
@@ -211,7 +230,6 @@ def _put(copy: State, key: str, like: Tensor, value: Any) -> None:
 def _settings(state: State) -> dict[str, Setting]:
     """Each by its own name, or as "stage.name" where stages share that."""
     chain, layout = state._chain, state._plan.layout
-    uses = Counter(key.partition(".")[2] for key in chain.declared)
 
     def read(i: int, key: str) -> Any:
         stage, _, name = key.partition(".")
@@ -223,12 +241,18 @@ def _settings(state: State) -> dict[str, Setting]:
         pairs = zip(layout.reaching(state._plan.names.index(stage)), numbers, strict=True)
         return _like_params(layout, [(leaf, value.where(is_set, x)) for leaf, x in pairs])
 
-    return {
-        name if uses[name := key.partition(".")[2]] == 1 else key: Setting(
-            key, partial(read, i, key)
-        )
-        for i, key in enumerate(chain.declared)
-    }
+    found: list[Setting] = []
+    for place, stage in enumerate(state._stages):
+        if isinstance(stage, Injected):  # They go by the names of the factory's arguments.
+            for name in (name for name in stage.given if stage.places[name]):
+                keys = tuple(map(".".join, stage._keys(state, place, name)))
+                found.append(Setting(name, keys, partial(stage.read, state, place, name)))
+    injected = {key for setting in found for key in setting.keys}
+    for i, key in enumerate(chain.declared):
+        if key not in injected:
+            found.append(Setting(key.partition(".")[2], (key,), partial(read, i, key)))
+    uses = Counter(setting.name for setting in found)
+    return {x.name if uses[x.name] == 1 else x.keys[0]: x for x in found}
 
 
 def copied(state: State) -> State:

@@ -63,7 +63,7 @@ def _search(node: Any, key: Any, path: Path, own: bool) -> Iterator[tuple[Path, 
     if is_tuple and type(node).__name__ == key:
         yield path, node, own
     for entry, child in _opened(node)[0].items():
-        short = isinstance(child, Setting) and key in (child.key, child.key.partition(".")[2])
+        short = isinstance(child, Setting) and key in (child.name, *child.keys)
         if short or (entry == key and (is_tuple or isinstance(node, Mapping))):
             yield (*path, entry), child, own
         yield from _search(child, key, (*path, entry), own)
@@ -76,12 +76,16 @@ def _value(node: Any) -> Any:
     return mapped(lambda _, x: copies.get(id(x), x), read)
 
 
+def _is_settings(node: Any) -> bool:
+    return any(isinstance(x, Setting) for x in (node.values() if type(node) is dict else [node]))
+
+
 def _found(tree: Tree, key: Any, filtering: Filter) -> list[tuple[Path, Any, bool]]:
     found = list(_search(tree if optimizer_of(tree) is None else state_of(tree), key, (), False))
     if filtering:
         found = [(p, x, own) for p, x, own in found if filtering(p, _value(x) if own else x)]
     # optax's states hold no hyperparameters, so one must not make a field's name ambiguous.
-    return [match for match in found if not isinstance(match[1], Setting)] or found
+    return [match for match in found if not _is_settings(match[1])] or found
 
 
 def get_all_with_path(tree: Tree, key: Any, filtering: Filter = None) -> list[tuple[Path, Any]]:
@@ -165,9 +169,9 @@ def _writes(node: Any, changes: Mapping[Path, Any]) -> Iterator[tuple[Field | Se
 def _written(source: Any, changes: Mapping[Path, Any]) -> Any:
     state = state_of(source)
     writes = list(_writes(fields_of(state), changes))
-    settings = {field.key: value for field, value in writes if isinstance(field, Setting)}
+    settings = {key: x for field, x in writes if isinstance(field, Setting) for key in field.keys}
     new = set_hyperparams(state, **settings)
-    if len(writes) > len(settings):
+    if any(isinstance(field, Field) for field, _ in writes):
         new = copied(new)
         for field, value in writes:
             if isinstance(field, Field):
