@@ -132,7 +132,7 @@ def figures():
         "small": table([row for row in small if "speed-up" in row]),
         "operations": table([row for row in small if "speed-up" not in row]),
         "costs": _listed(costs + record("backward")["rows"]),
-        **{name: table(record(name)["rows"]) for name in ("step", "norm", "ranks")},
+        **{name: table(record(name)["rows"]) for name in ("step", "norm", "muon", "ranks")},
     }
 
 

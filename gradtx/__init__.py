@@ -15,6 +15,7 @@ from gradtx.optimizers.linesearch.backtracking import scale_by_backtracking_line
 from gradtx.optimizers.linesearch.search import value_and_grad_from_state
 from gradtx.optimizers.linesearch.zoom import scale_by_zoom_linesearch
 from gradtx.optimizers.lion import lion, scale_by_lion
+from gradtx.optimizers.matrices import MuonDimensionNumbers
 from gradtx.optimizers.muon import muon, scale_by_muon
 from gradtx.optimizers.rmsprop import adagrad, rmsprop, scale_by_rms, scale_by_rss, scale_by_stddev
 from gradtx.optimizers.sgd import noisy_sgd, sgd
@@ -80,6 +81,7 @@ __all__ = [
     "History",
     "LookaheadParams",
     "MultiSteps",
+    "MuonDimensionNumbers",
     "Optimizer",
     "Report",
     "State",

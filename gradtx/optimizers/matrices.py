@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import optree
+import torch
 from torch import Tensor
 
 from gradtx.internals import NAMESPACE
@@ -83,20 +84,29 @@ class Labels(OfScope):
 
 
 class Stack(NamedTuple):
-    """A leaf as `count` matrices of (inputs, outputs)."""
+    """A leaf as `height` matrices. Transposing is slow, so their sides stay in the leaf's order."""
 
-    order: tuple[int, ...]  # Its axes: those that count, then those of inputs and outputs.
-    count: int  # type: ignore[assignment]
-    inputs: int
-    outputs: int
+    order: tuple[int, ...]  # Its axes: those that count the matrices, then rows and columns.
+    height: int
+    rows: int
+    columns: int
+    outputs_first: bool
+
+    @property
+    def fans(self) -> tuple[int, int]:
+        """The numbers of inputs and outputs."""
+        return (self.columns, self.rows) if self.outputs_first else (self.rows, self.columns)
+
+    @property
+    def tall(self) -> bool:
+        """Whether the Gram matrix is that of the columns: of the fewer, or else of the inputs."""
+        return self.rows > self.columns or (self.rows == self.columns and self.outputs_first)
 
     def matrices(self, leaf: Tensor) -> Tensor:
-        """With no more rows than columns, which keeps their Gram matrices small."""
-        stack = leaf.permute(self.order).reshape(self.count, self.inputs, self.outputs)
-        return stack.mT if self.inputs > self.outputs else stack
+        return leaf.permute(self.order).reshape(self.height, self.rows, self.columns)
 
-    def restored(self, stack: Tensor, shape: Sequence[int]) -> Tensor:
-        stack = stack.mT if self.inputs > self.outputs else stack
+    def restored(self, matrices: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
+        stack = matrices[0] if len(matrices) == 1 else torch.stack(list(matrices))
         back = [self.order.index(axis) for axis in range(len(shape))]
         return stack.reshape([shape[axis] for axis in self.order]).permute(back)
 
@@ -132,5 +142,6 @@ def _stack(leaf: Leaf, numbers: MuonDimensionNumbers | None, reading: str | None
             "once each"
         )
     rest = [axis for axis in range(dims) if axis not in inputs + outputs]
-    sizes = (math.prod(shape[axis] for axis in axes) for axes in (rest, inputs, outputs))
-    return Stack((*rest, *inputs, *outputs), *sizes)
+    rows, columns = sorted((inputs, outputs))
+    height, *sizes = (math.prod(shape[axis] for axis in axes) for axes in (rest, rows, columns))
+    return Stack((*rest, *rows, *columns), height, sizes[0], sizes[1], rows is outputs)

@@ -62,7 +62,7 @@ class ScaleByShape(Stage):
         shapes = stacks(ctx.layout, ctx.leaves, self.layout, self.dimension_numbers)
 
         def factor(leaf: Leaf) -> float:
-            *_, inputs, outputs = shapes[leaf.number]
+            inputs, outputs = shapes[leaf.number].fans
             if self.consistent_rms is None:
                 return math.sqrt(max(1, outputs / (inputs or 1)))
             return math.sqrt(max(inputs, outputs)) * self.consistent_rms

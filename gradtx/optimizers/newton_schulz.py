@@ -27,6 +27,14 @@ _FLOOR = 1e-8  # Under the root in "aol" and "schatten", whatever `eps` is, as i
 _BATCH = defaultdict(lambda: 1 << 26, cpu=1 << 18)
 
 
+def _gram(x: Tensor) -> Tensor:
+    """`x x^H`. It is symmetric, so a quarter of a large one is copied and not computed."""
+    if (half := x.shape[1] // 2) < 256:
+        return x @ x.mH
+    top, low = x[:, :half] @ x.mH, x[:, half:]
+    return torch.cat([top, torch.cat([top[..., half:].mH, low @ low.mH], 2)], 1)
+
+
 def newton_schulz(x: Tensor, eps: Tensor, steps: Sequence[Any], preconditioning: str) -> Tensor:
     """Take the singular values of a batch of matrices towards 1. `eps` has one for each."""
     if preconditioning == "spectral":  # The SVD would raise for a NaN, on this rank alone.
@@ -37,14 +45,16 @@ def newton_schulz(x: Tensor, eps: Tensor, steps: Sequence[Any], preconditioning:
     if steps or not by_gram:  # Those two do not need it, but their Gram matrices could overflow.
         x = quotient(x, (norms if by_gram else norms + eps).to(real)[:, None, None])
     for i, (a, b, c) in enumerate(steps):
-        gram = x @ x.mH
+        gram = _gram(x)
         if by_gram and i == 0:
             ord, dims = (1, 2) if preconditioning == "aol" else (2, (1, 2))
             size = torch.linalg.vector_norm(gram, ord, dims, keepdim=True)
             floor = (_FLOOR / norms.square()).to(real).clamp(min=torch.finfo(real).tiny)
             scale = size.maximum(floor[:, None, None]).rsqrt()
             x, gram = x * scale, gram * scale * scale.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+        factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        factor.diagonal(dim1=1, dim2=2).add_(a)
+        x = factor @ x if x.stride(2) == 1 else (x.mT @ factor.mT).mT  # Each keeps its strides.
     return x
 
 
@@ -81,13 +91,17 @@ class Orthogonalize(Stage):
         sends: dict[ProcessGroup, list[tuple[Tensor, int]]] = defaultdict(list)
         for batch in batches:
             matrices, ranks = [inputs[i][j] for i, j in batch.members], batch.ranks
-            like, eps = matrices[0], given.numbers[0]
+            x, eps = matrices[0][None], given.numbers[0]
             if ranks is None or batch.owner == ranks.rank:
-                eps = (eps[[i for i, _ in batch.members]] if eps.ndim else eps).to(like.device)
-                with without_autocast(like.device.type):
-                    x = newton_schulz(torch.stack(matrices), eps, self.steps, self.preconditioning)
+                eps = (eps[[i for i, _ in batch.members]] if eps.ndim else eps).to(x.device)
+                x = torch.stack(matrices) if len(matrices) > 1 else x
+                with without_autocast(x.device.type):
+                    x = newton_schulz(
+                        x.mT if batch.tall else x, eps, self.steps, self.preconditioning
+                    )
+                x = x.mT if batch.tall else x
             else:
-                x = like.new_empty((len(matrices), *like.shape))
+                x = x.new_empty((len(matrices), *x.shape[1:]))
             if ranks is not None:
                 sends[ranks].append((x := x.contiguous(), batch.owner))
             for (i, j), matrix in zip(batch.members, x, strict=True):
@@ -96,10 +110,7 @@ class Orthogonalize(Stage):
             ranks.broadcast([x for x, _ in pairs], [owner for _, owner in pairs])
         results = []
         for leaf, shape, g, parts in zip(leaves, shapes, wholes, done, strict=True):
-            x = g
-            if parts:  # An empty leaf has none.
-                stack = [parts[j] for j in range(shape.count)]
-                x = shape.restored(torch.stack(stack) if stack[1:] else stack[0][None], leaf.whole)
+            x = shape.restored([parts[j] for j in sorted(parts)], leaf.whole) if parts else g
             x = (g.conj() * x).sum() * x if self.adaptive else x
             results.append(leaf.form.piece_of(x.contiguous()) if leaf.form else x)
         return [results], {}
@@ -110,6 +121,7 @@ class _Batch:
     members: list[tuple[int, int]]  # Each a leaf's place, and a matrix in its stack.
     ranks: ProcessGroup | None  # That hold them, and get the result from the `owner`.
     owner: int
+    tall: bool
 
 
 def _holders(layout: Layout, group: Group, leaf: Leaf, reduced: bool) -> ProcessGroup | None:
@@ -125,19 +137,21 @@ def _holders(layout: Layout, group: Group, leaf: Leaf, reduced: bool) -> Process
 def _batches(ctx: Context, shapes: Sequence[Stack]) -> Iterator[_Batch]:
     """The dearest matrix first, each to the rank with the least work so far. Ranks agree on it."""
     places = [(group, leaf) for group in ctx.groups.values() for leaf in group.leaves]
-    sides = [sorted((shape.inputs, shape.outputs)) for shape in shapes]
-    costs = [rows**2 * (2 * columns + rows) for rows, columns in sides]
+    costs = [
+        min(x.rows, x.columns) ** 2 * (x.rows + x.columns + max(x.rows, x.columns)) for x in shapes
+    ]
     loads: dict[ProcessGroup | None, list[int]] = {}
     alike: dict[Any, list[tuple[int, int]]] = defaultdict(list)
     for i in sorted(range(len(shapes)), key=lambda i: -costs[i]):
-        group, leaf = places[i]
+        (group, leaf), shape = places[i], shapes[i]
         ranks = _holders(ctx.layout, group, leaf, ctx.reduced)
         load = loads.setdefault(ranks, [0] * (ranks.size if ranks else 1))
-        for j in range(shapes[i].count if costs[i] else 0):
+        for j in range(shape.height if costs[i] else 0):
             owner = load.index(min(load))
             load[owner] += costs[i]
-            alike[(ranks, owner, *sides[i], group.device, group.compute)].append((i, j))
-    for (ranks, owner, rows, columns, device, *_), members in alike.items():
+            kind = shape.tall, shape.rows, shape.columns, group.device, group.compute
+            alike[ranks, owner, kind].append((i, j))
+    for (ranks, owner, (tall, rows, columns, device, _)), members in alike.items():
         most = max(_BATCH[device.type] // (rows * columns), 1)
         for at in range(0, len(members), most):
-            yield _Batch(members[at : at + most], ranks, owner)
+            yield _Batch(members[at : at + most], ranks, owner, tall)

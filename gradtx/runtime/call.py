@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from gradtx.compiler.places import update_dtype
+from gradtx.core.chain import PARAMS
 from gradtx.distributed.dtensors import DTensorForm, local
 from gradtx.layout.layout import Layout
 from gradtx.layout.match import Given, firsts
@@ -47,6 +48,8 @@ def _checked(request: Request) -> tuple[Sequence[Tensor], dict[str, Tensor]]:
     params = given and read(layout, given, PARAMETER)
     grads = read(layout, request.grads, GRADIENT, given)
     tracked = request.is_tracked(grads, params)
+    if request.chain.searches:
+        request = request._replace(extra={**request.extra, PARAMS: given})
     if observed() and not tracked:
         return through_op(request, grads, params)
     result = run(request, grads, params, tracked)

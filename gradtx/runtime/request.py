@@ -9,7 +9,7 @@ from torch import Tensor
 from gradtx.compiler.cache import program_for
 from gradtx.compiler.graph import Kind
 from gradtx.compiler.program import Program
-from gradtx.core.chain import FLUSHED, PARAMS, PRESENT, VALUE, WEIGHT, Chain
+from gradtx.core.chain import FLUSHED, PRESENT, VALUE, WEIGHT, Chain
 from gradtx.core.hyperparams import ANY, NON_NEGATIVE, check_value
 from gradtx.core.plan import Plan
 from gradtx.layout.match import Given
@@ -30,7 +30,7 @@ class Request(NamedTuple):
     donates: bool
     held: bool
     flushed: bool  # It closes its window early.
-    extra: dict[str, Any]
+    extra: Mapping[str, Any]
 
     @property
     def weighting(self) -> str | None:
@@ -102,8 +102,6 @@ class Request(NamedTuple):
             inputs[WEIGHT] = self.extra[weighting]
         if chain.needs_value:
             inputs[VALUE] = self.extra["value"]
-        if chain.searches:
-            self.extra[PARAMS] = self.params
         layout = self.plan.layout
         if self.plan.skips_missing:
             inputs[PRESENT] = present = layout.ones.copy() if grads.others else layout.ones

@@ -103,6 +103,8 @@ LONG_TAIL = {
     "add_noise": gx.add_noise(0.1, 0.5, key=1),
     "noisy_sgd": gx.noisy_sgd(0.1),
     "scale_by_lbfgs": gx.masked(gx.scale_by_lbfgs(2, False), ["w", "b"]),
+    "muon_aol": gx.muon(0.1, "dion", preconditioning="aol", layout="torch", matrices="w"),
+    "muon_spectral": gx.muon(0.1, preconditioning="spectral", adaptive=True),
     "lbfgs": gx.lbfgs(0.1, 2, linesearch=None),
 }
 # They need a loss, and refuse vmap, ranks and one graph. test_lbfgs.py holds them to the rest.

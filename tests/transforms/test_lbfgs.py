@@ -243,7 +243,7 @@ def test_refusals(tx):
     with pytest.raises(ValueError, match="differentiated"):
         tx.step(t(2, 4).requires_grad_(), state, w, **given)
     for front in gx.accumulate(2), gx.unscale(2.0):
-        with pytest.raises(ValueError, match="true gradient of the whole loss"):
+        with pytest.raises(ValueError, match="true gradients of the whole loss"):
             gx.chain(front, tx).init(w)
     with pytest.raises(ValueError, match="store_grad=True"):
         gx.value_and_grad_from_state(sum)(w, state=gx.sgd(1.0).init(w))

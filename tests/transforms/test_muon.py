@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 import gradtx as gx
+from gradtx import MuonDimensionNumbers as Numbers
 from gradtx.optimizers import newton_schulz
-from gradtx.optimizers.matrices import MuonDimensionNumbers as Numbers
 from tests.checks import assert_close, feed
 
 # In torch's layout.
@@ -180,12 +180,20 @@ def test_zero_huge_empty_and_nan_matrices(preconditioning):
     assert not found["zero"].any() and found["nan"].isnan().all() and found["x"].isfinite().all()
 
 
+@pytest.mark.parametrize("shape", [(5, 7), (7, 5), *sweep((513, 515))])
+def test_a_complex_matrix_gets_the_polynomial_of_its_singular_values(shape):
+    x = torch.randn(shape, dtype=torch.complex128)
+    u, s, v = torch.linalg.svd(x / x.norm(), full_matrices=False)
+    (found,), _ = feed(gx.scale_by_muon((3, -4, 2), 1, eps=0.0), [x])
+    assert_close(found, u * (3 * s - 4 * s**3 + 2 * s**5) @ v, 0, 1e-12)
+
+
 def test_matrices_of_one_shape_are_one_batch(monkeypatch):
     batches, real = [], newton_schulz.newton_schulz
     monkeypatch.setattr(
         newton_schulz, "newton_schulz", lambda x, *rest: batches.append(x.shape) or real(x, *rest)
     )
-    (grads,) = drawn({"a": (3, 6), "b": (6, 3), "c": (4, 4), "d": (3, 6)}, 1)
+    (grads,) = drawn({"a": (3, 6), "b": (3, 6), "c": (4, 4), "d": (3, 6)}, 1)
     eps = {"a": 0.0, "b": 1.0, "c": 2.0, "d": 3.0}
     (found,), _ = feed(gx.scale_by_muon(eps=eps), [grads])
     assert sorted(batches) == [(1, 4, 4), (3, 3, 6)]
