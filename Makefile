@@ -29,7 +29,7 @@ notebooks: $(VENV)/.dev
 	$(BIN)/jupyter lab notebooks
 
 bench: $(VENV)/.dev
-	set -e; for name in step small muon costs agreement simulated backward; do \
+	set -e; for name in step small optimizers muon costs agreement simulated backward; do \
 		$(BIN)/python -m benchmarks.$$name; done
 	set -e; for name in norm ranks; do $(BIN)/python -m benchmarks.$$name --rounds 51; done
 	$(MAKE) docs

@@ -8,15 +8,40 @@ from pathlib import Path
 import gradtx as gx
 
 ROOT = Path(__file__).parent.parent
+# By title, the starts of its modules' names. The longest that fits holds.
 SECTIONS = {
-    "core": "The protocol",
-    "bridge": "Modules, autograd and torch.optim",
-    "transforms": "Transforms",
-    "optimizers": "Optimizers",
-    "schedules": "Schedules",
-    "reporting": "Reporting",
-    "checkpoint": "Checkpoints",
+    "The protocol": "core transformation",
+    "Modules, autograd and torch.optim": "bridge",
+    "Between backward and the optimizer": "transforms.loss_scale transforms.finite "
+    "transforms.spikes transforms.accumulate transforms.reduce",
+    "Clipping and normalizing": "transforms.clipping transforms.normalizing transforms.per_example",
+    "Weights and storage": "transforms.weights transforms.storage",
+    "Other transforms": "transforms",
+    "Optimizers": "optimizers",
+    "Wrappers": "wrappers transforms.masking",
+    "Schedules": "schedules",
+    "contrib": "contrib",
+    "Trees": "tree",
+    "Reporting": "reporting",
+    "Checkpoints": "checkpoint",
 }
+
+
+def documented():
+    """The public functions and classes, each once, by the name that follows `gx.`."""
+    found = {}
+    for prefix, part in (("", gx), ("contrib.", gx.contrib), ("tree.", gx.tree)):
+        for name in part.__all__:
+            thing = getattr(part, name)
+            if getattr(thing, "__module__", "").startswith("gradtx") and name == thing.__name__:
+                found.setdefault(thing, prefix + name)
+    return {name: thing for thing, name in found.items()}
+
+
+def _section(thing):
+    module = thing.__module__.removeprefix("gradtx.") + "."
+    starts = ((start, title) for title, starts in SECTIONS.items() for start in starts.split())
+    return max((len(start), title) for start, title in starts if module.startswith(start + "."))[1]
 
 
 def _entry(name, thing, level):
@@ -24,7 +49,8 @@ def _entry(name, thing, level):
     if thing not in (gx.State, gx.Report):  # Users do not construct these.
         arguments = inspect.signature(thing).parameters.values()
         bare = [a.replace(annotation=a.empty) for a in arguments if a.name != "self"]
-        call = re.sub(r"<function (\w+) at \w+>", r"\1", str(inspect.Signature(bare)))
+        function = r"<(?:function|built-in method) (\w+) [^>]*>"
+        call = re.sub(function, r"\1", str(inspect.Signature(bare)))
         text.append(f"`{name}{call}`")
     for paragraph in inspect.getdoc(thing).split("\n\n"):
         if paragraph.startswith(">>>"):
@@ -40,16 +66,22 @@ def _entry(name, thing, level):
 
 
 def api():
+    sections = {title: {} for title in SECTIONS}
+    for name, thing in documented().items():
+        sections[_section(thing)][name] = thing
+    index = [
+        {"row": title, "names": ", ".join(f"[{n}](#{n.replace('.', '').lower()})" for n in names)}
+        for title, names in sections.items()
+    ]
     text = [
         "# API reference",
-        "Built from the docstrings by `make docs`.",
-        "Examples assume `import torch` and `import gradtx as gx`.",
+        "Built from the docstrings by `make docs`. Examples assume `import torch` and "
+        "`import gradtx as gx`. optax's type aliases and second names, such as `multi_transform`, "
+        "exist too.",
+        table(index),
     ]
-    for package, title in SECTIONS.items():
-        text.append(f"## {title}")
-        for name in gx.__all__:
-            if inspect.getmodule(getattr(gx, name)).__name__.split(".")[1] == package:
-                text += _entry(name, getattr(gx, name), 3)
+    for title, names in sections.items():
+        text += [f"## {title}", *(line for entry in names.items() for line in _entry(*entry, 3))]
     return "\n\n".join(text) + "\n"
 
 
@@ -133,6 +165,7 @@ def figures():
         "operations": table([row for row in small if "speed-up" not in row]),
         "costs": _listed(costs + record("backward")["rows"]),
         **{name: table(record(name)["rows"]) for name in ("step", "norm", "muon", "ranks")},
+        "optimizers": table(record("optimizers")["rows"]),
     }
 
 

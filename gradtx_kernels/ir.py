@@ -145,5 +145,7 @@ def rebuilt(n: Node, args: list[Node]) -> Node:
     """The same operation on other operands."""
     if n.op in POINTWISE:
         return pointwise(n.op, *args)
+    if n.op == "take":
+        return take(args[0], n.extent)  # type: ignore[arg-type]
     extent = next((x.extent for x in args if x.per_element), None) if n.op in INTEGER else None
     return node(n.op, *args, attr=n.attr, extent=extent or n.extent) if args else n

@@ -128,14 +128,16 @@ def test_every_field_of_every_transform_carries_over(name):
     tx = CATALOGUE[name]
     _, state = train(tx.step, tx, steps=range(2))
     fresh, saved = tx.init(tree(5)), gx.state_dict(state)
-    for field in {re.split("[/.]", key)[1] for key in saved if "/" in key}:
+    fields = {re.split("[/.]", key)[1] for key in saved if "/" in key} | {"count", "mu", "nu"}
+    for field in sorted(fields - {"lag", "lag_1"}):
         for path, value in gx.tree.get_all_with_path(state, field):
             if "hyperparams" not in path[:1] + path[2:]:
                 fresh = gx.tree.set(fresh, lambda p, _, path=path: p == path, **{field: value})
     for key, value in gx.state_dict(fresh).items():
-        # A nested state's report lies among its numbers, and is no field.
-        if not key.startswith("report/") and not key.endswith("numbers"):
+        # These hold a report, or count from its step, which is no field.
+        if not re.search("^report/|^flatten/|/lag", key):
             assert_same_bits(value, saved[key])
+    assert_same_bits(*(train(tx.step, tx, tree(0), x, [2])[0] for x in (fresh, state)))
 
 
 def test_none_or_several():

@@ -26,7 +26,7 @@ def paths_of(plan: Plan) -> dict[str, str]:
 def split(plan: Plan, entries: Mapping[str, Tensor]) -> tuple[ByName, dict[str, Tensor]]:
     """Each leaf's moments and counts by its name, and the entries that all share."""
     slots = {chunks.name for chunks in plan.chunks}
-    slots |= {key for key, entry in plan.entries.items() if entry.counts}
+    slots |= {key for key, entry in plan.entries.items() if entry.counts or entry.start is not None}
     names = {path: name for name, path in paths_of(plan).items()}
     own: dict[str, dict[str, Tensor]] = defaultdict(dict)
     shared = {}

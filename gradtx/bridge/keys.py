@@ -23,7 +23,7 @@ _OWN_WORDS: dict[str, dict[str, tuple[str, ...]]] = {
     "scale_by_trust_ratio": {"eps": ()},
 }
 _NO_STAGE_DOES = {
-    "amsgrad": "write it with gx.elementwise",
+    "amsgrad": "use gx.amsgrad, which debiases before it takes the maximum",
     "maximize": "start the chain with gx.scale(-1.0)",
     "dampening": "use gx.ema in place of gx.trace",
     "lr_decay": "give the chain a schedule as its learning_rate",

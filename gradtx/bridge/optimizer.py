@@ -133,6 +133,7 @@ class Optimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+            extra = {"value": loss, **extra} if self._training.chain.needs_value else extra
         if torch.compiler.is_compiling():
             torch.compiler.disable(self._step)(extra)
         else:

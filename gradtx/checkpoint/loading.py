@@ -53,7 +53,8 @@ def load(
         if strict:
             matched.require(new)
         plan, counts = restored_counts(state._plan, found, expected.keys() - found.keys())
-        tensors, position = schema.small_tensors(state, plan, small | found | counts)
+        entries = small | schema.leaf_starts(plan) | found | counts
+        tensors, position = schema.small_tensors(state, plan, entries)
     if not strict and not quiet:
         matched.log()
 

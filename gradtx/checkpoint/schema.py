@@ -60,6 +60,24 @@ def own_tensors(state: State) -> dict[str, Tensor]:
     return {key: form.wrap(tensors[key]) if form else tensors[key] for key, form in forms.items()}
 
 
+def leaf_numbers(plan: Plan) -> dict[str, list[str]]:
+    """For each `PerLeaf` slot, the keys of its leaves' entries."""
+    return {
+        key: [f"{key}/{plan.layout.saved_paths[number]}" for number in entry.extent or ()]
+        for key, entry in plan.entries.items()
+        if entry.start is not None
+    }
+
+
+def leaf_starts(plan: Plan) -> dict[str, Tensor]:
+    """What those entries are for a leaf that a checkpoint does not have."""
+    return {
+        own: torch.tensor(plan.entries[key].start, dtype=torch.float64, device="cpu")
+        for key, keys in leaf_numbers(plan).items()
+        for own in keys
+    }
+
+
 def small_entries(state: State) -> dict[str, Tensor]:
     """All that is not in chunks, with the largest of the leaves' counts. They may be views."""
     plan = state._plan
@@ -67,6 +85,8 @@ def small_entries(state: State) -> dict[str, Tensor]:
     for key, entry in plan.entries.items():
         value = state._read(key).detach().to(entry.dtype).reshape(entry.shape)
         entries[key] = pad(value.view(-1), (0, 1)).max() if entry.counts else value
+    for key, keys in leaf_numbers(plan).items():
+        entries.update(zip(keys, entries.pop(key), strict=True))
     for key, parts in _JOINED.items():
         entries[key] = torch.cat([entries.pop(part).reshape(-1) for part in parts])
     entries["report/faults"] = entries["report/faults"].view(2, -1)
@@ -89,10 +109,11 @@ def small_tensors(
     for key, parts in _JOINED.items():
         lengths = [math.prod(plan.entries[part].shape) for part in parts]
         found.update(zip(parts, entries[key].reshape(-1).split(lengths), strict=True))
-    overrides = [PREFIX + name for name in state._chain.declared]
+    overrides, by_leaf = [PREFIX + name for name in state._chain.declared], leaf_numbers(plan)
+    numbers = [own for key in plan.entries for own in by_leaf.get(key, [key])]
     tensors = {
         name: torch.cat([like[:0], *(whole(found[key]).to(like).reshape(-1) for key in keys)])
-        for name, keys in ((OVERRIDES, overrides), (NUMBERS, list(plan.entries)))
+        for name, keys in ((OVERRIDES, overrides), (NUMBERS, numbers))
     }
     tensors[OVERRIDES][::2].clamp_(max=1)
     position = int(entries[POSITION]) if plan.every else 0

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from gradtx.core.value import Value
 from gradtx.layout.aliasing import visible
 from gradtx.layout.walk import by_path
-from gradtx_kernels.internals import observed
+from gradtx_kernels.internals import observed, transformed
 from gradtx_kernels.norms import widest
 
 Schedule = Callable[[Any], Any]
@@ -27,6 +27,9 @@ class Limit(NamedTuple):
 
     def __reduce__(self) -> Any:
         return _limit, (self.words,)
+
+    def on(self, **hyperparams: Hyperparam) -> dict[str, tuple[Hyperparam, "Limit"]]:
+        return {name: (value, self) for name, value in hyperparams.items()}
 
 
 _limits: dict[str, Limit] = {}
@@ -100,23 +103,30 @@ def as_scalar(value: Any, device: torch.device) -> Tensor:
 class Curve:
     """A schedule that is data, and so can be compiled into a step.
 
-    `formula(step, *args)` works on float64 tensors and on symbolic values. The numbers among the
-    arguments are inputs of the program. Between its `knots` it only rises or only falls.
+    `formula(step, *args)` gets the numbers among its arguments as it gets the step: as float64
+    tensors, or as symbolic inputs of a program. Between its `knots` it only rises or only falls.
     """
 
     formula: Callable[..., Any]
     args: tuple[Any, ...]
-    knots: tuple[float, ...] = ()
+    knots: tuple[Any, ...] = ()
 
     def __call__(self, count: Any) -> Any:
         if isinstance(count, Value):
             return self.formula(count, *self.args)
         if isinstance(count, Tensor):
-            return self.formula(count.to(widest(count.device)), *self.args)
-        return self(torch.as_tensor(count, dtype=torch.float64, device="cpu")).tolist()
+            return self.formula(count.to(widest(count.device)), *_wide(self.args, count.device))
+        value = self(torch.as_tensor(count, dtype=torch.float64, device="cpu"))
+        return value if value.requires_grad or transformed() else value.tolist()
 
     def __repr__(self) -> str:
         return f"{self.formula.__name__.strip('_')}_schedule{self.args}"
+
+
+def _wide(arg: Any, device: torch.device) -> Any:
+    if isinstance(arg, tuple):
+        return tuple(_wide(item, device) for item in arg)
+    return as_scalar(arg, device) if isinstance(arg, Real | Tensor) else arg
 
 
 def split(value: Any, inputs: list[Any]) -> Hashable:
@@ -150,7 +160,8 @@ def compilable(schedule: Schedule, limit: Limit) -> bool:
         or not all(isinstance(x, Real) for x in inputs)
     ):
         return False
-    return all(map(limit.holds, schedule([0, *schedule.knots, 2**53])))
+    steps = [0, *(max(knot, 0) for knot in schedule.knots), 2**53]
+    return all(map(limit.holds, schedule(steps)))
 
 
 class _Float64(TorchFunctionMode):

@@ -42,6 +42,7 @@ class Entry(NamedTuple):
     dtype: torch.dtype
     shape: tuple[int, ...]
     counts: bool = False  # It is a stage's `Count`.
+    start: float | None = None  # Only a `PerLeaf` has one.
 
     @property
     def place(self) -> int | slice:

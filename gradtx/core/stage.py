@@ -43,6 +43,13 @@ class Number(NamedTuple):
     shape: tuple[int, ...] = ()
 
 
+class PerLeaf(NamedTuple):
+    """A slot with one number for each leaf that reaches the stage. It is saved by path."""
+
+    start: float = 0.0
+    dtype: torch.dtype | None = None
+
+
 class Count(NamedTuple):
     """A slot that counts updates: for the tree, or for each leaf where leaves can miss one."""
 
@@ -67,7 +74,7 @@ class Tensors(NamedTuple):
     tree: Any
 
 
-Slot = Number | Count | PerElement | CopyOfParams | Tensors
+Slot = Number | PerLeaf | Count | PerElement | CopyOfParams | Tensors
 
 
 class Storage(NamedTuple):
@@ -129,6 +136,7 @@ class Stage:
     searches: ClassVar[bool] = False  # Its callback evaluates the loss, and branches on that.
     adapts: ClassVar[bool] = False  # It has `trained` and `adapt`.
     retraced: ClassVar[bool] = False  # It has a `variant`.
+    rate_factor: ClassVar[str | None] = None  # A slot that multiplies the reported rate.
 
     masks: tuple[Selector, ...] = field(default=(), kw_only=True)
     storage: tuple[Storage, ...] = field(default=(), kw_only=True)  # The first that fits holds.

@@ -46,6 +46,17 @@ def metrics(state: State) -> dict[str, Tensor]:
         "skipped_in_a_row": streak.long(),
         "grad_norm": torch.where(norm < 0, math.nan, norm.detach()),
         "loss_scale": scale,
-        "learning_rate": next(iter(current(state, "learning_rate").values()), missing).clone(),
+        "learning_rate": _learning_rate(state, missing),
         "stuck": stuck,
     }
+
+
+def _learning_rate(state: State, missing: Tensor) -> Tensor:
+    """The first, times the factors of stages that reach all its leaves."""
+    plan = state._plan
+    name, rate = next(iter(current(state, "learning_rate").items()), (None, missing))
+    groups = plan.layout.selected(plan.names.index(name)).keys() if name else set()
+    for place, stage in enumerate(state._stages):
+        if stage.rate_factor and groups <= plan.layout.selected(place).keys():
+            rate = rate * state._read(f"{plan.names[place]}/{stage.rate_factor}").detach()
+    return rate.clone()

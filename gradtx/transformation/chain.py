@@ -98,7 +98,9 @@ class GradientTransformation:
         self, grads: Tree, state: State, params: Tree = None, *, donate: bool = False, **extra: Any
     ) -> tuple[Tree, State]:
         """Transform gradients into updates for `apply_updates`. The keywords are `step`'s."""
-        return self._adapted(self._adapters, grads, state, params, How(False, donate, extra))
+        if self._adapters:
+            return self._adapted(self._adapters, grads, state, params, How(False, donate, extra))
+        return self._call(grads, state, params, _form(grads, state, params), donate, extra)
 
     def step(
         self, grads: Tree, state: State, params: Tree, *, donate: bool = False, **extra: Any
@@ -123,11 +125,11 @@ class GradientTransformation:
         self, stages: Sequence[Stage], grads: Tree, state: State, params: Tree, how: How
     ) -> tuple[Tree, State]:
         """A call through each of these stages' `adapt`."""
-        plan = usable(state)._plan
+        usable(state)
         if stages:
             return stages[0].adapt(partial(self._adapted, stages[1:]), grads, state, params, how)
-        like = _fullest(grads, plan.layout.skeleton) if params is None else params
-        return self._call(grads, state, params, None if how.steps else like, how.donate, how.extra)
+        like = None if how.steps else _form(grads, state, params)
+        return self._call(grads, state, params, like, how.donate, how.extra)
 
     def _call(
         self, grads: Tree, state: State, params: Tree, like: Tree, donate: bool, extra: Any
@@ -177,9 +179,11 @@ class GradientTransformation:
 GradientTransformationExtraArgs = GradientTransformation  # Any transform may take keywords.
 
 
-def _fullest(grads: Tree, skeleton: Tree) -> Tree:
-    """Updates take the form of the gradients, unless those leave positions out."""
-    given = by_path(grads)
+def _form(grads: Tree, state: State, params: Tree) -> Tree:
+    """Of updates: that of the parameters, or of the gradients unless those leave positions out."""
+    if params is not None:
+        return params
+    given, skeleton = by_path(grads), usable(state)._plan.layout.skeleton
     return grads if grads is not None and set(given) == set(by_path(skeleton)) else skeleton
 
 

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -20,7 +20,7 @@ from gradtx.internals import NAMESPACE
 from gradtx.layout.layout import Layout, Leaf
 from gradtx.layout.match import firsts, match_tree
 from gradtx.layout.paths import Tree, named
-from gradtx.layout.walk import filled
+from gradtx.layout.walk import by_path, filled
 from gradtx.runtime.inputs import piece_of
 
 
@@ -36,6 +36,7 @@ class Custom(Stage):
     init_fn: Callable[..., Any]
     update_fn: Callable[..., Any]
     keywords: frozenset[str] | None  # That it takes. None is all.
+    masks_keywords: bool = field(default=False, kw_only=True)  # Those that are like the parameters.
 
     @staticmethod
     def of(init: Callable[..., Any], update: Callable[..., Any]) -> "Custom":
@@ -90,6 +91,8 @@ class Custom(Stage):
         spec, keys = given.structure
         state = spec.unflatten([key and given.state[key].clone() for key in keys])
         extra = {key: value for key, value in given.keywords.items() if self.takes(key)}
+        if self.masks_keywords:
+            extra = {key: _masked(ctx, value) for key, value in extra.items()}
         result = self.update_fn(grads, state, params, **extra)
         if not isinstance(result, tuple) or len(result) != 2:
             raise TypeError(f"the update of {name} must return (updates, state)")
@@ -98,6 +101,13 @@ class Custom(Stage):
         places = (i for group in ctx.groups for i in range(len(layout.leaves))[layout.spans[group]])
         pieces = [piece_of(layout, i, updates, f"{name} update") for i in places]
         return [pieces], _new_state(name, result[1], given.state)
+
+
+def _masked(ctx: Context, value: Any) -> Any:
+    given, skeleton = by_path(value), ctx.layout.skeleton
+    if given.keys() != by_path(skeleton).keys():
+        return value
+    return filled(skeleton, {leaf.names[0]: given[leaf.names[0]] for leaf in ctx.leaves})
 
 
 def _new_state(name: str, state: Any, before: Mapping[str, Tensor]) -> dict[str, Tensor]:

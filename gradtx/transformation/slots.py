@@ -18,6 +18,7 @@ from gradtx.core.stage import (
     Count,
     Number,
     PerElement,
+    PerLeaf,
     Role,
     Setup,
     Slot,
@@ -66,6 +67,7 @@ class Slots:
         """`reduced` says that `shard_reduce` comes before the stage."""
         layout, groups = self.layout, self.layout.selected(place)
         params = [piece for i in groups for piece in self.params[layout.spans[i]]]
+        leaves = tuple(leaf.number for leaf in layout.reaching(place))
         self.window = name if stage.role is Role.WINDOW else self.window
         if stage.needs_value:
             self._carry_value(name)
@@ -77,8 +79,10 @@ class Slots:
             match slot:
                 case Number():
                     self._number(key, slot)
+                case PerLeaf(start, dtype):
+                    self._number(key, Number(start, dtype), leaves)
+                    self.entries[key] = self.entries[key]._replace(start=start)
                 case Count():
-                    leaves = tuple(leaf.number for leaf in layout.reaching(place))
                     self._number(
                         key, Number(0, torch.int64), leaves if self.skips_missing else None
                     )

@@ -1,29 +1,40 @@
 """`masked` and `partition`."""
 
 from collections.abc import Callable, Hashable, Mapping
+from dataclasses import replace
 
 from gradtx.layout.paths import Tree
 from gradtx.layout.selectors import Labelled, Selector
-from gradtx.transformation.chain import GradientTransformation, of_stages, stages_of
+from gradtx.transformation.chain import GradientTransformation, chain, of_stages, stages_of
+from gradtx.transformation.custom import Custom
 
 
-def masked(inner: GradientTransformation, mask: Selector) -> GradientTransformation:
+def masked(
+    inner: GradientTransformation, mask: Selector, *, mask_compatible_extra_args: bool = False
+) -> GradientTransformation:
     """Apply `inner` to the selected leaves, and pass the others on unchanged.
 
     `mask` is a glob over paths, a list of globs, a tree of bools, or a function from the
-    parameters to one. It is resolved once, at `init`. Tied names must be selected alike.
+    parameters to one. It is resolved once, at `init`. Tied names must be selected alike. With
+    `mask_compatible_extra_args`, your own transforms also get those keywords masked that are trees
+    like the parameters.
 
     >>> tx = gx.masked(gx.scale(10.0), "*.weight")
     >>> tree = {"fc.weight": torch.ones(1), "fc.bias": torch.ones(1)}
     >>> tx.update(tree, tx.init(tree))[0]
     {'fc.weight': tensor([10.]), 'fc.bias': tensor([1.])}
     """
-    return of_stages(*(stage.within(mask) for stage in stages_of(inner, "masked")))
+    stages = [stage.within(mask) for stage in stages_of(inner, "masked")]
+    if mask_compatible_extra_args:
+        stages = [replace(s, masks_keywords=True) if isinstance(s, Custom) else s for s in stages]
+    return of_stages(*stages)
 
 
 def partition(
     transforms: Mapping[Hashable, GradientTransformation],
     param_labels: Tree | Callable[[Tree], Tree],
+    *,
+    mask_compatible_extra_args: bool = False,
 ) -> GradientTransformation:
     """Give each leaf the transform that its label names.
 
@@ -35,13 +46,15 @@ def partition(
     >>> tx.update(tree, tx.init(tree))[0]
     {'a': tensor([-1.]), 'b': tensor([-0.1000])}
     """
-    return of_stages(
-        *(
-            stage.within(Labelled(param_labels, label, tuple(transforms)))
-            for label, transform in transforms.items()
-            for stage in stages_of(transform, "partition")
+    parts = (
+        masked(
+            of_stages(*stages_of(transform, "partition")),
+            Labelled(param_labels, label, tuple(transforms)),
+            mask_compatible_extra_args=mask_compatible_extra_args,
         )
+        for label, transform in transforms.items()
     )
+    return chain(*parts)
 
 
 multi_transform = partition

@@ -17,7 +17,7 @@ def require_float32(name: str, dtype: Any) -> None:
         )
 
 
-def average(moment: Tensor, value: Tensor, decay: Tensor) -> Tensor:
+def average(moment: Any, value: Any, decay: Any) -> Any:
     return decay * moment + (1 - decay) * value
 
 
@@ -26,7 +26,7 @@ def debiased(moment: Tensor, decay: Tensor, count: Tensor) -> Tensor:
     return moment * (1 - decay**count).reciprocal()
 
 
-def quotient(a: Tensor, b: Tensor) -> Tensor:
+def quotient(a: Any, b: Any) -> Any:
     """`a / b`, but 0 where `b` is: with no epsilon, a zero gradient would give NaN for good."""
     return a / torch.where(b == 0, torch.inf, b)
 

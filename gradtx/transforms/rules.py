@@ -83,7 +83,7 @@ class Rule(Stage):
     def update(self, g: Grads, state: Values, ctx: Context) -> tuple[Grads, Values]:
         numbers = self.numbers(state)
         elements = [
-            _saturated(g, self.power) if self.power else g.values,
+            saturated(g, self.power) if self.power else g.values,
             *(state.get(name, Value({})) for name in self.moments),
         ]
         update, *moments = self.results(elements, numbers, ctx)
@@ -112,9 +112,11 @@ class Elementwise(Rule):
     """A rule that needs nothing but its own element."""
 
     def init(self, setup: Setup) -> Mapping[str, Slot]:
-        for group in setup.groups.values():
-            if group.dtype.is_complex:
-                self._refuse_comparisons(setup.name, group)
+        any_complex = any(group.dtype.is_complex for group in setup.groups.values())
+        if any_complex and any(
+            n.op in ("lt", "le") and n.per_element for n in ir.walk(self.sample())
+        ):
+            refuse_complex(setup)
         return super().init(setup)
 
     def trial(self, number: Callable[[str], Any]) -> list[ir.Node]:
@@ -124,18 +126,20 @@ class Elementwise(Rule):
         keywords |= dict.fromkeys(self.wants & {"param"}, elements[-1])
         return [lift(result).node for result in self.call(elements[:-1], keywords)]
 
-    def _refuse_comparisons(self, name: str, group: Group) -> None:
-        if any(n.op in ("lt", "le") and n.per_element for n in ir.walk(self.sample())):
-            raise TypeError(
-                f"{name} compares elements, and {group.leaves[0].path!r} is complex; mask it out, "
-                "or train torch.view_as_real of it"
-            )
-
     def sample(self) -> list[ir.Node]:
         return self.trial(argument)
 
 
-def _saturated(g: Grads, power: float) -> Value:
+def refuse_complex(setup: Setup) -> None:
+    for group in setup.groups.values():
+        if group.dtype.is_complex:
+            raise TypeError(
+                f"{setup.name} compares elements, and {group.leaves[0].path!r} is complex; mask it "
+                "out, or train torch.view_as_real of it"
+            )
+
+
+def saturated(g: Grads, power: float) -> Value:
     """So that a finite gradient cannot leave an inf in the state for good."""
     values = g.values
 

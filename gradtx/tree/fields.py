@@ -59,10 +59,9 @@ def fields_of(state: State) -> dict[str, Any]:
     for key in plan.entries:
         name, _, slot = key.partition("/")
         found.get(name, {})[slot] = _number(state, key)
-    for key, (value, _) in state._chain.declared.items():
-        if callable(value):  # optax counts a schedule's steps in its stage.
-            name = key.partition(".")[0]
-            found[name].setdefault("count", _schedules_count(state, name))
+    # optax counts a schedule's steps in its stage.
+    for name in {k.partition(".")[0] for k, (x, _) in state._chain.declared.items() if callable(x)}:
+        found[name]["count"] = _schedules_count(state, name, found[name].get("count"))
     moments: dict[str, list[Chunks]] = defaultdict(list)
     for chunks in plan.chunks:
         moments[chunks.name].append(chunks)
@@ -142,11 +141,17 @@ def _number(state: State, key: str) -> Field:
     return Field(read, write)
 
 
-def _schedules_count(state: State, stage: str) -> Field:
-    """The chain's step, less the lag of a wrapper that does not run its stages on every one."""
+def _schedules_count(state: State, stage: str, own: Field | None) -> Field:
+    """The chain's step, less the lag of a wrapper that does not run its stages on every one.
+
+    A stage with a count of its `own` shows that, and setting it sets both.
+    """
     lags = state._chain.lags
 
     def write(copy: State, value: Any) -> None:
+        if own:
+            own.write(copy, value)
+            value = copy._read(f"{stage}/count").max().long()
         value = _checked(value, (), torch.int64, f"the count of {stage}")
         ahead = value.to(copy._plan.layout.home) - copy._chain.step_for(stage, copy._read)
         if lag := lags.get(stage):
@@ -155,7 +160,9 @@ def _schedules_count(state: State, stage: str) -> Field:
             for key in {outcomes.STEP, *filter(None, lags.values())}:
                 copy._read(key).add_(ahead)
 
-    return Field(lambda: state._chain.step_for(stage, state._read).long(), write)
+    return Field(
+        own.read if own else lambda: state._chain.step_for(stage, state._read).long(), write
+    )
 
 
 def _moment(state: State, parts: Sequence[Chunks]) -> Tree:

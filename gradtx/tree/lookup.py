@@ -51,14 +51,14 @@ def _opened(node: Any) -> tuple[dict[Any, Any], Callable[[list[Any]], Any]]:
 
 def _search(node: Any, key: Any, path: Path, own: bool) -> Iterator[tuple[Path, Any, bool]]:
     """Each match, and whether it is a state's `own` memory."""
+    if isinstance(node, Field) and node.opens:
+        node = node.read()
     if isinstance(node, State):  # The names of its stages are not fields.
         for name, fields in fields_of(usable(node)).items():
             if name == key == OVERRIDES:
                 yield (*path, name), fields, True
             yield from _search(fields, key, (*path, name), True)
         return
-    if isinstance(node, Field) and node.opens:
-        node = node.read()
     is_tuple = optree.is_namedtuple_instance(node)
     if is_tuple and type(node).__name__ == key:
         yield path, node, own

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import gradtx as gx
+from docs.build import documented, pages
 from tests.checks import ROOT, python
 from tests.ranks.pool import run
 
@@ -35,13 +36,12 @@ def test_pages_run(page, tmp_path, fresh_compiler):
         _run_page(page, tmp_path)
 
 
-@pytest.mark.parametrize("name", gx.__all__)
+@pytest.mark.parametrize("name", documented())
 def test_docstrings_run(name):
-    assert getattr(gx, name).__doc__
+    thing = documented()[name]
+    assert thing.__doc__
     runner = doctest.DocTestRunner()
-    for test in doctest.DocTestFinder().find(
-        getattr(gx, name), name, globs={"gx": gx, "torch": torch}
-    ):
+    for test in doctest.DocTestFinder().find(thing, name, globs={"gx": gx, "torch": torch}):
         assert runner.run(test).failed == 0
 
 
@@ -52,8 +52,6 @@ def test_links_lead_somewhere():
 
 
 def test_generated_text_is_current():
-    from docs.build import pages
-
     for path, text in pages().items():
         assert path.read_text() == text, f"{path.name} is out of date; run `make docs`"
 

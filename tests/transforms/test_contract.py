@@ -3,6 +3,7 @@
 import inspect
 import math
 import pickle
+from functools import partial
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from torch.utils import _pytree as pytree
 
 import gradtx as gx
 from tests.checks import assert_close, assert_same_bits, copy_of
-from tests.transforms.catalogue import ADAPTERS, CATALOGUE, LINE_SEARCHES, LONG_TAIL, case
+from tests.transforms.catalogue import ADAPTERS, CATALOGUE, LINE_SEARCHES, LONG_TAIL, PARTS, case
 
 STEPS = 4
 
@@ -27,11 +28,16 @@ def tree(seed):
     return {"w": w.T.to(device), "b": b.to(device), "h": h.to(device, torch.bfloat16)}
 
 
+def told(step, tx, value=2.0):
+    """With the loss, if the chain needs it. Other calls stay bare, as those take a faster path."""
+    return partial(step, value=value) if tx._chain.needs_value else step
+
+
 def train(step, tx, params=None, state=None, steps=range(STEPS), **options):
     params = tree(0) if params is None else params
     state = tx.init(params) if state is None else state
     for i in steps:
-        params, state = step(tree(1 + i), state, params, **options)
+        params, state = told(step, tx, 2.0 + i % 3)(tree(1 + i), state, params, **options)
     return params, state
 
 
@@ -49,7 +55,7 @@ def test_the_catalogue_is_complete():
         for name, thing in public.items()
         if inspect.isfunction(thing) and thing.__annotations__.get("return") in kinds
     }
-    assert factories <= set(CATALOGUE) | LINE_SEARCHES | ADAPTERS
+    assert factories <= set(CATALOGUE) | LINE_SEARCHES | ADAPTERS | PARTS
 
 
 @pytest.mark.parametrize("name", LONG_TAIL)
@@ -62,7 +68,7 @@ def test_calls_are_pure_and_keep_the_states_structure(tx):
     params, state = train(tx.step, tx, steps=[0])
     inputs = tree(9), state, params
     before = copy_of(inputs)
-    for call in (tx.step, tx.update):
+    for call in (told(tx.step, tx), told(tx.update, tx)):
         result = call(*inputs)
         assert_same_bits(inputs, before)
         assert_same_bits(call(*inputs), result)
@@ -74,12 +80,12 @@ def test_calls_are_pure_and_keep_the_states_structure(tx):
 def test_autocast_and_the_default_dtype_change_nothing(tx):
     inputs, expected = (
         (tree(1), tx.init(tree(0)), tree(0)),
-        tx.step(tree(1), tx.init(tree(0)), tree(0)),
+        told(tx.step, tx)(tree(1), tx.init(tree(0)), tree(0)),
     )
     torch.set_default_dtype(torch.float16)
     try:
         with torch.autocast("cpu"):
-            assert_same_bits(tx.step(*inputs), expected)
+            assert_same_bits(told(tx.step, tx)(*inputs), expected)
     finally:
         torch.set_default_dtype(torch.float32)
 
@@ -93,8 +99,8 @@ def test_donated_equals_pure(tx):
 
 def test_step_equals_update_then_apply(tx):
     params, state = train(tx.step, tx, steps=[0])
-    updates, after = tx.update(tree(2), state, params)
-    stepped, expected = tx.step(tree(2), state, params)
+    updates, after = told(tx.update, tx)(tree(2), state, params)
+    stepped, expected = told(tx.step, tx)(tree(2), state, params)
     applied = gx.apply_updates(params, updates)
     assert_same_bits(after, expected)
     # A bfloat16 update is rounded once more than a step is.
@@ -108,8 +114,8 @@ def test_a_skip_changes_no_bit(tx, donate):
     tx = tx if "scale_loss" in repr(tx) else gx.chain(gx.check_finite(), tx)
     params, state = train(tx.step, tx)
     before, bad = (copy_of(params), gx.state_dict(state)), tree(7) | {"b": torch.tensor(math.nan)}
-    assert not any(u.any() for u in tx.update(bad, state, params, flush=True)[0].values())
-    params, state = tx.step(bad, state, params, flush=True, donate=donate)
+    assert not any(u.any() for u in told(tx.update, tx)(bad, state, params, flush=True)[0].values())
+    params, state = told(tx.step, tx)(bad, state, params, flush=True, donate=donate)
     assert_same_bits(params, before[0])
     for key, value in gx.state_dict(state).items():
         if not key.startswith(("report/", "scale_loss/")):
@@ -134,7 +140,8 @@ def test_pickling(tx):
         tx = gx.trace(0.5)  # A local function cannot be pickled, here or anywhere.
     params, state = train(tx.step, tx, steps=[0])
     twin, twins = pickle.loads(pickle.dumps((tx, state)))
-    assert_same_bits(twin.step(tree(2), twins, params), tx.step(tree(2), state, params))
+    found = train(twin.step, twin, params, twins, [1])
+    assert_same_bits(found, train(tx.step, tx, params, state, [1]))
 
 
 def test_vmap(tx):
@@ -144,8 +151,9 @@ def test_vmap(tx):
     params = stacked(tree(0), tree(20))
     state = torch.func.vmap(tx.init)(params)
     for i in range(STEPS):
-        params, state = torch.func.vmap(tx.step)(stacked(tree(1 + i), tree(21 + i)), state, params)
-    members = train(tx.step, tx), train(tx.step, tx, tree(20), steps=range(20, 20 + STEPS))
+        step = torch.func.vmap(told(tx.step, tx, 2.0 + i % 3))
+        params, state = step(stacked(tree(1 + i), tree(22 + i)), state, params)
+    members = train(tx.step, tx), train(tx.step, tx, tree(20), steps=range(21, 21 + STEPS))
     for i, (expected, alone) in enumerate(members):
         found, member = pytree.tree_map(lambda x, i=i: x[i], (params, state))
         assert_alike((found, gx.state_dict(member)), (expected, gx.state_dict(alone)))

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import gradtx as gx
-from tests.checks import assert_close, feed, t
+from tests.checks import assert_close, assert_same_bits, copy_of, feed, t
 
 jax = pytest.importorskip("jax")
 optax = pytest.importorskip("optax")
@@ -208,3 +208,82 @@ def test_unpacking_and_keywords():
 def test_what_would_be_wrong_is_refused(source, message):
     with pytest.raises(ValueError, match=message):
         eval(source).init(t(0))
+
+
+def examples():
+    return drawn(5, lead=(4,))
+
+
+@pytest.mark.parametrize(
+    "source",
+    ["differentially_private_aggregate(2.5, 0.0, 0)", "dpsgd(0.1, 2.5, 0.0, 0, 0.5, True)"],
+)
+def test_examples_are_clipped_one_by_one(source):
+    compare(f"o.contrib.{source}", examples())
+
+
+def test_private_noise_has_its_deviation():
+    tx = gx.contrib.differentially_private_aggregate(2.0, 3.0, key=1)
+    noise = tx.update(torch.zeros(4, 20_000), tx.init(torch.zeros(20_000)))[0]
+    assert noise.std().item() == pytest.approx(2.0 * 3.0 / 4, rel=0.02)
+
+
+def test_sam_that_takes_its_own_gradients():
+    def extra(o, i):
+        return {"grad_fn": lambda params, _: jax.tree.map(lambda x: x**3, params)}
+
+    source = "o.contrib.sam(o.adam(0.1), o.sgd(0.01, 0.5), 3, opaque_mode=True)"
+    compare(source, drawn(4), extra=extra)
+
+
+def plus_keyword(o):
+    def update(updates, state, params, *, more):
+        return o.tree.add(updates, more), state
+
+    return o.GradientTransformationExtraArgs(o.init_empty_state, update)
+
+
+def test_keywords_like_the_parameters_are_masked():
+    def extra(o, i):
+        return {"more": ours(drawn(9)[i]) if o is gx else drawn(9)[i]}
+
+    source = "o.masked(plus_keyword(o), MASK, mask_compatible_extra_args=True)"
+    compare(source, drawn(2), extra=extra)
+
+
+def test_schedule_free_eval_params():
+    def evaluated(o, params):
+        tx = o.contrib.schedule_free_adamw(0.1, b1=0.75)
+        updates, state = tx.update(params, tx.init(params), params)
+        params = o.apply_updates(params, updates)
+        updates, state = tx.update(params, state, params)
+        return o.contrib.schedule_free_eval_params(state, o.apply_updates(params, updates))
+
+    (params,) = drawn(1)
+    assert_close(evaluated(gx, ours(params)), ours(evaluated(optax, params)), 1e-6)
+
+
+@pytest.mark.parametrize("name", ["lookahead", "dpsgd"])
+def test_the_contract_where_trees_have_another_form(name, fresh_compiler):
+    params, gradients = ours(drawn(1)[0]), ours(drawn(4))
+    if name == "lookahead":
+        inner, params = gx.lookahead(gx.adam(0.1), 2, 0.5), gx.LookaheadParams.init_synced(params)
+    else:
+        inner, gradients = gx.contrib.dpsgd(0.1, 2.5, 0.5, 0, 0.5), ours(examples())
+    tx = gx.chain(gx.check_finite(), inner)
+
+    def run(step, gradients, resume=False, **options):
+        mine, state = copy_of(params), tx.init(params)
+        for grads in gradients:
+            state = gx.load_state_dict(tx.init(params), gx.state_dict(state)) if resume else state
+            mine, state = step(grads, state, mine, **options)
+        return mine
+
+    expected, bad = run(tx.step, gradients), gx.tree.scale(math.nan, gradients[0])
+    assert_same_bits(run(tx.step, gradients, resume=True, donate=True), expected)
+    assert_same_bits(run(tx.step, [gradients[0], bad, *gradients[1:]]), expected)
+    compiled = torch.compile(tx.step, fullgraph=True, backend="aot_eager")
+    assert_close(run(compiled, gradients), expected)
+    twice = [jax.tree.map(lambda x: torch.stack([x, x]), grads) for grads in gradients]
+    batch = torch.func.vmap(partial(run, tx.step))(twice)
+    assert_close(jax.tree.map(lambda x: x[1], batch), expected)

@@ -1,0 +1,54 @@
+"""AdaBelief."""
+
+from torch import Tensor
+
+from gradtx.core.hyperparams import BELOW_ONE, NON_NEGATIVE, Hyperparam
+from gradtx.layout.selectors import Selector
+from gradtx.transformation.chain import GradientTransformation, chain
+from gradtx.transforms.momentum import average, debiased, look_ahead, quotient
+from gradtx.transforms.rules import rule_stage
+from gradtx.transforms.scaling import add_decayed_weights, scale_by_learning_rate
+
+
+def _belief(
+    g: Tensor, mu: Tensor, nu: Tensor, *,
+    b1: Tensor, b2: Tensor, eps: Tensor, eps_root: Tensor, count: Tensor, nesterov: bool,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    mu = average(mu, g, b1)
+    nu = average(nu, (g - mu).abs().square(), b2) + eps_root
+    size = debiased(nu, b2, count).sqrt() + eps
+    return quotient(look_ahead(g, mu, b1, count, nesterov), size), mu, nu
+
+
+def scale_by_belief(
+    b1: Hyperparam = 0.9,
+    b2: Hyperparam = 0.999,
+    eps: Hyperparam = 1e-16,
+    eps_root: Hyperparam = 1e-16,
+    *,
+    nesterov: bool = False,
+) -> GradientTransformation:
+    """`mu / (sqrt(nu) + eps)`, where `nu` averages `(g - mu) ** 2` and gains `eps_root` a step."""
+    hyper = BELOW_ONE.on(b1=b1, b2=b2) | NON_NEGATIVE.on(eps=eps, eps_root=eps_root)
+    return rule_stage(
+        "scale_by_belief", _belief, hyper, {"mu": 0.0, "nu": 0.0}, power=2, nesterov=nesterov
+    )
+
+
+def adabelief(
+    learning_rate: Hyperparam,
+    b1: Hyperparam = 0.9,
+    b2: Hyperparam = 0.999,
+    eps: Hyperparam = 1e-16,
+    eps_root: Hyperparam = 1e-16,
+    weight_decay: Hyperparam | None = None,
+    weight_decay_mask: Selector | None = None,
+    *,
+    nesterov: bool = False,
+) -> GradientTransformation:
+    """`scale_by_belief`, any weight decay, then the learning rate."""
+    return chain(
+        scale_by_belief(b1, b2, eps, eps_root, nesterov=nesterov),
+        chain() if weight_decay is None else add_decayed_weights(weight_decay, weight_decay_mask),
+        scale_by_learning_rate(learning_rate),
+    )

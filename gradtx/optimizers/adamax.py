@@ -1,0 +1,53 @@
+"""Adamax and AdamaxW."""
+
+from torch import Tensor
+
+from gradtx.core.hyperparams import BELOW_ONE, FRACTION, NON_NEGATIVE, Hyperparam
+from gradtx.layout.selectors import Selector
+from gradtx.transformation.chain import GradientTransformation, chain
+from gradtx.transforms.momentum import average, debiased, quotient
+from gradtx.transforms.rules import rule_stage
+from gradtx.transforms.scaling import add_decayed_weights, scale_by_learning_rate
+
+
+def _adamax(
+    g: Tensor, mu: Tensor, nu: Tensor, *, b1: Tensor, b2: Tensor, eps: Tensor, count: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    mu, nu = average(mu, g, b1), (g.abs() + eps).maximum(b2 * nu)
+    return quotient(debiased(mu, b1, count), nu), mu, nu
+
+
+def scale_by_adamax(
+    b1: Hyperparam = 0.9, b2: Hyperparam = 0.999, eps: Hyperparam = 1e-8
+) -> GradientTransformation:
+    """Adam's debiased `mu`, over `nu = max(b2 * nu, |g| + eps)`."""
+    hyper = BELOW_ONE.on(b1=b1) | FRACTION.on(b2=b2) | NON_NEGATIVE.on(eps=eps)
+    return rule_stage("scale_by_adamax", _adamax, hyper, {"mu": 0.0, "nu": 0.0}, power=1)
+
+
+def adamax(
+    learning_rate: Hyperparam, b1: Hyperparam = 0.9, b2: Hyperparam = 0.999, eps: Hyperparam = 1e-8
+) -> GradientTransformation:
+    """`scale_by_adamax`, then the learning rate.
+
+    >>> tx = gx.adamax(0.1)
+    >>> tx.update(torch.tensor([3.0, -0.5]), tx.init(torch.zeros(2)))[0]
+    tensor([-0.1000,  0.1000])
+    """
+    return chain(scale_by_adamax(b1, b2, eps), scale_by_learning_rate(learning_rate))
+
+
+def adamaxw(
+    learning_rate: Hyperparam,
+    b1: Hyperparam = 0.9,
+    b2: Hyperparam = 0.999,
+    eps: Hyperparam = 1e-8,
+    weight_decay: Hyperparam = 1e-4,
+    mask: Selector | None = None,
+) -> GradientTransformation:
+    """Adamax with decoupled weight decay on the leaves that `mask` selects."""
+    return chain(
+        scale_by_adamax(b1, b2, eps),
+        add_decayed_weights(weight_decay, mask),
+        scale_by_learning_rate(learning_rate),
+    )

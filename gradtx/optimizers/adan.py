@@ -1,0 +1,58 @@
+"""Adan."""
+
+import torch
+from torch import Tensor
+
+from gradtx.core.hyperparams import BELOW_ONE, NON_NEGATIVE, Hyperparam
+from gradtx.core.stage import Count
+from gradtx.layout.selectors import Selector
+from gradtx.transformation.chain import GradientTransformation, chain
+from gradtx.transforms.momentum import average, debiased, quotient
+from gradtx.transforms.rules import rule_stage
+from gradtx.transforms.scaling import add_decayed_weights, scale_by_learning_rate
+
+
+def _adan(
+    g: Tensor, m: Tensor, v: Tensor, n: Tensor, last: Tensor, t: Tensor, *,
+    b1: Tensor, b2: Tensor, b3: Tensor, eps: Tensor, eps_root: Tensor,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    change, t = torch.where(t == 0, 0, g - last), t + 1
+    m, v = average(m, g, b1), average(v, change, b2)
+    n = average(n, (g + (1 - b2) * change).abs().square(), b3)
+    direction = debiased(m, b1, t) + (1 - b2) * debiased(v, b2, t)
+    return quotient(direction, (debiased(n, b3, t) + eps_root).sqrt() + eps), m, v, n, g, t
+
+
+def scale_by_adan(
+    b1: Hyperparam = 0.98,
+    b2: Hyperparam = 0.92,
+    b3: Hyperparam = 0.99,
+    eps: Hyperparam = 1e-8,
+    eps_root: Hyperparam = 0.0,
+) -> GradientTransformation:
+    """`(m + (1 - b2) * v) / (sqrt(n + eps_root) + eps)`, of debiased moving averages.
+
+    `m` follows `g`, `v` its change `d` since the last step, and `n` follows
+    `(g + (1 - b2) * d) ** 2`.
+    """
+    hyper = BELOW_ONE.on(b1=b1, b2=b2, b3=b3) | NON_NEGATIVE.on(eps=eps, eps_root=eps_root)
+    moments = {"m": 0.0, "v": 0.0, "n": 0.0, "g": 0.0, "t": Count()}
+    return rule_stage("scale_by_adan", _adan, hyper, moments, power=2)
+
+
+def adan(
+    learning_rate: Hyperparam,
+    b1: Hyperparam = 0.98,
+    b2: Hyperparam = 0.92,
+    b3: Hyperparam = 0.99,
+    eps: Hyperparam = 1e-8,
+    eps_root: Hyperparam = 1e-8,
+    weight_decay: Hyperparam = 0.0,
+    mask: Selector | None = None,
+) -> GradientTransformation:
+    """`scale_by_adan`, weight decay, then the learning rate."""
+    return chain(
+        scale_by_adan(b1, b2, b3, eps, eps_root),
+        add_decayed_weights(weight_decay, mask),
+        scale_by_learning_rate(learning_rate),
+    )

@@ -1,0 +1,62 @@
+"""AMSGrad."""
+
+from typing import Any
+
+from torch import Tensor
+
+from gradtx.core.hyperparams import BELOW_ONE, NON_NEGATIVE, Hyperparam
+from gradtx.transformation.chain import GradientTransformation, chain
+from gradtx.transforms.momentum import average, debiased, quotient, require_float32
+from gradtx.transforms.rules import rule_stage
+from gradtx.transforms.scaling import scale_by_learning_rate
+
+
+def _amsgrad(
+    g: Tensor, mu: Tensor, nu: Tensor, nu_max: Tensor, *,
+    b1: Tensor, b2: Tensor, eps: Tensor, eps_root: Tensor, count: Tensor,
+    bias_correction_mu: bool, bias_correction_nu: bool,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    mu, nu = average(mu, g, b1), average(nu, g.abs().square(), b2)
+    nu_max = nu_max.maximum(debiased(nu, b2, count) if bias_correction_nu else nu)
+    mean = debiased(mu, b1, count) if bias_correction_mu else mu
+    return quotient(mean, (nu_max + eps_root).sqrt() + eps), mu, nu, nu_max
+
+
+def scale_by_amsgrad(
+    b1: Hyperparam = 0.9,
+    b2: Hyperparam = 0.999,
+    eps: Hyperparam = 1e-8,
+    eps_root: Hyperparam = 0.0,
+    mu_dtype: Any = None,
+    bias_correction_mu: bool = True,
+    bias_correction_nu: bool = True,
+) -> GradientTransformation:
+    """Adam with the largest `nu` so far. As in optax, and unlike torch, `nu` is debiased first."""
+    require_float32("mu_dtype", mu_dtype)
+    hyper = BELOW_ONE.on(b1=b1, b2=b2) | NON_NEGATIVE.on(eps=eps, eps_root=eps_root)
+    return rule_stage(
+        "scale_by_amsgrad",
+        _amsgrad,
+        hyper,
+        {"mu": 0.0, "nu": 0.0, "nu_max": 0.0},
+        power=2,
+        bias_correction_mu=bias_correction_mu,
+        bias_correction_nu=bias_correction_nu,
+    )
+
+
+def amsgrad(
+    learning_rate: Hyperparam,
+    b1: Hyperparam = 0.9,
+    b2: Hyperparam = 0.999,
+    eps: Hyperparam = 1e-8,
+    eps_root: Hyperparam = 0.0,
+    mu_dtype: Any = None,
+    bias_correction_mu: bool = True,
+    bias_correction_nu: bool = True,
+) -> GradientTransformation:
+    """`scale_by_amsgrad`, then the learning rate."""
+    return chain(
+        scale_by_amsgrad(b1, b2, eps, eps_root, mu_dtype, bias_correction_mu, bias_correction_nu),
+        scale_by_learning_rate(learning_rate),
+    )

@@ -1,0 +1,45 @@
+"""LARS and Fromage: each leaf's step is relative to the norm of its weights."""
+
+from torch import Tensor
+
+from gradtx.core.hyperparams import NON_NEGATIVE, Hyperparam
+from gradtx.layout.selectors import Selector
+from gradtx.optimizers.lamb import scale_by_trust_ratio
+from gradtx.transformation.chain import GradientTransformation, chain
+from gradtx.transforms.masking import masked
+from gradtx.transforms.momentum import trace
+from gradtx.transforms.rules import rule_stage
+from gradtx.transforms.scaling import add_decayed_weights, scale_by_learning_rate
+
+
+def lars(
+    learning_rate: Hyperparam,
+    weight_decay: Hyperparam = 0.0,
+    weight_decay_mask: Selector = True,
+    trust_coefficient: Hyperparam = 0.001,
+    eps: Hyperparam = 0.0,
+    trust_ratio_mask: Selector = True,
+    momentum: Hyperparam = 0.9,
+    nesterov: bool = False,
+) -> GradientTransformation:
+    """Weight decay, `scale_by_trust_ratio`, the learning rate, then momentum."""
+    trust = scale_by_trust_ratio(trust_coefficient=trust_coefficient, eps=eps)
+    return chain(
+        add_decayed_weights(weight_decay, None if weight_decay_mask is True else weight_decay_mask),
+        trust if trust_ratio_mask is True else masked(trust, trust_ratio_mask),
+        scale_by_learning_rate(learning_rate),
+        trace(momentum, nesterov),
+    )
+
+
+def _fromage(g: Tensor, *, param: Tensor, learning_rate: Tensor) -> Tensor:
+    shrink = (1 + learning_rate.square()).rsqrt()
+    return (shrink - 1) * param - shrink * learning_rate * g
+
+
+def fromage(learning_rate: Hyperparam, min_norm: Hyperparam = 1e-6) -> GradientTransformation:
+    """Move each leaf by `learning_rate` times its norm, and divide it by `sqrt(1 + rate ** 2)`."""
+    return chain(
+        scale_by_trust_ratio(min_norm),
+        rule_stage("fromage", _fromage, NON_NEGATIVE.on(learning_rate=learning_rate)),
+    )

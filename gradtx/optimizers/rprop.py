@@ -1,0 +1,53 @@
+"""Rprop."""
+
+import torch
+from torch import Tensor
+
+from gradtx.core.hyperparams import BOUND, NON_NEGATIVE, Hyperparam, check_number
+from gradtx.transformation.chain import GradientTransformation, chain
+from gradtx.transforms.rules import rule_stage
+from gradtx.transforms.scaling import scale
+
+
+def _rprop(
+    g: Tensor, size: Tensor, last: Tensor, *,
+    eta_minus: Tensor, eta_plus: Tensor, min_step_size: Tensor, max_step_size: Tensor,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    agreement = g.sign() * last
+    flipped = agreement < 0
+    resized = (size * torch.where(flipped, eta_minus, eta_plus)).clamp(min_step_size, max_step_size)
+    size = torch.where(agreement == 0, size, resized)
+    return torch.where(flipped, 0, last), size, torch.where(flipped, 0, size * g.sign())
+
+
+def scale_by_rprop(
+    learning_rate: float,
+    eta_minus: Hyperparam = 0.5,
+    eta_plus: Hyperparam = 1.2,
+    min_step_size: Hyperparam = 1e-6,
+    max_step_size: Hyperparam = 50.0,
+) -> GradientTransformation:
+    """The sign of `g` times a size for each element, which starts at `learning_rate`.
+
+    A size grows by `eta_plus` while the sign holds. Where it flips, the size shrinks by `eta_minus`
+    and the element rests. As in optax, and unlike torch, each step is taken one call late.
+    """
+    start = check_number("scale_by_rprop: learning_rate", learning_rate, NON_NEGATIVE)
+    hyper = NON_NEGATIVE.on(
+        eta_minus=eta_minus, eta_plus=eta_plus, min_step_size=min_step_size
+    ) | BOUND.on(max_step_size=max_step_size)
+    return rule_stage("scale_by_rprop", _rprop, hyper, {"step_sizes": start, "prev_updates": 0.0})
+
+
+def rprop(
+    learning_rate: float,
+    eta_minus: Hyperparam = 0.5,
+    eta_plus: Hyperparam = 1.2,
+    min_step_size: Hyperparam = 1e-6,
+    max_step_size: Hyperparam = 50.0,
+) -> GradientTransformation:
+    """Descent by `scale_by_rprop`, for gradients of the full batch."""
+    return chain(
+        scale_by_rprop(learning_rate, eta_minus, eta_plus, min_step_size, max_step_size),
+        scale(-1.0),
+    )

@@ -1,0 +1,38 @@
+"""Yogi."""
+
+from torch import Tensor
+
+from gradtx.core.hyperparams import BELOW_ONE, NON_NEGATIVE, Hyperparam, check_number
+from gradtx.transformation.chain import GradientTransformation, chain
+from gradtx.transforms.momentum import average, debiased, quotient
+from gradtx.transforms.rules import rule_stage
+from gradtx.transforms.scaling import scale_by_learning_rate
+
+
+def _yogi(
+    g: Tensor, mu: Tensor, nu: Tensor, *,
+    b1: Tensor, b2: Tensor, eps: Tensor, eps_root: Tensor, count: Tensor,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    mu, nu = average(mu, g, b1), nu + (1 - b2) * (g.square() - nu).sign() * g.square()
+    size = (debiased(nu, b2, count) + eps_root).sqrt() + eps
+    return quotient(debiased(mu, b1, count), size), mu, nu
+
+
+def scale_by_yogi(
+    b1: Hyperparam = 0.9,
+    b2: Hyperparam = 0.999,
+    eps: Hyperparam = 1e-3,
+    eps_root: Hyperparam = 0.0,
+    initial_accumulator_value: float = 1e-6,
+) -> GradientTransformation:
+    """Adam whose `nu` moves towards `g ** 2` by `(1 - b2) * g ** 2`, however far away that is."""
+    start = check_number("initial_accumulator_value", initial_accumulator_value, NON_NEGATIVE)
+    hyper = BELOW_ONE.on(b1=b1, b2=b2) | NON_NEGATIVE.on(eps=eps, eps_root=eps_root)
+    return rule_stage("scale_by_yogi", _yogi, hyper, {"mu": 0.0, "nu": start}, power=2)
+
+
+def yogi(
+    learning_rate: Hyperparam, b1: Hyperparam = 0.9, b2: Hyperparam = 0.999, eps: Hyperparam = 1e-3
+) -> GradientTransformation:
+    """`scale_by_yogi`, then the learning rate."""
+    return chain(scale_by_yogi(b1, b2, eps), scale_by_learning_rate(learning_rate))

@@ -1,0 +1,69 @@
+"""Giving the gradient a chosen norm or mean."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from gradtx.core.context import Context
+from gradtx.core.grads import Grads, inverse
+from gradtx.core.hyperparams import FINITE, NON_NEGATIVE, Hyperparam
+from gradtx.core.stage import Role, Stage, Values, hyperparam
+from gradtx.core.value import Value, maximum, where
+from gradtx.transformation.chain import GradientTransformation, of_stages
+from gradtx.transforms.leafwise import leafwise
+from gradtx.transforms.rules import rule_stage
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class NormalizeByUpdateNorm(Stage):
+    factory, role, measures = "normalize_by_update_norm", Role.OPTIMIZER, True
+
+    scale_factor: Any = hyperparam(FINITE)
+    eps: Any = hyperparam(NON_NEGATIVE)
+
+    def update(self, g: Grads, state: Values, ctx: Context) -> tuple[Grads, Values]:
+        unit = g * inverse(where(g.ok, g.norm() + self.eps, 0))
+        return g.with_values(unit.values * self.scale_factor), state
+
+
+def normalize_by_update_norm(
+    scale_factor: Hyperparam = 1.0, eps: Hyperparam = 1e-6
+) -> GradientTransformation:
+    """Multiply by `scale_factor / (norm + eps)`, with the norm of the whole gradient.
+
+    >>> tx = gx.normalize_by_update_norm(10.0)
+    >>> tx.update(torch.tensor([3.0, 4.0]), tx.init(torch.zeros(2)))[0]
+    tensor([6.0000, 8.0000])
+    """
+    return of_stages(NormalizeByUpdateNorm(scale_factor, eps))
+
+
+def _by_param_norm(g: Value, *, param: Value, min_scale: Value, ctx: Context) -> Value:
+    return g * maximum(ctx.leaf_norms(param), min_scale)
+
+
+def scale_by_param_block_norm(min_scale: Hyperparam = 1e-3) -> GradientTransformation:
+    """Multiply each leaf by the norm of its parameter, or by `min_scale` if that is more."""
+    return rule_stage(
+        "scale_by_param_block_norm", _by_param_norm, NON_NEGATIVE.on(min_scale=min_scale)
+    )
+
+
+def _centralize(g: Tensor) -> Tensor:
+    return g - g.mean(tuple(range(1, g.ndim)), keepdim=True) if g.ndim > 1 else g
+
+
+def centralize(*, layout: str | None = None) -> GradientTransformation:
+    """Subtract from each leaf of two or more dims its mean over all dims but the first.
+
+    That is optax's formula. On torch's (out, in, ...) weights it centers each output unit, as the
+    method intends, so `layout="torch"` gives the same.
+
+    >>> tx = gx.centralize()
+    >>> tx.update(torch.tensor([[1.0, 3.0]]), tx.init(torch.zeros(1, 2)))[0]
+    tensor([[-1.,  1.]])
+    """
+    if layout not in (None, "optax", "torch"):
+        raise ValueError(f'centralize: layout must be "optax" or "torch", not {layout!r}')
+    return leafwise("centralize", _centralize, {})

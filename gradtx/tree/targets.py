@@ -1,0 +1,29 @@
+"""Letting one tree follow another, as a target network follows the one that is trained."""
+
+import torch
+from torch import Tensor
+
+from gradtx.core.hyperparams import check_count
+from gradtx.layout.paths import Tree
+from gradtx.tree.arithmetic import add_scale, scale, where
+
+
+def incremental_update(new_tensors: Tree, old_tensors: Tree, step_size: float | Tensor) -> Tree:
+    """`step_size * new + (1 - step_size) * old`, leaf by leaf: Polyak averaging.
+
+    >>> gx.incremental_update({"w": torch.ones(1)}, {"w": torch.zeros(1)}, 0.25)
+    {'w': tensor([0.2500])}
+    """
+    return add_scale(scale(1 - step_size, old_tensors), step_size, new_tensors)
+
+
+def periodic_update(
+    new_tensors: Tree, old_tensors: Tree, steps: int | Tensor, update_period: int | Tensor
+) -> Tree:
+    """A copy of `new_tensors` if `steps` is a multiple of `update_period`, or else of the old.
+
+    It is a copy so that a later step with `donate=True` does not move the target too.
+    """
+    if not isinstance(update_period, Tensor):
+        check_count("periodic_update: update_period", update_period)
+    return where(torch.as_tensor(steps % update_period == 0), new_tensors, old_tensors)
