@@ -7,6 +7,7 @@ from gradtx.bridge.optimizer import Optimizer
 from gradtx.checkpoint.averages import ema_params
 from gradtx.checkpoint.portable import load_state_dict, state_dict
 from gradtx.core.state import State
+from gradtx.lazy import with_dynamo as _with_dynamo
 from gradtx.optimizers.adabelief import adabelief, scale_by_belief
 from gradtx.optimizers.adadelta import adadelta, scale_by_adadelta
 from gradtx.optimizers.adafactor import (
@@ -72,6 +73,7 @@ from gradtx.transformation.chain import (
     chain,
     named_chain,
 )
+from gradtx.transformation.factories import defer_factories as _defer_factories
 from gradtx.transformation.norm import global_norm
 from gradtx.transformation.signatures import (
     ArrayTree,
@@ -315,3 +317,5 @@ __all__ = [
     "yogi",
     "zero_nans",
 ]
+
+_with_dynamo(lambda: _defer_factories([*globals().values(), *vars(contrib).values()]))

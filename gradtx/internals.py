@@ -1,14 +1,18 @@
 """Every use of torch's private API in this package."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
+from types import CellType, FunctionType
 from typing import Any
 
 import torch.utils._cxx_pytree  # Mirrors torch's pytree nodes in optree's NAMESPACE.
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack as outside_transforms
 from torch._subclasses.fake_tensor import fake_tensor_tls
 from torch.nn.utils.stateless import _reparametrize_module as reparametrize
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import MappingKey, register_pytree_node
 
 __all__ = [
@@ -19,6 +23,7 @@ __all__ = [
     "closures_allowed",
     "flat_mesh",
     "optimizer_hooks",
+    "outside_transforms",
     "register_pytree_node",
     "registries",
     "reparametrize",
@@ -86,3 +91,143 @@ def _called_by(module: str) -> bool:
     while frame and not frame.f_globals.get("__name__", "").startswith(module):
         frame = frame.f_back
     return frame is not None
+
+
+@contextmanager
+def untraced() -> Iterator[None]:
+    """Real tensors, whatever tracer or `torch.func` transform is running."""
+    with _disable_current_modes(), outside_transforms():
+        yield
+
+
+@contextmanager
+def with_autograd() -> Iterator[None]:
+    """Inside a custom operator, where torch has turned it off."""
+    key = torch._C.DispatchKey.AutogradFunctionality
+    with torch._C._SetExcludeDispatchKeyGuard(key, False), torch.enable_grad():
+        yield
+
+
+def eagerly(function: Callable[..., Any], *args: Any) -> Any:
+    """A call that Dynamo keeps out of."""
+    return torch._dynamo.disable(function)(*args)
+
+
+def graph_break(reason: str) -> None:
+    torch._dynamo.graph_break(reason)
+
+
+def accept_as_operand(kind: type) -> None:
+    """`torch.cond` takes any pytree, but Dynamo's check knows only tuples, lists and dicts."""
+    module: Any = torch._dynamo.variables.higher_order_ops
+    find = module.find_mismatched_vars
+
+    def find_others(*args: Any, **keywords: Any) -> Any:
+        return {x for x in find(*args, **keywords) if getattr(x, "value_type", None) is not kind}
+
+    module.find_mismatched_vars = find_others
+
+
+# Dynamo traces the functions below. Each asks it about its own picture of a value, a `variable`.
+
+
+def at_compile_time(function: Callable[..., Any], *args: Any) -> Any:
+    """Call it once, with fake tensors. The graph is guarded on the other arguments."""
+    if not torch.compiler.is_dynamo_compiling():  # It has given up on the caller's frame.
+        return function(*args)
+    return _ask(_result, (function, *args))
+
+
+def is_new(value: Any) -> bool:
+    """Whether the compiled function made or changed it."""
+    return _ask(_is_new, value)
+
+
+def closure_of(function: Any) -> tuple[Any, ...]:
+    """Of a new function: one with its code and globals, its cells' values, and both defaults."""
+    return _ask(_closure, function)
+
+
+def in_control_flow() -> bool:
+    """Whether this is the body of `scan`, `cond` or another of torch's loops."""
+    return _ask(_in_control_flow, None)
+
+
+def make_returnable(value: Any, leaves: list[torch.Tensor]) -> None:
+    """Let a body of `scan` or `cond` return a new object, as it can a tuple of these leaves."""
+    _ask(_make_returnable, (value, leaves))
+
+
+def _ask(question: Callable[[Any, Any], Any], value: Any) -> Any:
+    from torch._dynamo.comptime import comptime
+
+    answer = None
+    comptime(_answer)
+    return answer
+
+
+def _answer(context: Any) -> None:
+    tracer = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+    names = tracer.symbolic_locals
+    answer = names["question"].as_python_constant()(tracer, names["value"].realize())
+    names["answer"] = torch._dynamo.variables.VariableTracker.build(tracer, answer)
+
+
+def _result(tracer: Any, call: Any) -> Any:
+    function, *args = _real(tracer, call)
+    with tracer.fake_mode:
+        return function(*args)
+
+
+def _real(tracer: Any, variable: Any) -> Any:
+    dynamo: Any = torch._dynamo
+    variables, variable = dynamo.variables, variable.realize()
+    if isinstance(variable, variables.TupleVariable | variables.ListVariable):
+        return tuple(_real(tracer, item) for item in variable.items)
+    if variable.is_tensor():
+        return variable.as_proxy().node.meta["example_value"]
+    if isinstance(variable, variables.SymNodeVariable):
+        return variable.evaluate_expr(tracer.output)
+    if variable.source and not isinstance(variable, variables.ConstantVariable):
+        dynamo.guards.install_guard(variable.make_guard(dynamo.guards.GuardBuilder.ID_MATCH))
+    if isinstance(variable, variables.UserDefinedObjectVariable):
+        return variable.value
+    return variable.as_python_constant()
+
+
+def _is_new(tracer: Any, variable: Any) -> bool:
+    if variable.is_tensor():
+        return variable.source is None
+    variables: Any = torch._dynamo.variables
+    if isinstance(variable, variables.UserDefinedObjectVariable):
+        return bool(variable.mutation_type) and tracer.output.side_effects.is_modified(variable)
+    return isinstance(variable, variables.NestedUserFunctionVariable)
+
+
+def _closure(tracer: Any, function: Any) -> tuple[Any, ...]:
+    cells = function.closure.items if function.closure else ()
+    values = tuple(map(tracer.output.side_effects.load_cell, cells))
+    like = _scopes(function.get_code()).setdefault(
+        id(function.f_globals),
+        FunctionType(function.get_code(), function.f_globals, closure=(CellType(),) * len(cells)),
+    )
+    return like, values, function.defaults, function.kwdefaults
+
+
+@cache
+def _scopes(code: Any) -> dict[int, FunctionType]:
+    return {}
+
+
+def _make_returnable(tracer: Any, pair: Any) -> None:
+    variable, leaves = pair.items
+    if _in_control_flow(tracer, None):  # At the body's end, Dynamo forgets new attributes.
+        vars(variable.value).update(tracer.output.side_effects.store_attr_mutations[variable])
+        variable.as_proxy = leaves.as_proxy
+
+
+def _in_control_flow(tracer: Any, _: Any) -> bool:
+    graph, names = tracer.output.current_tracer, set[str]()
+    while graph.parent:
+        graph, names = graph.parent, names | {getattr(graph.source_target, "__name__", "")}
+    return bool(names & {"scan", "cond", "while_loop", "map_impl", "associative_scan"})

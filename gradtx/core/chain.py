@@ -1,14 +1,22 @@
 """A sequence of stages, with the numbers that a program takes as inputs set apart."""
 
 import hashlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
 from torch import Tensor
 
-from gradtx.core.hyperparams import Limit, Schedule, compilable, is_tree, split
+from gradtx.core.hyperparams import (
+    Limit,
+    Schedule,
+    compilable,
+    is_tree,
+    split,
+    tensors_in,
+    with_tensors,
+)
 from gradtx.core.outcomes import STEP
 from gradtx.core.plan import Plan, stage_names
 from gradtx.core.stage import Stage
@@ -39,16 +47,19 @@ class Chain:
                 name = f"{stage_name}.{key}"
                 self.declared[name], self.firsts[name] = (value, limit), len(inputs)
                 if callable(value) and not compilable(value, limit):
-                    self.schedules[len(inputs)], value = (name, value, limit), 0.0
-                form = split(0.0 if is_tree(value) else value, inputs)
-                self.forms[name] = BY_LEAF if is_tree(value) else form
+                    self.schedules[len(inputs)], self.forms[name] = (name, value, limit), ...
+                    inputs += [0.0, *tensors_in(value)]  # Its value, and then its arguments.
+                else:
+                    form = split(0.0 if is_tree(value) else value, inputs)
+                    self.forms[name] = BY_LEAF if is_tree(value) else form
         self.tensors = {i: x for i, x in enumerate(inputs) if isinstance(x, Tensor)}
         self.numbers = tuple(0.0 if isinstance(x, Tensor) else float(x) for x in inputs)
         self.retraced = [place for place, stage in enumerate(self.stages) if stage.retraced]
         self.needs_value = any(stage.needs_value for stage in self.stages)
         self.searches = any(stage.searches for stage in self.stages)
         self.ignored = tuple(k for k in _OPTIONAL if not any(s.takes(k) for s in self.stages))
-        keys = [stage.key() for stage in self.stages], self.forms, list(self.schedules)
+        keys: Any = [stage.key() for stage in self.stages], self.forms, list(self.schedules)
+        keys += self.firsts, len(inputs)
         self.key = hashlib.sha256(repr(keys).encode()).hexdigest()
         self._bound: WeakKeyDictionary[Plan, tuple[Any, ...]] = WeakKeyDictionary()
 
@@ -62,6 +73,13 @@ class Chain:
         """The step at which a stage's or hyperparameter's schedule stands. `read` gives entries."""
         lag = self.lags.get(name.partition(".")[0])
         return read(STEP) - read(lag) if lag else read(STEP)
+
+    def with_values(self, change: Callable[[Any], Any]) -> "Chain":
+        """With `change(value)` for the value of each hyperparameter, in order."""
+        return Chain(
+            stage.bound({key: change(value) for key, (value, _) in stage.hyperparams.items()})
+            for stage in self.stages
+        )
 
     def numbers_for(self, plan: Plan, made_it: bool = False) -> tuple[Any, ...]:
         """Its inputs, with an array over a stage's leaves for a tree. Refuses another's plan."""
@@ -102,3 +120,24 @@ class Chain:
                     raise ValueError(f"{name} differs between the tied names {leaf.names}")
             numbers[self.firsts[name]] = np.array([values[x.names[0]] for x in leaves], dtype=float)
         return tuple(numbers)
+
+
+class TracedChain:
+    """What a state holds of a chain that a compiled function built from its tensors.
+
+    `blank` is that chain with NaN for each of them.
+    """
+
+    def __init__(self, blank: Chain, tensors: Sequence[Tensor]) -> None:
+        self.blank, self.values = blank, tensors
+
+    @property
+    def declared(self) -> dict[str, tuple[Any, Limit]]:
+        values, pairs = iter(self.values), self.blank.declared.items()
+        return {name: (with_tensors(value, values), limit) for name, (value, limit) in pairs}
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.blank, name)
+
+    def __reduce__(self) -> Any:
+        return TracedChain, (self.blank, self.values)

@@ -150,6 +150,21 @@ def join(form: Any, inputs: Iterator[Any]) -> Any:
     return next(inputs) if form is ... else form
 
 
+def tensors_in(value: Any) -> list[Tensor]:
+    inputs: list[Any] = []
+    split(value, inputs)
+    return [x for x in inputs if isinstance(x, Tensor)]
+
+
+def with_tensors(value: Any, tensors: Iterator[Any]) -> Any:
+    """A hyperparameter with the next of these in the place of each of its tensors."""
+    if isinstance(value, Curve):
+        return Curve(value.formula, with_tensors(value.args, tensors), value.knots)
+    if type(value) is tuple:
+        return tuple([with_tensors(item, tensors) for item in value])
+    return next(tensors) if isinstance(value, Tensor) else value
+
+
 def compilable(schedule: Schedule, limit: Limit) -> bool:
     """Whether a schedule is all numbers and stays within its limit, and so needs no checking."""
     inputs: list[Any] = []

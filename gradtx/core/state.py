@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradtx.core.chain import Chain
+from gradtx.core.chain import Chain, TracedChain
 from gradtx.core.plan import NUMBERS, Plan
 from gradtx.core.stage import Stage
 from gradtx.core.views import state_view
 from gradtx.display.page import Page
-from gradtx.internals import MappingKey, register_pytree_node
+from gradtx.internals import MappingKey, accept_as_operand, make_returnable, register_pytree_node
+from gradtx.lazy import with_dynamo
 
 # Donation marks the tensor objects that it uses up. Every state that holds one is then refused.
 SPENT = "_gradtx_spent"
@@ -32,6 +33,10 @@ class State:
     _plan: Plan
     _tensors: dict[str, Tensor]
     _position: int  # Calls in the open window. It decides what runs, so the host keeps it.
+
+    def __post_init__(self) -> None:
+        if torch.compiler.is_dynamo_compiling():
+            make_returnable(self, _leaves(self))
 
     @property
     def _stages(self) -> tuple[Stage, ...]:
@@ -144,9 +149,15 @@ class _Context:
         return self.plan.key  # Part of the key of a plan whose stage keeps this state in its own.
 
 
+def _leaves(state: State) -> list[Tensor]:
+    return [state._tensors[key] for key in state._plan.tensors]
+
+
 def _flatten(state: State) -> tuple[list[Tensor], _Context]:
-    leaves = [state._tensors[key] for key in state._plan.tensors]
-    return leaves, _Context(state._plan, state._chain, state._position)
+    chain: Any = state._chain
+    if torch.compiler.is_dynamo_compiling() and isinstance(chain, TracedChain):
+        chain = chain.blank  # Only leaves may leave `vmap` or `scan`.
+    return _leaves(state), _Context(state._plan, chain, state._position)
 
 
 def _flatten_with_keys(state: State) -> tuple[list[tuple[Any, Tensor]], _Context]:
@@ -166,3 +177,4 @@ register_pytree_node(
     serialized_type_name="gradtx.State",
     flatten_with_keys_fn=_flatten_with_keys,
 )
+with_dynamo(lambda: accept_as_operand(State))

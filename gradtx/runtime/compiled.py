@@ -7,34 +7,35 @@ does, on fake tensors, and sees one custom operator, or plain torch under `vmap`
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
-from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 
-from gradtx.core.chain import Chain
-from gradtx.core.plan import NUMBERS, plans
+from gradtx.core.plan import NUMBERS, Plan, plans
 from gradtx.core.state import SPENT, State
-from gradtx.internals import closures_allowed
+from gradtx.internals import (
+    in_control_flow,
+    is_new,
+)
 from gradtx.layout.match import Given, match_paths
 from gradtx.layout.paths import Tree
-from gradtx.layout.walk import by_path, filled
+from gradtx.layout.walk import by_path, filled, mapped
+from gradtx.lazy import allow_in_graph
 from gradtx.runtime.call import call
+from gradtx.runtime.compiled_chain import Inputs, chain_after, chain_inputs, resolved
 from gradtx.runtime.request import Request, without
-
-chains: WeakValueDictionary[str, Chain] = WeakValueDictionary()
+from gradtx_kernels.internals import transformed
 
 Flat = tuple[Sequence[str], Sequence[Any]]  # A tree's paths and leaves.
 
 
 def enter_compiled(
-    chain: str,
-    tensors: dict[int, Tensor],
+    transformation: Any,
     state: State,
     trees: tuple[Tree, Tree, Tree],
     flags: tuple[bool, bool, bool],
     extra: dict[str, Any],
-) -> tuple[Tree, dict[str, Tensor]]:
+) -> tuple[Tree, Any, dict[str, Tensor]]:
     """`trees` are the gradients, parameters and updates' form; `flags` are as in a `Request`."""
     plan, (grads, params, like) = state._plan, trees
     given = None if params is None else by_path(params)
@@ -51,23 +52,49 @@ def enter_compiled(
         from gradtx.runtime.graph_break import outside_graph
 
         enter = partial(outside_graph, _traced)
-    leaves, values = enter(
-        chain,
+    # torch differentiates a body after tracing it, which the operator would stop.
+    if looped := in_control_flow():
+        _check_loopable(plan, flags[0])
+    inputs = chain_inputs(transformation, looped or _is_tracked(state, flat, extra), flags[0])
+    leaves, values, hyperparams = enter(
+        inputs,
         plan.key,
         [state._tensors[key] for key in plan.tensors],
-        list(tensors.values()),
         flat,
-        flags,
+        (*flags, looped),
         {key: _as_tensor(v) if key in numbers else v for key, v in extra.items()},
     )
-    if flags[0]:
+    if flags[0] and not is_new(state._tensors[NUMBERS]):
         setattr(state._tensors[NUMBERS], SPENT, True)
     results = dict(zip(form or given or (), leaves, strict=True))
     for name, first in plan.layout.aliases.items():  # Dynamo does not know that they are one.
-        if name in results and first in results:
+        if name in results and first in results and not looped:
             results[name] = results[first]
     new = dict(zip(plan.tensors, values, strict=True))
-    return filled(params if like is None else like, results), new
+    return (
+        filled(params if like is None else like, results),
+        chain_after(transformation, inputs, hyperparams),
+        new,
+    )
+
+
+def _is_tracked(state: State, trees: Sequence[Flat | None], extra: dict[str, Any]) -> bool:
+    """`Request.is_tracked`, as far as Dynamo can tell."""
+    leaves = [x for tree in trees if tree for x in tree[1] if not isinstance(x, torch.nn.Parameter)]
+    leaves += [*state._tensors.values(), *extra.values()]
+    differentiated = any(isinstance(x, Tensor) and x.requires_grad for x in leaves)
+    return transformed() or (torch.is_grad_enabled() and differentiated)
+
+
+def _check_loopable(plan: Plan, donates: bool) -> None:
+    if plan.every not in (None, 1):
+        raise ValueError(
+            "a chain with a window cannot step inside scan or cond: the host keeps the window's "
+            "position, and a body is traced only once. Use accumulate(None) and flush=True, or "
+            "step in a Python loop"
+        )
+    if donates:
+        raise ValueError("scan and cond let nothing be overwritten; pass donate=False")
 
 
 def _as_tensor(n: Any) -> Any:
@@ -75,36 +102,29 @@ def _as_tensor(n: Any) -> Any:
     return n if n is None or isinstance(n, Tensor) else torch.ones((), dtype=torch.float64) * n
 
 
-@torch.compiler.allow_in_graph
+@allow_in_graph
 def _traced(
-    chain_key: str,
+    inputs: Inputs,
     plan_key: str,
     state: Sequence[Tensor],
-    tensors: Sequence[Tensor],
     trees: Sequence[Flat | None],
-    flags: tuple[bool, bool, bool],
+    flags: tuple[bool, bool, bool, bool],
     extra: dict[str, Any],
-) -> tuple[list[Any], list[Tensor]]:
+) -> tuple[list[Any], list[Tensor], list[Tensor]]:
     """Only what a graph can hold comes in: chain and plan by key, and trees as lists."""
-    chain, plan = chains[chain_key], plans[plan_key]
+    plan, looped = plans[plan_key], flags[3]
     grads, params, like = (
         Given(match_paths(plan.layout, tree[0]), tree[1]) if tree else None for tree in trees
     )
     assert grads
     old = dict(zip(plan.tensors, state, strict=True))
-    inputs = dict(zip(chain.tensors, tensors, strict=True))
-    request = Request(
-        chain,
-        plan,
-        old,
-        chain.numbers_for(plan),
-        inputs,
-        grads,
-        params,
-        like is None,
-        *flags,
-        extra,
-    )
-    with closures_allowed():
+    with resolved(inputs, state[0]) as (chain, tensors, functional):
+        request = Request(
+            chain, plan, old, chain.numbers_for(plan), tensors, grads, params, like is None,
+            *flags[:3], extra, functional or looped,
+        )  # fmt: skip
         leaves, new = call(request, like)
-    return list(leaves), [new[key] for key in plan.tensors]
+    hyperparams = [x.detach() for x in tensors.values()]
+    results = list(leaves), [new[key] for key in plan.tensors], hyperparams
+    # What a body returns must not share memory.
+    return mapped(lambda _, x: x if x is None else x.clone(), results) if looped else results

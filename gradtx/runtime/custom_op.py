@@ -17,12 +17,14 @@ from gradtx.compiler.program import Program
 from gradtx.core.chain import Chain
 from gradtx.core.plan import OVERRIDES
 from gradtx.core.state import check_tensors
+from gradtx.internals import with_autograd
 from gradtx.layout.match import as_pieces
 from gradtx.layout.paths import flatten
+from gradtx.runtime.closures import UNREACHED
 from gradtx.runtime.inputs import GRADIENT, PARAMETER, Leaves, read
 from gradtx.runtime.request import Request
 from gradtx.runtime.run import run
-from gradtx_kernels.internals import CUDAGRAPH_UNSAFE
+from gradtx_kernels.internals import CUDAGRAPH_UNSAFE, any_requires_grad
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -38,6 +40,7 @@ class _Site:
     keywords: Any  # Their structure,
     constants: list[Any]  # and their leaves: `Tensor` or `float` for those that are arguments.
     chain: Any  # A weak reference.
+    differentiable: bool
 
 
 _sites: WeakValueDictionary[str, _Site] = WeakValueDictionary()
@@ -62,9 +65,12 @@ def through_op(
     present = [grad is not None for grad in grads.tensors]
     bare = request._replace(chain=None, state={}, tensors={}, grads=None, params=None, extra={})  # type: ignore[arg-type]
     sites = _owners.setdefault(request.chain, {})
-    description = repr((plan.key, program.kind, request.flushed, present, keywords, constants))
+    differentiable = torch.is_grad_enabled()
+    facts = plan.key, program.kind, request.flushed, present, keywords, constants, differentiable
+    description = repr(facts)
     key = sites[description].key if description in sites else str(next(_numbers))
-    site = _Site(key, bare, program, present, keywords, constants, weakref.ref(request.chain))
+    chain = weakref.ref(request.chain)
+    site = _Site(key, bare, program, present, keywords, constants, chain, differentiable)
     _sites[key] = sites[description] = site
 
     state, weights = dict(request.state), list(params.tensors) if params else []
@@ -107,9 +113,14 @@ def _run(site: _Site, reads: list[Tensor], own: list[Tensor]) -> tuple[Sequence[
         extra=site.keywords.unflatten(leaves),
     )  # fmt: skip
     request.check_keywords()
-    return run(
-        request, read(layout, grads, GRADIENT), params and read(layout, params, PARAMETER), False
-    )
+    given = read(layout, grads, GRADIENT), params and read(layout, params, PARAMETER)
+    if not (site.differentiable and (chain.schedules or chain.retraced or site.request.plan.trees)):
+        return run(request, *given, False)
+    with with_autograd():
+        results, new = run(request, *given, False)
+    if any_requires_grad([*results, *new.values()]):
+        raise RuntimeError(UNREACHED)
+    return results, new
 
 
 def _blank_results(site: _Site, weights: Sequence[Tensor]) -> list[Tensor]:

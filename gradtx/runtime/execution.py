@@ -7,16 +7,18 @@ import torch
 from torch import Tensor
 
 from gradtx.compiler import program as p
-from gradtx.core.context import Arguments
+from gradtx.core.context import Arguments, Function
 from gradtx.core.plan import Plan
 from gradtx.core.state import SPENT
-from gradtx_kernels.internals import observed, transformed
+from gradtx_kernels.internals import any_requires_grad, observed, transformed
 from gradtx_kernels.kernel import Cell
 from gradtx_kernels.memory import HUGE, chunks_for, empty, prefer_huge_pages
 from gradtx_kernels.tensors import arranged
 
 
 class Execution:
+    on_graph: Callable[[], None] | None = None  # Called if a callback's results require grad.
+
     def __init__(
         self,
         plan: Plan,
@@ -84,7 +86,10 @@ class Execution:
             for key, form in self.plan.trees.get(hook.stage, {}).items()
         }
         structure = self.plan.specs.get(hook.stage)
-        outputs, new = hook.function(Arguments(leaves, numbers, state, structure, self.keywords))
+        given = Arguments(leaves, numbers, state, structure, self.keywords)
+        outputs, new = (
+            _watched(hook.function, given, self.on_graph) if self.on_graph else hook.function(given)
+        )
         self.proposed |= {f"{hook.stage}/{key}": tensor for key, tensor in new.items()}
         if hook.answer is not None:
             self.inputs = {**self.inputs, hook.answer: outputs[0]}
@@ -132,3 +137,18 @@ class Execution:
             for keys, buffer in program.new_state.items():
                 new.update(zip(keys, self.buffers[buffer], strict=True))
         return [tensor for buffer in program.results for tensor in self.buffers[buffer]]
+
+
+def _watched(function: Function, given: Arguments, on_graph: Callable[[], None]) -> Any:
+    """Leaf parameters and a loss ask for no graph, so the function must not get theirs."""
+    leaves = [[*map(_detached, xs)] if any_requires_grad(xs) else xs for xs in given.leaves]
+    keywords = {key: _detached(value) for key, value in given.keywords.items()}
+    with torch.enable_grad():
+        outputs, new = function(given._replace(leaves=leaves, keywords=keywords))
+    if any_requires_grad([*new.values(), *(x for xs in outputs if type(xs) is list for x in xs)]):
+        on_graph()
+    return outputs, new
+
+
+def _detached(x: Any) -> Any:
+    return x.detach() if isinstance(x, Tensor) and x.requires_grad else x

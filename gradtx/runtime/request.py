@@ -31,6 +31,7 @@ class Request(NamedTuple):
     held: bool
     flushed: bool  # It closes its window early.
     extra: Mapping[str, Any]
+    functional: bool = False  # It must run as plain torch, and write to nothing.
 
     @property
     def weighting(self) -> str | None:
@@ -66,7 +67,7 @@ class Request(NamedTuple):
 
     def is_tracked(self, grads: Leaves, params: Leaves | None) -> bool:
         """Whether the result is differentiated or batched. Leaf parameters alone do not ask so."""
-        tracked = transformed() or self._differentiated(grads, params)
+        tracked = self.functional or transformed() or self._differentiated(grads, params)
         if self.chain.searches and (tracked or observed()):
             raise ValueError(
                 "a line search, or sam's opaque_mode, evaluates the loss itself, so it cannot be "

@@ -1,13 +1,16 @@
 """Running a call's program, on the kernels if they can take it and otherwise on plain torch."""
 
+import warnings
 from collections.abc import Mapping, Sequence
+from functools import partial
+from itertools import count
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from gradtx.core.chain import FINGERPRINT
-from gradtx.core.hyperparams import scheduled
+from gradtx.core.hyperparams import scheduled, with_tensors
 from gradtx.core.plan import NUMBERS, Plan
 from gradtx.core.state import check_tensors
 from gradtx.distributed.drift import fingerprint
@@ -27,6 +30,30 @@ def run(
     request: Request, grads: Leaves, params: Leaves | None, tracked: bool
 ) -> tuple[Sequence[Tensor], dict[str, Tensor]]:
     """This rank's piece of each new leaf, unless it was written in place; and the new state."""
+    try:
+        return _run(request, grads, params, tracked)
+    except _Differentiated:  # Nothing is written before the last callback has returned.
+        pass
+    return _run(request, grads, params, True)
+
+
+class _Differentiated(Exception):
+    """A rule or transform has used a tensor that requires grad, in a run that keeps no graph."""
+
+
+def _start_again(request: Request) -> None:
+    if not (request.donates or request.plan.layout.topology.process_group):
+        raise _Differentiated
+    warnings.warn(
+        "a rule or transform closes over a tensor that requires grad, and no gradient reaches it "
+        "through a step that donates or spans ranks; pass donate=False, or detach the tensor",
+        stacklevel=2,
+    )
+
+
+def _run(
+    request: Request, grads: Leaves, params: Leaves | None, tracked: bool
+) -> tuple[Sequence[Tensor], dict[str, Tensor]]:
     chain, plan, layout = request.chain, request.plan, request.plan.layout
     program, inputs = request.compiled(grads)
     regular = _is_regular(plan, request.state, tracked)
@@ -37,12 +64,16 @@ def run(
     def entry(key: str) -> Tensor:
         return request.state[NUMBERS][plan.entries[key].offset]
 
-    for i, schedule in chain.schedules.items():
+    for i, (name, schedule, limit) in chain.schedules.items():
         if i in program.inputs:
-            inputs[i] = scheduled(*schedule, chain.step_for(schedule[0], entry))
+            schedule = with_tensors(schedule, map(inputs.get, count(i + 1)))
+            inputs[i] = scheduled(name, schedule, limit, chain.step_for(name, entry))
             tracked |= torch.is_grad_enabled() and any_requires_grad([inputs[i]])
+    watches = not tracked and torch.is_grad_enabled() and not chain.searches
     if tracked:
         _check_trackable(request)
+    elif watches and chain.retraced and any_requires_grad([x for i, x in inputs.items() if i >= 0]):
+        _start_again(request)
     writes = request.donates and request.steps
     tensors = params.tensors if params else ()
     originals = _originals(request, params) if params and params.others else {}
@@ -53,6 +84,8 @@ def run(
     execution = Execution(
         plan, program, request.state, grads.tensors, tensors, request.numbers, inputs, request.extra
     )
+    if watches:
+        execution.on_graph = partial(_start_again, request)
     fusable = regular and layout.fusable and grads.plain and (not params or params.plain)
     backend = dispatch.choose(layout.home) if fusable and not tracked else None
     if not (backend and replayed(execution, backend, capturing)):

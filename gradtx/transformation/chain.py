@@ -10,10 +10,12 @@ from typing import Any
 import torch
 
 from gradtx.core.chain import Chain
+from gradtx.core.hyperparams import with_tensors
 from gradtx.core.stage import How, Stage
 from gradtx.core.state import State, usable
 from gradtx.core.views import chain_view
 from gradtx.core.wrapper import enclosing
+from gradtx.internals import eagerly
 from gradtx.layout.build import Options
 from gradtx.layout.match import match_tree
 from gradtx.layout.paths import Tree
@@ -22,9 +24,12 @@ from gradtx.layout.selectors import Selector
 from gradtx.layout.ties import refuse_untied
 from gradtx.layout.walk import by_path
 from gradtx.runtime.call import call
-from gradtx.runtime.compiled import chains, enter_compiled
+from gradtx.runtime.compiled import enter_compiled
+from gradtx.runtime.compiled_chain import chains, example_of
+from gradtx.runtime.recipes import called
 from gradtx.runtime.repeat import repeated
 from gradtx.runtime.request import Request
+from gradtx.transformation.compiled_init import compiled_init
 from gradtx.transformation.custom import Custom
 from gradtx.transformation.initialise import initialise
 
@@ -47,8 +52,27 @@ class GradientTransformation:
     {'w': tensor([-0.5000, -0.5000])}
     """
 
+    _deferred: Any = None  # The call that makes it, if a compiled function holds that call.
+
     def __init__(self, init: Callable[..., Any], update: Callable[..., Any]) -> None:
         self._adopt([Custom.of(init, update)])
+
+    def __getattr__(self, name: str) -> Any:
+        """One that has left the compiled function is built when it is first used."""
+        if self._deferred is None or "_chain" in vars(self):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        if torch.compiler.is_dynamo_compiling():
+            return getattr(example_of(self), name)
+        eagerly(self._build)
+        return getattr(self, name)
+
+    def _build(self) -> None:
+        vars(self).update(vars(called(*self._deferred)))
+
+    def _recipe(self) -> tuple[Any, ...]:
+        if self._deferred is not None:
+            return called, *self._deferred
+        return _with_tensors, self._chain, list(self._tensors.values())
 
     def _adopt(self, stages: Iterable[Stage]) -> None:
         self._chain = Chain(stages)
@@ -92,7 +116,8 @@ class GradientTransformation:
         options = Options(frozen, ties, find_ties, tied_grads, mesh, placements, pipeline)
         for stage in self._adapters:
             params = stage.trained(params)
-        return initialise(self._chain, params, options)
+        state = torch.compiler.is_dynamo_compiling() and compiled_init(self, params, options)
+        return state or initialise(self._chain, params, options)
 
     def update(
         self, grads: Tree, state: State, params: Tree = None, *, donate: bool = False, **extra: Any
@@ -141,22 +166,22 @@ class GradientTransformation:
         held, flushed, position = state._next(extra.get("flush"))
         if torch.compiler.is_dynamo_compiling():
             trees, flags = (grads, params, like), (bool(donate), held, flushed)
-            result, tensors = enter_compiled(self._key, self._tensors, state, trees, flags, extra)
+            result, chain, tensors = enter_compiled(self, state, trees, flags, extra)
         elif done := not extra and repeated(
             self._chain, state, grads, params, (like is None, donate, held)
         ):
-            result, tensors = done
+            chain, (result, tensors) = self._chain, done
         else:
-            layout = plan.layout
+            chain, layout = self._chain, plan.layout
             given = None if params is None else match_tree(layout, params)
             form = None if like is None else given or match_tree(layout, like)
             request = Request(
-                self._chain, plan, state._tensors, self._chain.numbers_for(plan), self._tensors,
+                chain, plan, state._tensors, chain.numbers_for(plan), self._tensors,
                 match_tree(layout, grads), given, like is None, bool(donate), held, flushed, extra,
             )  # fmt: skip
             leaves, tensors = call(request, form)
             result = (form or given).holding(leaves)  # type: ignore[union-attr]
-        return result, State(self._chain, plan, tensors, position)
+        return result, State(chain, plan, tensors, position)
 
     def __iter__(self) -> Iterator[Callable[..., Any]]:
         """So that `init, update = tx` unpacks."""
@@ -191,6 +216,11 @@ def of_stages(*stages: Stage) -> GradientTransformation:
     transformation = GradientTransformation.__new__(GradientTransformation)
     transformation._adopt(stages)
     return transformation
+
+
+def _with_tensors(chain: Chain, tensors: Sequence[Any]) -> GradientTransformation:
+    values = iter(tensors)
+    return of_stages(*chain.with_values(lambda value: with_tensors(value, values)).stages)
 
 
 def stages_of(transformation: Any, what: str) -> tuple[Stage, ...]:

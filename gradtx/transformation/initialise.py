@@ -14,6 +14,7 @@ from gradtx.distributed.agreement import require_same, together
 from gradtx.distributed.dtensors import is_dtensor
 from gradtx.distributed.topology import Topology, process_group_for
 from gradtx.layout.build import Options, Request, build_layout
+from gradtx.layout.layout import Layout
 from gradtx.layout.match import match_tree
 from gradtx.layout.paths import Tree, flatten
 from gradtx.runtime.collector import without_collection
@@ -33,10 +34,7 @@ def initialise(
     skips_missing: bool = False,
 ) -> State:
     stages, mesh, tied_grads = chain.stages, options.mesh, options.tied_grads
-    reducer, window, scale = (
-        first_with(role, stages) for role in (Role.REDUCE, Role.WINDOW, Role.SCALE)
-    )
-    names = stage_names(stages)
+    reducer, names = first_with(Role.REDUCE, stages), stage_names(stages)
     values = flatten(params)[0]
     meshes = list({id(v.device_mesh): v.device_mesh for v in values if is_dtensor(v)}.values())
     if mesh is None and meshes and reducer and reducer.dims:
@@ -66,13 +64,23 @@ def initialise(
     chunk_bytes = reducer and reducer.bucket_bytes
     span = SPAN if any(s.bits == 8 for stage in stages for s in stage.storage) else 1
     layout = build_layout(params, Request(options, masks, chunk_bytes, span, dormant), topology)
+    return first_state(chain, layout, params, skips_missing)
 
+
+def first_state(chain: Chain, layout: Layout, params: Tree, skips_missing: bool = False) -> State:
+    stages, process_group = chain.stages, layout.topology.process_group
+    reducer, window, scale = (
+        first_with(role, stages) for role in (Role.REDUCE, Role.WINDOW, Role.SCALE)
+    )
+    names, values = stage_names(stages), flatten(params)[0]
     tracked = transformed() or any(getattr(value, "grad_fn", None) for value in values)
-    with together(process_group), torch.set_grad_enabled(tracked and torch.is_grad_enabled()):
+    # A user's `init` may close over a tensor that is being learned.
+    differentiable = torch.is_grad_enabled() and not (process_group or skips_missing)
+    with together(process_group), torch.set_grad_enabled(differentiable):
         check_order(stages, prereduced=any(group.sharding.prereduced for group in layout.groups))
         given = match_tree(layout, params)
         pieces = [piece_of(layout, i, given, PARAMETER) for i in range(len(layout.leaves))]
-        slots = Slots(layout, pieces, skips_missing)
+        slots = Slots(layout, pieces if tracked else [x.detach() for x in pieces], skips_missing)
         reduction = stages.index(reducer) if reducer else len(stages)
         for place, stage in enumerate(stages):
             slots.add(place, names[place], stage, reduced=place > reduction)

@@ -11,6 +11,7 @@ from gradtx.distributed.dtensors import is_dtensor, local, summed
 from gradtx.distributed.process_group import ProcessGroup
 from gradtx.layout.paths import Tree, flatten, is_flat, named
 from gradtx.layout.walk import by_path
+from gradtx.lazy import allow_in_graph
 from gradtx_kernels.norms import combine, widest
 from gradtx_kernels.statistics import remeasured, statistics
 
@@ -48,7 +49,7 @@ class _NotATensor(TypeError):
     pass
 
 
-@torch.compiler.allow_in_graph
+@allow_in_graph
 def _norm_in_graph(leaves: list[Any], ord: float) -> Tensor:
     return _norm(leaves, ord)
 

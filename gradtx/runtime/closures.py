@@ -1,0 +1,193 @@
+"""What a user's functions close over, for a step that is traced as plain torch.
+
+Dynamo does not trace those functions, so their tensors would be constants of the graph, without a
+gradient and deaf to change. It reads them here, which makes them inputs and guards the rest.
+"""
+
+import dis
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+from types import CellType, CodeType, FunctionType, MethodType
+from typing import Any
+
+import optree
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from gradtx.core.chain import Chain
+from gradtx.core.hyperparams import Curve
+from gradtx_kernels.tensors import PLAIN
+
+# A function that returns a variable, and the way on from it: (is an attribute, name or key).
+Place = tuple[Callable[[], Any], tuple[tuple[bool, Any], ...]]
+_LIBRARIES = {"torch", "numpy", "optree", "gradtx", *sys.stdlib_module_names}
+UNREACHED = (
+    "a schedule, rule or transform uses a tensor that requires grad and is no input of the "
+    "compiled graph, so its gradient would be lost. To differentiate by it, make it a "
+    "hyperparameter, or a variable that the function closes over, and pass donate=False; "
+    "otherwise detach it"
+)
+
+
+def read(place: Place) -> Any:
+    value = place[0]()
+    for is_attribute, key in place[1]:
+        value = getattr(value, key) if is_attribute else value[key]
+    return value
+
+
+def is_real(tensor: Tensor) -> bool:
+    return type(torch.func.debug_unwrap(tensor)) in PLAIN
+
+
+class Closures:
+    """The places of all that the code of a chain's stages names."""
+
+    def __init__(self, chain: Chain) -> None:
+        self.tensors: list[Place] = []
+        self.others: list[Place] = []  # Numbers and functions.
+        self._seen: set[int] = set()
+        for stage in chain.stages:
+            for name, value in vars(stage).items():
+                self._root(value if name != "masks" else None)
+        self.requires_grad = any(read(place).requires_grad for place in self.tensors)
+
+    def _root(self, value: Any) -> None:
+        """A stage never changes, so only what its functions lead to is of interest."""
+        if isinstance(value, dict | list | tuple | Curve):
+            items = value.values() if isinstance(value, dict) else getattr(value, "args", value)
+            for item in items:
+                self._root(item)
+        elif callable(value):
+            self._open(value, (_reader(CellType(value)), ()))
+
+    def _follow(self, place: Place, names: Sequence[str] = ()) -> None:
+        value = read(place)
+        if names and not isinstance(value, Tensor):
+            if _holds(value, names[0]):
+                self._follow(_then(place, True, names[0]), names[1:])
+            elif isinstance(method := getattr(type(value), names[0], None), FunctionType):
+                self._function(method, place)
+            elif names[0] in ("get", "items", "values"):
+                self._open(value, place)
+        elif isinstance(value, Tensor):
+            self.tensors += [place] if is_real(value) else []
+        else:
+            self.others += [place] if _is_guarded(value) else []
+            self._open(value, place)
+
+    def _open(self, value: Any, place: Place) -> None:
+        if id(value) in self._seen:
+            return
+        self._seen.add(id(value))
+        ways: Any = ()
+        if type(value) in (list, tuple, dict):
+            ways = [(False, key) for key in (value if type(value) is dict else range(len(value)))]
+        elif isinstance(value, torch.nn.Module):
+            own = (*value.named_parameters(recurse=False), *value.named_buffers(recurse=False))
+            ways = [(True, name) for name, _ in (*own, *value.named_children())]
+            self._function(type(value).forward, place)
+        elif isinstance(value, partial):
+            ways = [(True, name) for name in ("func", "args", "keywords")]
+        elif isinstance(value, MethodType):
+            self._function(value.__func__, _then(place, True, "__self__"))
+        elif isinstance(value, FunctionType):
+            ways = [(True, name) for name in ("__defaults__", "__kwdefaults__")] * _is_users(value)
+            self._function(value)
+        elif callable(value) and not isinstance(value, type):
+            self._function(type(value).__call__, place)
+        for way in ways:
+            self._follow(_then(place, *way))
+
+    def _function(self, function: Any, owner: Place | None = None) -> None:
+        """Of a library's function only the cells count, which may hold a function that it wraps."""
+        if not isinstance(function, FunctionType):
+            return
+        code, users = function.__code__, _is_users(function)
+        cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
+        if owner and (mark := hash((id(code), id(read(owner))))) not in self._seen:
+            self._seen.add(mark)
+        elif owner:
+            return
+        for name, *names in _variables(code) if users or cells else ():
+            with suppress(ValueError, NameError):  # It has no value yet.
+                if name in cells:
+                    self._follow((_reader(cells[name]), ()), names)
+                elif users and owner and code.co_varnames[:1] == (name,):
+                    self._follow(owner, names)
+                elif users and name in function.__globals__ and name not in code.co_varnames:
+                    self._follow((eval(f"lambda: {name}", function.__globals__), ()), names)
+
+
+def _is_users(function: FunctionType) -> bool:
+    return function.__globals__.get("__name__", "").partition(".")[0] not in _LIBRARIES
+
+
+def _is_guarded(value: Any) -> bool:
+    return type(value) in (bool, int, float) or (type(value) is FunctionType and _is_users(value))
+
+
+def _holds(value: Any, name: str) -> bool:
+    """Whether the attribute is data, which can be read without running code."""
+    if isinstance(value, torch.nn.Module) and not hasattr(type(value), name):
+        return hasattr(value, name)
+    library = getattr(value, "__package__", None) and value.__package__.split(".")[0] in _LIBRARIES
+    return not library and name in (*getattr(value, "__dict__", ()), *getattr(value, "_fields", ()))
+
+
+def _then(place: Place, is_attribute: bool, key: Any) -> Place:
+    return place[0], (*place[1], (is_attribute, key))
+
+
+def _reader(cell: CellType, value: Any = None) -> Callable[[], Any]:
+    return FunctionType((lambda: value).__code__, globals(), closure=(cell,))
+
+
+def _variables(code: CodeType) -> list[tuple[str, ...]]:
+    """Each `name.attribute.attribute` that the code reads and never assigns to."""
+    found: list[list[str]] = []
+    stored, goes_on = set(), False
+    for op in _instructions(code):
+        kind, name = (
+            op.opname,
+            op.argval[-1] if type(op.argval) is tuple and op.argval else op.argval,
+        )
+        if goes_on and kind in ("LOAD_ATTR", "LOAD_METHOD"):
+            found[-1].append(name)
+        elif goes_on := kind.startswith(("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_FAST")):
+            found.append([name])
+        elif kind in ("STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR"):
+            stored.add(name)
+    return list(dict.fromkeys(tuple(names) for names in found if stored.isdisjoint(names)))
+
+
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
+    for constant in code.co_consts:
+        yield from _instructions(constant) if isinstance(constant, CodeType) else ()
+
+
+class Substitution(TorchFunctionMode):
+    """Gives torch's functions the graph's inputs in place of the tensors that they stand for."""
+
+    def __init__(self, places: Sequence[Place], inputs: Sequence[Tensor]) -> None:
+        super().__init__()
+        self.inputs = {id(read(place)): x for place, x in zip(places, inputs, strict=True)}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        lost = []
+
+        def traced(x: Any) -> Any:
+            x = self.inputs.get(id(x), x)
+            if isinstance(x, Tensor) and is_real(x) and torch.func.debug_unwrap(x).requires_grad:
+                lost.append(x)
+            return x
+
+        args, kwargs = optree.tree_map(traced, (args, kwargs or {}))
+        result = func(*args, **kwargs)
+        if lost and any(getattr(x, "requires_grad", False) for x in optree.tree_leaves(result)):
+            raise RuntimeError(UNREACHED)
+        return result
