@@ -49,9 +49,8 @@ def _entry(name, thing, level):
     if thing not in (gx.State, gx.Report):  # Users do not construct these.
         arguments = inspect.signature(thing).parameters.values()
         bare = [a.replace(annotation=a.empty) for a in arguments if a.name != "self"]
-        call = re.sub(
-            r"<(?:function|built-in method) (\w+) [^>]*>", r"\1", str(inspect.Signature(bare))
-        )
+        function = r"<(?:function|built-in method) (\w+) [^>]*>"
+        call = re.sub(function, r"\1", str(inspect.Signature(bare)))
         text.append(f"`{name}{call}`")
     for paragraph in inspect.getdoc(thing).split("\n\n"):
         if paragraph.startswith(">>>"):

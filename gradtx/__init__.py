@@ -117,6 +117,7 @@ from gradtx.transforms.scaling import (
     set_to_zero,
 )
 from gradtx.transforms.spikes import skip_spikes
+from gradtx.transforms.storage import store_moments
 from gradtx.transforms.weights import master_weights, track_ema
 from gradtx.tree import (
     bias_correction,
@@ -300,6 +301,7 @@ __all__ = [
     "state_dict",
     "stateless",
     "stateless_with_tree_map",
+    "store_moments",
     "trace",
     "track_ema",
     "tree",

@@ -16,6 +16,12 @@ def transformed() -> bool:
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
+def differentiating() -> bool:
+    """Whether such a transform takes derivatives, which `vmap` does not."""
+    kinds = (interpreter.key().name for interpreter in _functorch.get_interpreter_stack() or ())
+    return not {"Grad", "Jvp"}.isdisjoint(kinds) or forward_ad._current_level >= 0
+
+
 def observed() -> bool:
     """Whether a dispatch mode, such as the compiler's tracer, has to see every operation."""
     return torch.compiler.is_dynamo_compiling() or torch._C._len_torch_dispatch_stack() > 0

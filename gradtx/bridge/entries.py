@@ -32,7 +32,7 @@ def split(plan: Plan, entries: Mapping[str, Tensor]) -> tuple[ByName, dict[str, 
     shared = {}
     for key, value in entries.items():
         *start, path = key.split("/", 2)
-        if (slot := "/".join(start)) in slots and path in names:
+        if (slot := "/".join(start)).partition(":")[0] in slots and path in names:
             own[names[path]][slot] = value
         else:
             shared[key] = value

@@ -11,6 +11,7 @@ from torch import Tensor
 from gradtx.bridge.entries import WINDOW, ByName, split
 from gradtx.bridge.keys import KEYS, check_options
 from gradtx.checkpoint.local import local_entries
+from gradtx.checkpoint.narrow import joined, values_of
 from gradtx.checkpoint.portable import state_dict
 from gradtx.checkpoint.schema import VERSION, VERSION_KEY
 from gradtx.core import outcomes
@@ -156,7 +157,7 @@ def from_torch(state: State, saved: ByName, groups: ByName) -> dict[str, Any]:
 
 def to_torch(state: State, groups: ByName) -> dict[str, dict[str, Tensor]]:
     """By name, the state that torch's optimizer with these groups keeps."""
-    entries = state_dict(state, full=state._plan.layout.topology.scatter)
+    entries = joined(state_dict(state, full=state._plan.layout.topology.scatter))
     result: dict[str, dict[str, Tensor]] = {}
     for name, reach in _reaches(state).items():
         if name not in groups:
@@ -164,7 +165,9 @@ def to_torch(state: State, groups: ByName) -> dict[str, dict[str, Tensor]]:
         _check_match(reach, groups[name])
         own = result[name] = {}
         for theirs, key, factor in reach.moments(float(groups[name]["lr"])):
-            own[theirs] = entries[key] if factor in (0, 1) else entries[key] / factor
+            moment = values_of(entries[key])
+            moment = moment.to(torch.promote_types(moment.dtype, torch.float32))
+            own[theirs] = moment if factor in (0, 1) else moment / factor
         for stage_name, stage in reach.stages.items():
             if stage.factory in _COUNTING:
                 count = entries.get(f"{stage_name}/count/{reach.path}", entries[outcomes.STEP])

@@ -189,7 +189,7 @@ class Training:
         """The first step copies weights that were loaded after `init`. A resumed run has none."""
         for view in leaf_views(self.state._plan, self.state._tensors).values():
             if view.chunks.start is None:
-                view.write(local(self.parameters.trained[view.leaf.names[0]]))
+                view.write(view.cut(local(self.parameters.trained[view.leaf.names[0]])))
 
 
 def _drop_scaled(newcomers: Iterable[torch.Tensor]) -> None:

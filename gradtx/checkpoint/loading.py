@@ -10,6 +10,7 @@ from gradtx.checkpoint import schema
 from gradtx.checkpoint.counts import restored_counts
 from gradtx.checkpoint.local import check_slices, leaf_views, without_rank
 from gradtx.checkpoint.matching import match
+from gradtx.checkpoint.narrow import converted, joined, values_of
 from gradtx.checkpoint.pieces import piece_of, users_pieces
 from gradtx.checkpoint.window import Window
 from gradtx.core.plan import Plan
@@ -46,7 +47,7 @@ def load(
         expected = _outline(state, small, own)
         stages.share(list(expected) if topology.pipeline else [])
     with together(ranks):
-        matched = match(state, saved, expected, others=set().union(*stages.shared))
+        matched = match(state, joined(saved), expected, others=set().union(*stages.shared))
         found = matched.found
         if own:
             check_slices(state, matched.misfits)
@@ -73,7 +74,7 @@ def _outline(state: State, small: Mapping[str, Tensor], own: bool) -> schema.Out
     for key, leaf in () if own else users_pieces(state).items():
         outline[schema.spelled(state._plan, key)] = leaf.whole, state._tensors[key].dtype
     for key, view in leaf_views(state._plan, state._tensors).items():
-        outline[key] = tuple(view.entry().shape) if own else view.leaf.whole, view.flat.dtype
+        outline[key] = view.shape if own else view.leaf.whole, view.group.compute
     return outline
 
 
@@ -102,12 +103,14 @@ def _fill_chunks(
 ) -> None:
     """One leaf at a time, so that no second copy of the state is held."""
     for key, view in leaf_views(plan, tensors).items():
+        chunks, device = view.chunks, view.group.device
         if key not in found:
-            if view.chunks.start is not None:
-                view.flat.fill_(view.chunks.start)
-        elif own and view.chunks.sliced:
-            view.flat.copy_(found[key])
-        elif own and view.leaf.cuts:
-            view.write(found[key])
-        else:
-            view.write(piece_of(view.leaf, found[key], view.flat.device))
+            if chunks.start is not None:
+                start = torch.full((), chunks.start, dtype=view.group.compute, device=device)
+                view.write(converted(start.expand(len(view.parts[0])), chunks, view.parts))
+            continue
+        values = values_of(found[key])
+        if not (own and chunks.sliced):
+            declared = own and view.leaf.cuts
+            values = view.cut(values if declared else piece_of(view.leaf, values, device))
+        view.write(converted(values.to(device), chunks, view.parts))

@@ -1,6 +1,6 @@
 """This rank's own state, as `torch.optim` saves it: with no communication."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from gradtx.checkpoint import schema
 from gradtx.checkpoint.counts import leaf_counts
+from gradtx.checkpoint.narrow import part_names, pieces_of
 from gradtx.checkpoint.pieces import unreduced_trees
 from gradtx.core.plan import Chunks, Plan
 from gradtx.core.state import State
@@ -15,6 +16,7 @@ from gradtx.distributed.dtensors import is_dtensor, is_foreign
 from gradtx.layout import slices
 from gradtx.layout.layout import Group, Leaf
 from gradtx.layout.paths import listed
+from gradtx_kernels.torch_backend.formats import encode
 
 RANK = "rank"  # Marks entries that only this rank can use, where their own form does not say so.
 
@@ -25,21 +27,34 @@ class LeafView(NamedTuple):
     chunks: Chunks
     group: Group
     place: int  # Of the leaf in its group.
-    flat: Tensor
+    parts: Sequence[Tensor]  # Of its format, flat.
 
     @property
     def leaf(self) -> Leaf:
         return self.group.leaves[self.place]
 
-    def entry(self) -> Tensor:
-        """A ZeRO slice stays flat."""
-        return self.flat if self.chunks.sliced else self.leaf.wrap(self.leaf.shaped(self.flat))
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of its values in this rank's own checkpoint, where a ZeRO slice stays flat."""
+        leaf = self.leaf
+        return (
+            (len(self.parts[0]),) if self.chunks.sliced else leaf.whole if leaf.form else leaf.shape
+        )
 
-    def write(self, piece: Tensor) -> None:
-        """From values in the shape of this rank's piece of the leaf."""
+    def entries(self) -> dict[str, Tensor]:
+        """By the start of their keys."""
+        if self.chunks.sliced:
+            return dict(zip(part_names(self.chunks), self.parts, strict=True))
+        pieces = pieces_of(self.chunks, self.leaf, self.parts).items()
+        return {name: form.wrap(piece) for name, (form, piece) in pieces}
+
+    def cut(self, piece: Tensor) -> Tensor:
+        """From values in the shape of this rank's piece of the leaf to those that it holds."""
         values = self.leaf.flat(piece)
-        sliced = self.chunks.sliced
-        self.flat.copy_(slices.cut_one(self.group, self.place, values) if sliced else values)
+        return slices.cut_one(self.group, self.place, values) if self.chunks.sliced else values
+
+    def write(self, values: Tensor) -> None:
+        encode(self.chunks.format, values, self.parts)
 
 
 def leaf_views(plan: Plan, tensors: Mapping[str, Tensor]) -> dict[str, LeafView]:
@@ -47,15 +62,20 @@ def leaf_views(plan: Plan, tensors: Mapping[str, Tensor]) -> dict[str, LeafView]
     views, paths = {}, plan.layout.saved_paths
     for chunks in plan.chunks:
         group = plan.layout.groups[chunks.group]
-        flats = chunks.packing.unpack([tensors[key].detach() for key in chunks.keys])
-        for place, (leaf, flat) in enumerate(zip(group.leaves, flats, strict=True)):
-            views[f"{chunks.name}/{paths[leaf.number]}"] = LeafView(chunks, group, place, flat)
+        columns = (c.packing.unpack([tensors[k].detach() for k in c.keys]) for c in chunks.columns)
+        for place, (leaf, *parts) in enumerate(zip(group.leaves, *columns, strict=True)):
+            views[f"{chunks.name}/{paths[leaf.number]}"] = LeafView(chunks, group, place, parts)
     return views
 
 
 def local_entries(state: State) -> dict[str, Tensor]:
     """They are not copies."""
-    moments = {key: view.entry() for key, view in leaf_views(state._plan, state._tensors).items()}
+    paths = state._plan.layout.saved_paths
+    moments = {
+        f"{name}/{paths[view.leaf.number]}": entry
+        for view in leaf_views(state._plan, state._tensors).values()
+        for name, entry in view.entries().items()
+    }
     return schema.small_entries(state) | leaf_counts(state) | moments
 
 

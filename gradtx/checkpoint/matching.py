@@ -11,6 +11,7 @@ from torch import Tensor
 from gradtx.checkpoint import overrides, schema
 from gradtx.checkpoint.counts import SEEN, counted_paths, is_leaf_count
 from gradtx.checkpoint.names import with_own_paths, with_own_stages
+from gradtx.checkpoint.narrow import Coded
 from gradtx.checkpoint.schema import Outline
 from gradtx.core.state import State
 from gradtx.layout.paths import listed
@@ -91,7 +92,7 @@ def _is_needed(key: str) -> bool:
 
 
 def _misfit(value: Any, shape: tuple[int, ...], dtype: torch.dtype) -> str | None:
-    if not isinstance(value, Tensor) or value.is_meta:
+    if not isinstance(value, Tensor | Coded) or value.is_meta:
         return f"a {type(value).__name__}, not a tensor with values"
     if value.shape != shape or _kind(value.dtype) != _kind(dtype):
         return f"{value.dtype} {tuple(value.shape)}, not {dtype} {shape}"

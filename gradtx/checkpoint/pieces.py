@@ -1,6 +1,6 @@
 """Between this rank's piece of a leaf's state and the entry that a checkpoint holds for it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -8,20 +8,32 @@ from torch import Tensor
 from gradtx.core.plan import Chunks, Plan
 from gradtx.core.stage import Role
 from gradtx.core.state import State
-from gradtx.distributed.dtensors import DTensorForm, form_of, whole
+from gradtx.distributed.dtensors import DTensorForm, form_of, sendable, whole
 from gradtx.distributed.topology import Topology
 from gradtx.layout.layout import Leaf
+from gradtx_kernels.torch_backend.formats import decode
+
+
+def local_parts(
+    plan: Plan, chunks: Chunks, tensors: Mapping[str, Tensor]
+) -> Iterator[tuple[Leaf, Sequence[Tensor]]]:
+    """This rank's leaves, each with the flat parts of its format. Under ZeRO it gathers them."""
+    group, columns = plan.layout.groups[chunks.group], []
+    for column in chunks.columns:
+        flats = [tensors[key] for key in column.keys]
+        if chunks.sliced and (ranks := plan.layout.topology.along(group.sharding.reduce)):
+            flats = ranks.all_gather([x.view(torch.uint8) for x in flats])  # NCCL has no int16.
+            flats = [x.view(column.part.dtype) for x in flats]
+        columns.append(group.packing.by_span(column.part.span).unpack(flats))
+    return zip(group.leaves, zip(*columns, strict=True), strict=True)
 
 
 def local_leaves(
     plan: Plan, chunks: Chunks, tensors: Mapping[str, Tensor]
 ) -> list[tuple[Leaf, Tensor]]:
-    """Chunks as this rank's leaves, in their shapes. Under ZeRO it gathers them."""
-    group, flats = plan.layout.groups[chunks.group], [tensors[key] for key in chunks.keys]
-    if chunks.sliced and (ranks := plan.layout.topology.along(group.sharding.reduce)):
-        flats = ranks.all_gather(flats)
-    pairs = zip(group.leaves, group.packing.unpack(flats), strict=True)
-    return [(leaf, leaf.shaped(values)) for leaf, values in pairs]
+    """The same as values, in the leaves' shapes."""
+    pairs = local_parts(plan, chunks, tensors)
+    return [(leaf, leaf.shaped(decode(chunks.format, parts))) for leaf, parts in pairs]
 
 
 def entry_of(leaf: Leaf, piece: Tensor, topology: Topology, *, spread: bool, full: bool) -> Tensor:
@@ -29,9 +41,10 @@ def entry_of(leaf: Leaf, piece: Tensor, topology: Topology, *, spread: bool, ful
     if leaf.form and not (spread or full):
         return leaf.form.wrap(piece.clone())
     if leaf.cuts:
-        values = piece.new_zeros(leaf.whole)
+        values = piece.new_zeros(leaf.whole, dtype=sendable(piece.dtype))
         _window(leaf, values).copy_(piece)
         topology.sum_over([dim for dim, _ in leaf.cuts], [values])
+        values = values.to(piece.dtype)
     else:
         values = whole(leaf.wrap(piece.clone(memory_format=torch.contiguous_format)))
     if full or not (spread or leaf.cuts) or not leaf.whole:

@@ -12,7 +12,8 @@ from gradtx.checkpoint import schema
 from gradtx.checkpoint.batches import load_batch, saved_shape, stacked
 from gradtx.checkpoint.counts import leaf_counts
 from gradtx.checkpoint.loading import load
-from gradtx.checkpoint.pieces import entry_of, local_leaves, unreduced_trees, users_pieces
+from gradtx.checkpoint.narrow import pieces_of, ragged_pieces
+from gradtx.checkpoint.pieces import entry_of, local_parts, unreduced_trees, users_pieces
 from gradtx.checkpoint.window import Window
 from gradtx.core.members import batch_shape, members
 from gradtx.core.plan import OVERRIDES
@@ -51,10 +52,12 @@ def state_dict(state: State, *, full: bool = False) -> dict[str, Tensor]:
             saved[key] = entry_of(pieces[key], entry, topology, spread=False, full=full)
         else:
             saved[key] = (whole(entry) if full else entry).clone()
+    ragged = ragged_pieces(state)
     for chunks in plan.chunks:
-        for leaf, piece in local_leaves(plan, chunks, state._tensors):
-            entry = entry_of(leaf, piece, topology, spread=chunks.sliced, full=full)
-            saved[f"{chunks.name}/{plan.layout.saved_paths[leaf.number]}"] = entry
+        for leaf, parts in local_parts(plan, chunks, state._tensors):
+            for name, piece in pieces_of(chunks, leaf, parts, leaf.number not in ragged).items():
+                entry = entry_of(*piece, topology, spread=chunks.sliced, full=full)
+                saved[f"{name}/{plan.layout.saved_paths[leaf.number]}"] = entry
     if full and topology.pipeline:
         mine = {key: entry.cpu() for key, entry in saved.items()}
         for theirs in gather(topology.along([topology.pipeline]), mine):

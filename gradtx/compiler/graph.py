@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from gradtx.core.plan import Chunks
+from gradtx.core.plan import Column
 from gradtx_kernels.ir import Node
 
 
@@ -28,7 +28,7 @@ class Kind(NamedTuple):
 class Graph:
     effects: list[Node] = field(default_factory=list)  # They run in this order.
     entries: dict[str, Node] = field(default_factory=dict)  # The new small state, all of it.
-    chunks: dict[Chunks, Node] = field(default_factory=dict)  # Those that change.
+    chunks: dict[Column, Node] = field(default_factory=dict)  # Those that change.
     results: dict[int, Node] = field(default_factory=dict)  # By group. A held call has none.
     # By stage: whether its callback's new tensors are kept, for the tree and for each leaf.
     commits: dict[str, tuple[Node, Node]] = field(default_factory=dict)

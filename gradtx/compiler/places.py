@@ -8,7 +8,7 @@ import torch
 
 from gradtx.compiler.graph import Kind
 from gradtx.compiler.program import OLD_NUMBERS, OVERRIDDEN, WORKSPACE, Buffer, Scalar, View
-from gradtx.core.plan import Chunks, Plan
+from gradtx.core.plan import Column, Plan
 from gradtx_kernels.ir import Elements, Extent, Node
 from gradtx_kernels.kernel import Cell
 from gradtx_kernels.packing import Packing
@@ -32,7 +32,7 @@ class Places:
         self.buffers: dict[Node, Buffer] = {}  # Of the results of collectives and callbacks.
         self.gradients = self._leaves(kind.dtypes)
         self.parameters = self._leaves([group.dtype for group in self.groups])
-        self.state = {chunks: self._chunks(chunks) for chunks in plan.chunks}
+        self.state = {c: self._column(c) for chunks in plan.chunks for c in chunks.columns}
         self.donates = kind.donates
         # Under donation a value's place is the one that it came from.
         dtypes = [group.dtype if kind.steps else update_dtype(group.dtype) for group in self.groups]
@@ -42,11 +42,11 @@ class Places:
     def _leaves(self, dtypes: Sequence[torch.dtype]) -> list[Buffer]:
         return [self.separate(Elements(i), dtype, shaped=True) for i, dtype in enumerate(dtypes)]
 
-    def _chunks(self, chunks: Chunks) -> Buffer:
-        return Buffer(chunks.group, self.groups[chunks.group].compute, chunks.packing)
+    def _column(self, column: Column) -> Buffer:
+        return Buffer(column.group, column.part.dtype, column.packing, span=column.part.span)
 
-    def written(self, chunks: Chunks) -> Buffer:
-        return self.state[chunks] if self.donates else self._chunks(chunks)
+    def written(self, column: Column) -> Buffer:
+        return self.state[column] if self.donates else self._column(column)
 
     def packed(
         self, elements: Elements, dtype: torch.dtype | None = None, pool: Any = None

@@ -8,6 +8,7 @@ from itertools import count
 from typing import Any, NamedTuple
 
 from gradtx.compiler.graph import Graph, Kind
+from gradtx.compiler.storage import decoded, encoded
 from gradtx.core import outcomes
 from gradtx.core.chain import BY_LEAF, PRESENT, VALUE, WEIGHT, Chain
 from gradtx.core.context import Context, as_stored
@@ -54,7 +55,7 @@ class _Tracer:
         }
         chunks: dict[str, dict[int, Node]] = defaultdict(dict)
         for c in plan.chunks:
-            chunks[c.name][c.group] = ir.node("chunks", attr=c, extent=Elements(c.group))
+            chunks[c.name][c.group] = decoded(c)
         self.old |= {key: Value(nodes) for key, nodes in chunks.items()}
         self.new: dict[str, Any] = dict(self.old)
         self.states: dict[str, dict[str, Value]] = defaultdict(dict)
@@ -339,7 +340,7 @@ class _Tracer:
             graph.entries[key] = ir.take(lift(self.new[key]).node, entry.extent or ())
         for c in plan.chunks:
             if (new := lift(self.new[c.name]).at(c.group)) is not self.old[c.name].at(c.group):
-                graph.chunks[c] = new
+                graph.chunks |= encoded(c, new, plan.layout, before)
         return graph
 
     def _note(self, ctx: Context, values: Iterable[Any], effects: int) -> None:

@@ -5,11 +5,13 @@ from typing import Any
 from torch import Tensor
 
 from gradtx.core.hyperparams import BELOW_ONE, FRACTION, NON_NEGATIVE, Hyperparam
+from gradtx.core.stage import PerElement
 from gradtx.layout.selectors import Selector
 from gradtx.transformation.chain import GradientTransformation, chain
-from gradtx.transforms.momentum import average, debiased, quotient, require_float32
+from gradtx.transforms.momentum import average, debiased, quotient
 from gradtx.transforms.rules import rule_stage
 from gradtx.transforms.scaling import add_decayed_weights, scale_by_learning_rate
+from gradtx.transforms.storage import stored_as
 
 
 def _ademamix(
@@ -31,14 +33,18 @@ def scale_by_ademamix(
     mu_dtype: Any = None,
 ) -> GradientTransformation:
     """Adam with `m1 + alpha * m2` for its mean, where `m2` is a slow average with decay `b3`."""
-    require_float32("mu_dtype", mu_dtype)
     hyper = (
         BELOW_ONE.on(b1=b1, b2=b2)
         | FRACTION.on(b3=b3)
         | NON_NEGATIVE.on(alpha=alpha, eps=eps, eps_root=eps_root)
     )
     return rule_stage(
-        "scale_by_ademamix", _ademamix, hyper, {"m1": 0.0, "m2": 0.0, "nu": 0.0}, power=2
+        "scale_by_ademamix",
+        _ademamix,
+        hyper,
+        {"m1": 0.0, "m2": PerElement(least_bits=16), "nu": 0.0},
+        power=2,
+        storage=stored_as("m1", mu_dtype=mu_dtype) + stored_as("m2", mu_dtype=mu_dtype),
     )
 
 

@@ -18,10 +18,10 @@ from gradtx.transformation.chain import GradientTransformation, chain
 from gradtx.transforms.momentum import (
     average,
     quotient,
-    require_float32,
 )
 from gradtx.transforms.rules import rule_stage
 from gradtx.transforms.scaling import scale_by_learning_rate
+from gradtx.transforms.storage import stored_as
 
 
 def _adopt(
@@ -58,14 +58,19 @@ def scale_by_adopt(
     With `use_clipping`, that ratio is first clamped to `clip_value_fn(step)`, by default
     `step ** 0.25`. The first update is zero.
     """
-    require_float32("mu_dtype", mu_dtype)
     hyper = (
         FRACTION.on(b1=b1, b2=b2)
         | NON_NEGATIVE.on(eps=eps)
         | BOUND.on(clip_value=clip_value_fn if use_clipping else math.inf)
     )
     return rule_stage(
-        "scale_by_adopt", _adopt, hyper, {"mu": 0.0, "nu": 0.0}, power=2, nesterov=nesterov
+        "scale_by_adopt",
+        _adopt,
+        hyper,
+        {"mu": 0.0, "nu": 0.0},
+        power=2,
+        storage=stored_as("mu", mu_dtype=mu_dtype),
+        nesterov=nesterov,
     )
 
 

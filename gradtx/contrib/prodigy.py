@@ -51,6 +51,7 @@ class Prodigy(Stage):
         start = self.estim_lr0 if isinstance(self.estim_lr0, float) else 0.0
         return {
             **dict.fromkeys(_MOMENTS, PerElement()),
+            "grad_sum": PerElement(least_bits=16),
             "params0": CopyOfParams(list(setup.groups)),
             "estim_lr": Number(start),
             "numerator_weighted": Number(),

@@ -20,8 +20,8 @@ from gradtx.optimizers.rmsprop import scale_by_rms
 from gradtx.schedules.joining import one_step_ahead
 from gradtx.schedules.warmup import warmup_constant_schedule
 from gradtx.transformation.chain import GradientTransformation, chain, of_stages
-from gradtx.transforms.momentum import require_float32
 from gradtx.transforms.scaling import add_decayed_weights, scale_by_learning_rate
+from gradtx.transforms.storage import require_float32
 
 
 @dataclass(frozen=True, eq=False, repr=False)

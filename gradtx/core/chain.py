@@ -56,6 +56,7 @@ class Chain:
         self.numbers = tuple(0.0 if isinstance(x, Tensor) else float(x) for x in inputs)
         self.retraced = [place for place, stage in enumerate(self.stages) if stage.retraced]
         self.needs_value = any(stage.needs_value for stage in self.stages)
+        self.narrow = [name for name, s in zip(names, self.stages, strict=True) if s.narrow]
         self.searches = any(stage.searches for stage in self.stages)
         self.ignored = tuple(k for k in _OPTIONAL if not any(s.takes(k) for s in self.stages))
         keys: Any = [stage.key() for stage in self.stages], self.forms, list(self.schedules)

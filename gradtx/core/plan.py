@@ -14,6 +14,7 @@ import torch
 from gradtx.core.stage import Stage
 from gradtx.distributed.dtensors import DTensorForm
 from gradtx.layout.layout import Layout
+from gradtx_kernels.formats import Format, Part
 from gradtx_kernels.packing import Packing
 
 NUMBERS = "numbers"  # All small state, in one tensor that a donated call writes in place.
@@ -51,15 +52,31 @@ class Entry(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Column:
+    """The flat tensors that hold one part of a format, for one group's leaves."""
+
+    keys: tuple[str, ...]  # Of those tensors in the state.
+    group: int
+    sliced: bool
+    part: Part
+    packing: Packing = field(repr=False)
+
+
+@dataclass(frozen=True)
 class Chunks:
     """A value for each element of one group's leaves, such as a moment, in flat tensors."""
 
     name: str  # "stage/slot"
     group: int
-    packing: Packing = field(repr=False)
     sliced: bool
     start: float | None  # None for a copy of the parameters.
-    keys: tuple[str, ...]  # Of those tensors in the state.
+    format: Format
+    seed: int  # Of its rounding.
+    columns: tuple[Column, ...]
+
+    @property
+    def keys(self) -> list[str]:
+        return [key for column in self.columns for key in column.keys]
 
 
 @dataclass(eq=False)  # Not frozen, or Dynamo would walk all of it.

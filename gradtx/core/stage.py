@@ -58,7 +58,7 @@ class PerElement(NamedTuple):
     """A slot with a value for each element that reaches the stage, such as a moment."""
 
     start: float = 0.0
-    least_bits: int = 8  # That it stays right in: 16 for a slow signed average, 32 for weights.
+    least_bits: int = 8  # 16 for a slow signed average or a difference, and 32 for a sum.
 
 
 class CopyOfParams(NamedTuple):
@@ -154,6 +154,13 @@ class Stage:
     def narrow(self) -> bool:
         """Whether it rounds what it keeps, which leaves nothing to differentiate."""
         return bool(self.storage)
+
+    def storage_of(self, name: str, slot: PerElement) -> tuple[int, int]:
+        """Its bits and seed. A slot that is asked for by name gets what was asked."""
+        for bits, seed, named in self.storage:
+            if named in (name, None):
+                return bits if named else max(bits, slot.least_bits), seed
+        return 32, 0
 
     def init(self, setup: Setup) -> Mapping[str, Slot]:
         """The stage's state."""

@@ -107,7 +107,14 @@ def is_foreign(tensor: Any) -> bool:
 
 def whole(tensor: Any) -> Tensor:
     """All of the values, as a plain tensor."""
-    return tensor.full_tensor() if is_dtensor(tensor) else tensor
+    if not is_dtensor(tensor):
+        return tensor
+    return tensor.to(sendable(tensor.dtype)).full_tensor().to(tensor.dtype)
+
+
+def sendable(dtype: torch.dtype) -> torch.dtype:
+    """Collectives have no int16."""
+    return torch.int32 if dtype == torch.int16 else dtype
 
 
 def summed(tensor: Any) -> Tensor:

@@ -12,9 +12,10 @@ from gradtx.core.value import Value, maximum
 from gradtx.layout.selectors import Selector
 from gradtx.transformation.chain import GradientTransformation, chain
 from gradtx.transforms.leafwise import leafwise
-from gradtx.transforms.momentum import average, ema, quotient, require_float32
+from gradtx.transforms.momentum import average, ema, quotient
 from gradtx.transforms.rules import rule_stage
 from gradtx.transforms.scaling import add_decayed_weights, scale, scale_by_learning_rate
+from gradtx.transforms.storage import stored_as
 
 Shape = tuple[int, ...]
 
@@ -121,7 +122,7 @@ def adafactor(
     weight_decay_mask: Selector | None = None,
 ) -> GradientTransformation:
     """An adaptive optimizer whose state for a matrix is one row and one column."""
-    require_float32("dtype_momentum", dtype_momentum)
+    stored_as("ema", dtype_momentum=dtype_momentum)  # So that an error has this name.
     stages = [
         scale_by_factored_rms(factored, decay_rate, decay_offset, min_dim_size_to_factor, eps)
     ]
@@ -132,7 +133,7 @@ def adafactor(
     if multiply_by_parameter_scale:
         stages.append(scale_by_param_block_rms())
     if momentum is not None:
-        stages.append(ema(momentum, debias=False))
+        stages.append(ema(momentum, False, dtype_momentum))
     if weight_decay_rate is not None:
         stages.append(add_decayed_weights(weight_decay_rate, weight_decay_mask))
     return chain(*stages, scale(-1.0))

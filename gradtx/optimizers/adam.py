@@ -7,9 +7,10 @@ from torch import Tensor
 from gradtx.core.hyperparams import BELOW_ONE, NON_NEGATIVE, Hyperparam
 from gradtx.layout.selectors import Selector
 from gradtx.transformation.chain import GradientTransformation, chain
-from gradtx.transforms.momentum import average, debiased, look_ahead, quotient, require_float32
+from gradtx.transforms.momentum import average, debiased, look_ahead, quotient
 from gradtx.transforms.rules import rule_stage
 from gradtx.transforms.scaling import add_decayed_weights, scale_by_learning_rate
+from gradtx.transforms.storage import stored_as
 
 
 def _adam(
@@ -31,11 +32,16 @@ def scale_by_adam(
     nesterov: bool = False,
 ) -> GradientTransformation:
     """`mu / (sqrt(nu + eps_root) + eps)`, of debiased moving averages of `g` and its square."""
-    require_float32("mu_dtype", mu_dtype)
     hyper = {"b1": (b1, BELOW_ONE), "b2": (b2, BELOW_ONE)}
     hyper |= {"eps": (eps, NON_NEGATIVE), "eps_root": (eps_root, NON_NEGATIVE)}
     return rule_stage(
-        "scale_by_adam", _adam, hyper, {"mu": 0.0, "nu": 0.0}, power=2, nesterov=nesterov
+        "scale_by_adam",
+        _adam,
+        hyper,
+        {"mu": 0.0, "nu": 0.0},
+        power=2,
+        storage=stored_as("mu", mu_dtype=mu_dtype),
+        nesterov=nesterov,
     )
 
 

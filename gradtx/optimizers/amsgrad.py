@@ -6,9 +6,10 @@ from torch import Tensor
 
 from gradtx.core.hyperparams import BELOW_ONE, NON_NEGATIVE, Hyperparam
 from gradtx.transformation.chain import GradientTransformation, chain
-from gradtx.transforms.momentum import average, debiased, quotient, require_float32
+from gradtx.transforms.momentum import average, debiased, quotient
 from gradtx.transforms.rules import rule_stage
 from gradtx.transforms.scaling import scale_by_learning_rate
+from gradtx.transforms.storage import stored_as
 
 
 def _amsgrad(
@@ -32,7 +33,6 @@ def scale_by_amsgrad(
     bias_correction_nu: bool = True,
 ) -> GradientTransformation:
     """Adam with the largest `nu` so far. As in optax, and unlike torch, `nu` is debiased first."""
-    require_float32("mu_dtype", mu_dtype)
     hyper = BELOW_ONE.on(b1=b1, b2=b2) | NON_NEGATIVE.on(eps=eps, eps_root=eps_root)
     return rule_stage(
         "scale_by_amsgrad",
@@ -40,6 +40,7 @@ def scale_by_amsgrad(
         hyper,
         {"mu": 0.0, "nu": 0.0, "nu_max": 0.0},
         power=2,
+        storage=stored_as("mu", mu_dtype=mu_dtype),
         bias_correction_mu=bias_correction_mu,
         bias_correction_nu=bias_correction_nu,
     )

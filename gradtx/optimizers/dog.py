@@ -12,7 +12,7 @@ from gradtx.core.hyperparams import FINITE, NON_NEGATIVE, POSITIVE, Hyperparam
 from gradtx.core.stage import CopyOfParams, PerLeaf, Role, Setup, Slot, Stage, Values, hyperparam
 from gradtx.core.value import maximum, where
 from gradtx.transformation.chain import GradientTransformation, of_stages
-from gradtx.transforms.momentum import require_float32
+from gradtx.transforms.storage import require_float32
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -9,9 +9,10 @@ from gradtx.core.stage import Role
 from gradtx.layout.selectors import Selector
 from gradtx.transformation.chain import GradientTransformation, chain, of_stages
 from gradtx.transforms.elementwise import RetracedRule
-from gradtx.transforms.momentum import average, require_float32
+from gradtx.transforms.momentum import average
 from gradtx.transforms.rules import Elementwise
 from gradtx.transforms.scaling import add_decayed_weights, scale_by_learning_rate
+from gradtx.transforms.storage import stored_as
 
 
 def _lion(
@@ -35,14 +36,23 @@ def scale_by_lion(
 
     The mode `"refined"` clamps to [-1, 1] instead, and `"smooth"` takes `tanh(smooth_beta * x)`.
     """
-    require_float32("mu_dtype", mu_dtype)
     if mode not in ("hard", "smooth", "refined"):
         raise ValueError(f'scale_by_lion: mode must be "hard", "smooth" or "refined", not {mode!r}')
     hyper = {"b1": (b1, FRACTION), "b2": (b2, FRACTION)}
     # A tensor among the options has to be found again on every call.
     kind = RetracedRule if isinstance(smooth_beta, Tensor) else Elementwise
     options = {"mode": mode, "smooth_beta": smooth_beta}
-    return of_stages(kind("scale_by_lion", Role.OPTIMIZER, _lion, hyper, options, {"mu": 0.0}))
+    return of_stages(
+        kind(
+            "scale_by_lion",
+            Role.OPTIMIZER,
+            _lion,
+            hyper,
+            options,
+            {"mu": 0.0},
+            storage=stored_as("mu", mu_dtype=mu_dtype),
+        )
+    )
 
 
 def lion(

@@ -20,9 +20,10 @@ from gradtx.optimizers.newton_schulz import PRECONDITIONINGS, Orthogonalize
 from gradtx.transformation.chain import GradientTransformation, chain, of_stages
 from gradtx.transforms.axes import check_layout, warn_of_layout
 from gradtx.transforms.masking import partition
-from gradtx.transforms.momentum import average, look_ahead, require_float32
+from gradtx.transforms.momentum import average, look_ahead
 from gradtx.transforms.rules import rule_stage
 from gradtx.transforms.scaling import add_decayed_weights, scale_by_learning_rate
+from gradtx.transforms.storage import stored_as
 
 Coefficients = str | Sequence[float] | Sequence[Sequence[float]]
 _STANDARD = (3.4445, -4.775, 2.0315)
@@ -101,14 +102,18 @@ def scale_by_muon(
     4-norm, or (`"aol"`) each row by the root of that row's 1-norm in `A`. `adaptive` multiplies
     the result by its inner product with the momentum. The last two arguments are as in `muon`.
     """
-    require_float32("mu_dtype", mu_dtype)
     if preconditioning not in PRECONDITIONINGS:
         raise ValueError(f"preconditioning must be in {PRECONDITIONINGS}, not {preconditioning!r}")
     steps = _steps(ns_coeffs, check_count("ns_steps", ns_steps, 0))
     reading = check_layout("muon", layout), checked_numbers(weight_dimension_numbers)
     return chain(
         rule_stage(
-            "scale_by_muon", _momentum, {"beta": (beta, BELOW_ONE)}, {"mu": 0.0}, nesterov=nesterov
+            "scale_by_muon",
+            _momentum,
+            {"beta": (beta, BELOW_ONE)},
+            {"mu": 0.0},
+            storage=stored_as("mu", mu_dtype=mu_dtype),
+            nesterov=nesterov,
         ),
         of_stages(Orthogonalize(eps, steps, adaptive, preconditioning, *reading)),
     )

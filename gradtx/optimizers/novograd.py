@@ -8,9 +8,9 @@ from gradtx.core.hyperparams import FRACTION, NON_NEGATIVE, Hyperparam
 from gradtx.core.stage import PerLeaf
 from gradtx.core.value import Value, where
 from gradtx.transformation.chain import GradientTransformation, chain
-from gradtx.transforms.momentum import require_float32
 from gradtx.transforms.rules import rule_stage
 from gradtx.transforms.scaling import scale_by_learning_rate
+from gradtx.transforms.storage import stored_as
 
 
 def _novograd(
@@ -36,11 +36,16 @@ def scale_by_novograd(
 
     `nu` is one number for each leaf: a moving average of the squared norm of its gradient.
     """
-    require_float32("mu_dtype", mu_dtype)
     hyper = FRACTION.on(b1=b1, b2=b2) | NON_NEGATIVE.on(
         eps=eps, eps_root=eps_root, weight_decay=weight_decay
     )
-    return rule_stage("scale_by_novograd", _novograd, hyper, {"mu": 0.0, "nu": PerLeaf()})
+    return rule_stage(
+        "scale_by_novograd",
+        _novograd,
+        hyper,
+        {"mu": 0.0, "nu": PerLeaf()},
+        storage=stored_as("mu", mu_dtype=mu_dtype),
+    )
 
 
 def novograd(

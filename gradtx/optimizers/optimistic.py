@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from gradtx.core.hyperparams import FINITE, Hyperparam
-from gradtx.core.stage import PerLeaf
+from gradtx.core.stage import PerElement, PerLeaf
 from gradtx.optimizers.adam import scale_by_adam
 from gradtx.transformation.chain import GradientTransformation, chain
 from gradtx.transforms.rules import rule_stage
@@ -23,7 +23,10 @@ def scale_by_optimistic_gradient(
     alpha: Hyperparam = 1.0, beta: Hyperparam = 1.0
 ) -> GradientTransformation:
     """`alpha * g + beta * (g - previous_gradient)`. The first step has no second term."""
-    moments = {"is_initial_step": PerLeaf(1, torch.bool), "previous_gradient": 0.0}
+    moments = {
+        "is_initial_step": PerLeaf(1, torch.bool),
+        "previous_gradient": PerElement(least_bits=16),
+    }
     return rule_stage(
         "scale_by_optimistic_gradient",
         _optimistic,

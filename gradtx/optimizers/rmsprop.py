@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from gradtx.core.hyperparams import BELOW_ONE, FRACTION, NON_NEGATIVE, Hyperparam, check_number
+from gradtx.core.stage import PerElement
 from gradtx.transformation.chain import GradientTransformation, chain
 from gradtx.transforms.momentum import average, debiased, quotient, trace
 from gradtx.transforms.rules import rule_stage
@@ -46,8 +47,10 @@ def _root_stage(
 ) -> GradientTransformation:
     check_number(f"{name}: initial_scale", moments["nu"], NON_NEGATIVE)
     limit = BELOW_ONE if flags["bias_correction"] else FRACTION
+    # A variance is the difference of two moments, which rounding them would wipe out.
+    slots = {key: PerElement(float(x), 32 if "mu" in moments else 8) for key, x in moments.items()}
     return rule_stage(
-        name, rule, {"decay": (decay, limit), "eps": (eps, NON_NEGATIVE)}, moments, power=2, **flags
+        name, rule, {"decay": (decay, limit), "eps": (eps, NON_NEGATIVE)}, slots, power=2, **flags
     )
 
 

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from gradtx.core.hyperparams import BOUND, NON_NEGATIVE, Hyperparam, check_number
+from gradtx.core.stage import PerElement
 from gradtx.transformation.chain import GradientTransformation, chain
 from gradtx.transforms.rules import rule_stage
 from gradtx.transforms.scaling import scale
@@ -36,7 +37,8 @@ def scale_by_rprop(
     hyper = NON_NEGATIVE.on(
         eta_minus=eta_minus, eta_plus=eta_plus, min_step_size=min_step_size
     ) | BOUND.on(max_step_size=max_step_size)
-    return rule_stage("scale_by_rprop", _rprop, hyper, {"step_sizes": start, "prev_updates": 0.0})
+    moments = {"step_sizes": PerElement(start, 16), "prev_updates": PerElement(0.0, 16)}
+    return rule_stage("scale_by_rprop", _rprop, hyper, moments)
 
 
 def rprop(

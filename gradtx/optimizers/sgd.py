@@ -4,9 +4,10 @@ from typing import Any
 
 from gradtx.core.hyperparams import Hyperparam
 from gradtx.transformation.chain import GradientTransformation, chain
-from gradtx.transforms.momentum import require_float32, trace
+from gradtx.transforms.momentum import trace
 from gradtx.transforms.noise import add_noise
 from gradtx.transforms.scaling import scale_by_learning_rate
+from gradtx.transforms.storage import stored_as
 
 
 def sgd(
@@ -21,9 +22,9 @@ def sgd(
     >>> tx.update(torch.tensor([2.0]), tx.init(torch.zeros(1)))[0]
     tensor([-0.2000])
     """
-    require_float32("accumulator_dtype", accumulator_dtype)
+    stored_as("trace", accumulator_dtype=accumulator_dtype)  # Checked even without momentum.
     rate = scale_by_learning_rate(learning_rate)
-    return rate if momentum is None else chain(trace(momentum, nesterov), rate)
+    return rate if momentum is None else chain(trace(momentum, nesterov, accumulator_dtype), rate)
 
 
 def noisy_sgd(

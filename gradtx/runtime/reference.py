@@ -17,6 +17,7 @@ from gradtx_kernels.internals import observed
 from gradtx_kernels.kernel import Cell, Kernel, ScalarKernel, Step
 from gradtx_kernels.norms import widest
 from gradtx_kernels.packing import Packing
+from gradtx_kernels.torch_backend.integers import gathered, spread
 from gradtx_kernels.torch_backend.scalars import Numbers, as_tensor, at_hand, compute
 from gradtx_kernels.torch_backend.shortcuts import pruned, shortened
 from gradtx_kernels.torch_backend.statistics import BLOCK, measure, unit_rms
@@ -201,7 +202,8 @@ class _Executor:
         sizes = group.packed(part.elements.sliced).sizes
         fresh = {c for _, c in kernel.stores if part.columns[c].buffer not in buffers}
         # Leaves that are all joined need not be taken apart where they lie together.
-        runs = self.functional and sum(sizes) <= BLOCK
+        spans = [view.buffer.span for view in part.columns]
+        runs = self.functional and sum(sizes) <= BLOCK and max(spans, default=1) == 1
         steps, wanted = kernel.steps, [step for step, _ in (*kernel.stores, *kernel.measures)]
         bases = self._bases(kernel, part) if self.functional else {}
         for k, (_, term) in bases.items():
@@ -217,31 +219,39 @@ class _Executor:
         starts = [0] * len(sizes)
         if not (self.functional or kernel.measures) and group.device.type == "cpu":
             # Pieces stay in the cache.
-            columns = [[x for leaf in column for x in leaf.split(BLOCK)] for column in columns]
+            columns = [
+                [x for leaf in column for x in leaf.split(BLOCK // span)]
+                for column, span in zip(columns, spans, strict=True)
+            ]
             places = [i for i, n in enumerate(sizes) for _ in range(0, max(n, 1), BLOCK)]
             starts = [at for n in sizes for at in range(0, max(n, 1), BLOCK)]
+            sizes = tuple(min(BLOCK, sizes[i] - at) for i, at in zip(places, starts, strict=True))
             kept = self._unguarded(kernel, part, places)
             if not kept:
                 return
             columns = [[column[i] for i in kept] for column in columns]
             places, starts = [places[i] for i in kept], [starts[i] for i in kept]
-            sizes = tuple(map(len, columns[0]))
+            sizes = tuple(sizes[i] for i in kept)
         tables: list[list[Tensor]] = [[] for _ in kernel.measures]
         for batch in _batches(sizes):
             lengths = [sizes[i] for i in batch]
 
             def load(step: Step, batch: range = batch) -> Tensor:
                 if step.op == "read":
-                    column = columns[step.attr]
-                    x = _joined(column if runs else column[batch.start : batch.stop])
-                    return x if x.dtype is group.compute else x.to(group.compute)
+                    column, span = columns[step.attr], spans[step.attr]
+                    own = column if runs else [spread(column[i], sizes[i], span) for i in batch]
+                    x = _joined(own)
+                    dtype = (
+                        group.compute if x.is_floating_point() or x.is_complex() else torch.int32
+                    )
+                    return x if x.dtype is dtype else x.to(dtype)
                 if step.op == "position":
-                    spans = ((starts[i], starts[i] + sizes[i]) for i in batch)
-                    return _joined([torch.arange(*x, device=group.device) for x in spans]).int()
+                    ranges = ((starts[i], starts[i] + sizes[i]) for i in batch)
+                    return _joined([torch.arange(*x, device=group.device) for x in ranges]).int()
                 pieces = ((places[i], sizes[i]) for i in batch)
                 return self._scalar(part.scalars[step.attr], step.op, group, pieces)
 
-            values = evaluate(steps, wanted, load, group.compute.to_real(), group.device)
+            values = evaluate(steps, wanted, load, group.compute.to_real(), group.device, lengths)
             values = [x if x.ndim else x.expand(sum(lengths)) for x in values]
             for table, (_, ord), x in zip(
                 tables, kernel.measures, values[len(kernel.stores) :], strict=True
@@ -257,7 +267,8 @@ class _Executor:
                 if (copy := not (c in fresh or kernel.steps[step].args)) or x.dtype != buffer.dtype:
                     x = x.to(buffer.dtype, copy=copy)
                 cuts = _runs(buffer.packing).sizes if runs else lengths
-                stored.append((c, x.split_with_sizes(cuts) if len(cuts) > 1 else [x]))
+                whole = x.split_with_sizes(cuts) if len(cuts) > 1 else [x]
+                stored.append((c, [gathered(piece, spans[c]) for piece in whole]))
             for c, pieces in stored:
                 if c in fresh:
                     columns[c] += pieces

@@ -22,7 +22,13 @@ from gradtx.runtime.replay import Replay
 from gradtx.runtime.request import Request
 from gradtx_kernels import dispatch
 from gradtx_kernels.backend import Backend
-from gradtx_kernels.internals import any_requires_grad, lookalike_test
+from gradtx_kernels.internals import (
+    any_requires_grad,
+    differentiated,
+    differentiating,
+    lookalike_test,
+    transformed,
+)
 from gradtx_kernels.tensors import PLAIN, lies_in
 
 
@@ -71,7 +77,7 @@ def _run(
             tracked |= torch.is_grad_enabled() and any_requires_grad([inputs[i]])
     watches = not tracked and torch.is_grad_enabled() and not chain.searches
     if tracked:
-        _check_trackable(request)
+        _check_trackable(request, [*grads.tensors, *inputs.values()], params)
     elif watches and chain.retraced and any_requires_grad([x for i, x in inputs.items() if i >= 0]):
         _start_again(request)
     writes = request.donates and request.steps
@@ -140,7 +146,16 @@ def _is_regular(plan: Plan, state: Mapping[str, Tensor], tracked: bool) -> bool:
     return regular
 
 
-def _check_trackable(request: Request) -> None:
+def _check_trackable(request: Request, inputs: Sequence[Any], params: Leaves | None) -> None:
+    if request.chain.narrow:
+        made = [x for x in (params.tensors if params else ()) if x.grad_fn or transformed()]
+        tensors = [x for x in (*inputs, *made, *request.state.values()) if isinstance(x, Tensor)]
+        derived = request.functional or any(map(differentiated, tensors))
+        if differentiating() or (torch.is_grad_enabled() and derived):
+            raise ValueError(
+                f"{request.chain.narrow[0]} rounds its state at random, so a step cannot be "
+                "differentiated; keep its state in float32, or detach the step's inputs"
+            )
     if request.donates:
         raise ValueError(
             "donate=True overwrites tensors, which cannot be done under vmap or while "

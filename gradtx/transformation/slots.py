@@ -4,7 +4,7 @@ import dataclasses
 import re
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from gradtx.core import outcomes
-from gradtx.core.plan import NUMBERS, OVERRIDES, Chunks, Entry
+from gradtx.core.plan import NUMBERS, OVERRIDES, Chunks, Column, Entry
 from gradtx.core.stage import (
     CopyOfParams,
     Count,
@@ -29,9 +29,13 @@ from gradtx.distributed.dtensors import DTensorForm, form_of, local
 from gradtx.layout import slices
 from gradtx.layout.layout import Layout, Leaf
 from gradtx.layout.paths import flatten, paths_of
+from gradtx_kernels.formats import Bfloat16, Format, Logarithmic, Remainder
 from gradtx_kernels.internals import transformed
 from gradtx_kernels.memory import empty
 from gradtx_kernels.norms import widest
+from gradtx_kernels.torch_backend.formats import encode
+
+_FORMATS = {16: Bfloat16(), 8: Logarithmic()}
 
 
 @dataclasses.dataclass
@@ -87,10 +91,12 @@ class Slots:
                         key, Number(0, torch.int64), leaves if self.skips_missing else None
                     )
                     self.entries[key] = self.entries[key]._replace(counts=True)
-                case PerElement(start):
-                    self._filled(key, groups, start, reduced)
-                case CopyOfParams(some):
-                    self._copies(key, some)
+                case PerElement():
+                    for i in groups:
+                        self._moment(key, i, slot, stage, reduced)
+                case CopyOfParams(some, extra_bits):
+                    for i in some:
+                        self._copy(key, i, extra_bits)
                 case Tensors(tree):
                     self._tree(name, tree)
                     self._find_owners(name, layout.reaching(place))
@@ -128,30 +134,49 @@ class Slots:
         self.starts += [slot.start] * (1 if extent is None else len(extent))
 
     def _chunks(
-        self, name: str, i: int, sliced: bool, chunks: Sequence[Tensor], start: float | None
+        self, name: str, i: int, sliced: bool, start: float | None, format: Format, seed: int = 0
+    ) -> list[Column]:
+        packing = self.layout.groups[i].packed(sliced)
+        columns = []
+        for part in format.parts:
+            stem = f"{name}:{part.name}" if part.name else name
+            keys = tuple(f"{stem}/{i}.{n}" for n in range(len(packing.lengths)))
+            columns.append(Column(keys, i, sliced, part, packing.by_span(part.span)))
+        self.chunks.append(Chunks(name, i, sliced, start, format, seed, tuple(columns)))
+        return columns
+
+    def _filled(
+        self, name: str, i: int, sliced: bool, start: float, format: Format, seed: int = 0
     ) -> None:
-        keys = tuple(f"{name}/{i}.{n}" for n in range(len(chunks)))
-        self.chunks.append(
-            Chunks(name, i, self.layout.groups[i].packed(sliced), sliced, start, keys)
-        )
-        self.tensors.update(zip(keys, chunks, strict=True))
+        group, flats = self.layout.groups[i], []
+        for column in self._chunks(name, i, sliced, start, format, seed):
+            lengths, dtype = column.packing.lengths, column.part.dtype
+            chunks = [empty(n, dtype, group.device).zero_() for n in lengths]
+            self.tensors.update(zip(column.keys, chunks, strict=True))
+            flats += [column.packing.unpack(chunks)] if start else []
+        for parts in zip(*flats, strict=True):
+            value = torch.full((), start, dtype=group.compute, device=group.device)
+            encode(format, value.expand(len(parts[0])), parts)
 
-    def _filled(self, name: str, groups: Iterable[int], start: float, reduced: bool) -> None:
-        for i in groups:
-            group, sliced = self.layout.groups[i], reduced and self.layout.is_sliced(i)
-            packing = group.packed(sliced)
-            chunks = [empty(n, group.compute, group.device).zero_() for n in packing.lengths]
-            for leaf in packing.unpack(chunks) if start else ():
-                leaf.fill_(start)
-            self._chunks(name, i, sliced, chunks, start)
+    def _moment(self, name: str, i: int, slot: PerElement, stage: Stage, reduced: bool) -> None:
+        group, (bits, seed) = self.layout.groups[i], stage.storage_of(name.partition("/")[2], slot)
+        if bits in _FORMATS and group.dtype.is_complex:
+            raise TypeError(
+                f"{name} cannot be stored in {bits} bits, as {group.leaves[0].path!r} is complex; "
+                "mask it out, or train torch.view_as_real of it"
+            )
+        format = _FORMATS.get(bits) or Format(group.compute)
+        self._filled(name, i, reduced and self.layout.is_sliced(i), slot.start, format, seed)
 
-    def _copies(self, name: str, groups: Iterable[int]) -> None:
-        for i in groups:
-            group, sliced = self.layout.groups[i], self.layout.is_sliced(i)
-            pairs = zip(group.leaves, self.params[self.layout.spans[i]], strict=True)
-            flats = [leaf.flat(piece) for leaf, piece in pairs]
-            wide = [x.to(group.compute) for x in (slices.cut(group, flats) if sliced else flats)]
-            self._chunks(name, i, sliced, group.packed(sliced).pack(wide), None)
+    def _copy(self, name: str, i: int, extra_bits: int | None) -> None:
+        group, sliced = self.layout.groups[i], self.layout.is_sliced(i)
+        if extra_bits is not None:
+            return self._filled(name, i, sliced, 0, Remainder(bits=extra_bits))
+        pairs = zip(group.leaves, self.params[self.layout.spans[i]], strict=True)
+        flats = [leaf.flat(piece) for leaf, piece in pairs]
+        wide = [x.to(group.compute) for x in (slices.cut(group, flats) if sliced else flats)]
+        (column,) = self._chunks(name, i, sliced, None, Format(group.compute))
+        self.tensors.update(zip(column.keys, column.packing.pack(wide), strict=True))
 
     def _tree(self, name: str, tree: Any) -> None:
         leaves, spec = flatten(tree)

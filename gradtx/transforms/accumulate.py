@@ -24,7 +24,7 @@ class Accumulate(Stage):
         return super().structure(), self.every
 
     def init(self, setup: Setup) -> Mapping[str, Slot]:
-        slots: dict[str, Slot] = {"sum": PerElement(), "weight": Number(shape=(1,))}
+        slots: dict[str, Slot] = {"sum": PerElement(least_bits=32), "weight": Number(shape=(1,))}
         slots["open"] = Number(0, torch.bool)
         return slots | ({"seen": Count()} if setup.skips_missing else {})
 

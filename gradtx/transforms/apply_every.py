@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from gradtx.core.hyperparams import check_count
-from gradtx.core.stage import Count, Role
+from gradtx.core.stage import Count, PerElement, Role
 from gradtx.transformation.chain import GradientTransformation
 from gradtx.transforms.rules import rule_stage
 
@@ -19,7 +19,7 @@ def apply_every(k: int = 1) -> GradientTransformation:
 
     Later stages run on those zeros. To accumulate gradients, use `accumulate`.
     """
-    slots = {"count": Count(), "grad_acc": 0.0}
+    slots = {"count": Count(), "grad_acc": PerElement(least_bits=32)}
     return rule_stage(
         "apply_every", _every, {}, slots, role=Role.OTHER, k=check_count("apply_every: k", k)
     )

@@ -8,13 +8,7 @@ from torch import Tensor
 from gradtx.core.hyperparams import BELOW_ONE, FRACTION, NON_NEGATIVE, Hyperparam
 from gradtx.transformation.chain import GradientTransformation
 from gradtx.transforms.rules import rule_stage
-
-
-def require_float32(name: str, dtype: Any) -> None:
-    if dtype not in (None, torch.float32):
-        raise ValueError(
-            f"{name}={dtype} is not supported: moments are always float32; leave it out"
-        )
+from gradtx.transforms.storage import stored_as
 
 
 def average(moment: Any, value: Any, decay: Any) -> Any:
@@ -47,9 +41,11 @@ def trace(
     decay: Hyperparam, nesterov: bool = False, accumulator_dtype: Any = None
 ) -> GradientTransformation:
     """Heavy-ball momentum: `trace = g + decay * trace`."""
-    require_float32("accumulator_dtype", accumulator_dtype)
     hyper = {"decay": (decay, NON_NEGATIVE)}
-    return rule_stage("trace", _trace, hyper, {"trace": 0.0}, power=1, nesterov=nesterov)
+    storage = stored_as("trace", accumulator_dtype=accumulator_dtype)
+    return rule_stage(
+        "trace", _trace, hyper, {"trace": 0.0}, power=1, storage=storage, nesterov=nesterov
+    )
 
 
 def _ema(
@@ -63,6 +59,6 @@ def ema(
     decay: Hyperparam, debias: bool = True, accumulator_dtype: Any = None
 ) -> GradientTransformation:
     """A moving average of the updates: `ema = decay * ema + (1 - decay) * g`."""
-    require_float32("accumulator_dtype", accumulator_dtype)
     hyper = {"decay": (decay, BELOW_ONE if debias else FRACTION)}
-    return rule_stage("ema", _ema, hyper, {"ema": 0.0}, debias=debias)
+    storage = stored_as("ema", accumulator_dtype=accumulator_dtype)
+    return rule_stage("ema", _ema, hyper, {"ema": 0.0}, storage=storage, debias=debias)

@@ -12,7 +12,7 @@ from gradtx.layout.walk import by_path, mapped
 from gradtx.transformation.chain import GradientTransformation, of_stages
 from gradtx.transformation.custom import Custom
 from gradtx.transformation.signatures import init_empty_state
-from gradtx.transforms.momentum import require_float32
+from gradtx.transforms.storage import require_float32
 
 Measure = Callable[[Tree], Tree]
 Measures = Mapping[str, tuple[Callable[..., Any], Callable[..., Any]]]  # Each an init and update.

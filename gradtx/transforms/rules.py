@@ -11,7 +11,7 @@ import torch
 from gradtx.core.context import Context
 from gradtx.core.grads import Grads
 from gradtx.core.hyperparams import FINITE, Hyperparam, Limit, check_number
-from gradtx.core.stage import Count, PerElement, Role, Setup, Slot, Stage, Values
+from gradtx.core.stage import Count, PerElement, Role, Setup, Slot, Stage, Storage, Values
 from gradtx.core.value import Value, lift, where
 from gradtx.layout.layout import Group
 from gradtx.transformation.chain import GradientTransformation, of_stages
@@ -174,10 +174,20 @@ def rule_stage(
     *,
     role: Role = Role.OPTIMIZER,
     power: float = 0,
+    storage: tuple[Storage, ...] = (),
     **options: Any,
 ) -> GradientTransformation:
     """One of gradtx's own rules. One that takes `ctx` can reduce over leaves."""
     kind = Rule if "ctx" in inspect.signature(rule).parameters else Elementwise
     return of_stages(
-        kind(factory, role, rule, hyper, options, starts(factory, moments), power=power)
+        kind(
+            factory,
+            role,
+            rule,
+            hyper,
+            options,
+            starts(factory, moments),
+            power=power,
+            storage=storage,
+        )
     )

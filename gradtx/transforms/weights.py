@@ -4,14 +4,21 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
+
 from gradtx.core.context import Context
 from gradtx.core.hyperparams import (
     FRACTION,
     Hyperparam,
 )
+from gradtx.core.random import rounding_bits
 from gradtx.core.stage import CopyOfParams, Outcome, Setup, Slot, Stage, Values, hyperparam
 from gradtx.core.value import Value, where
+from gradtx.layout.layout import Group
 from gradtx.transformation.chain import GradientTransformation, of_stages
+from gradtx_kernels.formats import cut_to_bfloat16
+from gradtx_kernels.ir import Elements, Node
+from gradtx_kernels.words import Word
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -19,9 +26,7 @@ class MasterWeights(Stage):
     factory, linear, needs_params = "master_weights", True, True
 
     def init(self, setup: Setup) -> Mapping[str, Slot]:
-        return {
-            "params": CopyOfParams([i for i, g in setup.groups.items() if g.dtype != g.compute])
-        }
+        return {"params": CopyOfParams(_halves(setup.groups))}
 
     def prepare(self, state: Values, ctx: Context) -> Context:
         params = ctx.params.on(range(len(ctx.layout.groups)))
@@ -36,11 +41,65 @@ class MasterWeights(Stage):
         return state if outcome.params is None or not state else {"params": outcome.params}
 
 
-def master_weights() -> GradientTransformation:
+@dataclass(frozen=True, eq=False, repr=False)
+class SplitWeights(Stage):
+    """A weight is the upper half of a float32's pattern, and the state some of the lower half."""
+
+    factory, linear, needs_params, narrow = "master_weights", True, True, True
+
+    extra_bits: int
+
+    def structure(self) -> Any:
+        return super().structure(), self.extra_bits
+
+    def init(self, setup: Setup) -> Mapping[str, Slot]:
+        for group in setup.groups.values():
+            if group.dtype not in (torch.bfloat16, group.compute):
+                raise TypeError(
+                    f"master_weights(extra_bits=) needs bfloat16, and {group.leaves[0].path!r} is "
+                    f"{group.dtype}; leave extra_bits out for a float32 copy"
+                )
+        slot = CopyOfParams(_halves(setup.groups), self.extra_bits)
+        return {"params": slot} if self.extra_bits else {}
+
+    def prepare(self, state: Values, ctx: Context) -> Context:
+        params = ctx.params.on(range(len(ctx.layout.groups)))
+        for i, remainder in state["params"].nodes.items() if state else ():
+            bits = Word.bits(stored := ctx.stored.at(i), Elements(i))
+            # Below the pattern of a weight that has been set to 0 lie NaNs.
+            params[i] = (bits + Word(remainder)).where(stored, bits).from_bits()
+        return replace(ctx, params=Value(params))
+
+    def _split(self, params: Value, i: int, ctx: Context) -> tuple[Node, Node]:
+        x, dropped = params.at(i), 16 - self.extra_bits
+        bits = Word.bits(x, Elements(i))
+        if dropped:
+            bits += rounding_bits(ctx.layout, i, 0, ctx.name, ctx.step) >> (32 - dropped)
+        nearest = (bits + 0x8000) & ~0xFFFF if self.extra_bits else bits
+        return cut_to_bfloat16(x, nearest), (bits - nearest).node
+
+    def rounded(self, params: Value, ctx: Context) -> Value:
+        held = {i: self._split(params, i, ctx)[0] for i in _halves(ctx.groups)}
+        return Value(params.on(range(len(ctx.layout.groups))) | held)
+
+    def finish(self, outcome: Outcome, state: Values, ctx: Context) -> Values:
+        if (params := outcome.params) is None or not state:
+            return state
+        return {"params": Value({i: self._split(params, i, ctx)[1] for i in _halves(ctx.groups)})}
+
+
+def _halves(groups: Mapping[int, Group]) -> list[int]:
+    return [i for i, group in groups.items() if group.dtype != group.compute]
+
+
+def master_weights(extra_bits: int | None = None) -> GradientTransformation:
     """Keep float32 copies of half-precision parameters, so that small steps add up.
 
     Every stage sees the copies, wherever this one stands, and the parameters are the copies
     rounded. A parameter that has been set from outside takes the place of its copy.
+
+    For bfloat16 parameters, `extra_bits` keeps less than a copy: with 16 the exact remainder, with
+    8 a stochastically rounded one, and with 0 nothing, as the weight itself is rounded so.
 
     >>> tx = gx.chain(gx.sgd(1e-3), gx.master_weights())
     >>> w = torch.ones(1, dtype=torch.bfloat16)
@@ -50,7 +109,11 @@ def master_weights() -> GradientTransformation:
     >>> w
     tensor([0.7500], dtype=torch.bfloat16)
     """
-    return of_stages(MasterWeights())
+    if extra_bits is None:
+        return of_stages(MasterWeights())
+    if type(extra_bits) is not int or extra_bits not in (16, 8, 0):
+        raise ValueError(f"master_weights: extra_bits must be 16, 8, 0 or None, not {extra_bits!r}")
+    return of_stages(SplitWeights(extra_bits))
 
 
 @dataclass(frozen=True, eq=False, repr=False)

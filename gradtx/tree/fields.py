@@ -23,6 +23,7 @@ from gradtx.layout.walk import by_path, filled
 from gradtx.transformation.custom import Custom
 from gradtx.transformation.tuning import current
 from gradtx.wrappers.inject import Injected
+from gradtx_kernels.formats import Remainder
 
 # optax's names for stages' states, where they are not the stage's own in camel case.
 _CLASSES = {
@@ -64,7 +65,8 @@ def fields_of(state: State) -> dict[str, Any]:
         found[name]["count"] = _schedules_count(state, name, found[name].get("count"))
     moments: dict[str, list[Chunks]] = defaultdict(list)
     for chunks in plan.chunks:
-        moments[chunks.name].append(chunks)
+        if not isinstance(chunks.format, Remainder):  # Those are bits, and no field of optax's.
+            moments[chunks.name].append(chunks)
     for key, parts in moments.items():
         name, _, slot = key.partition("/")
         found[name][slot] = Field(partial(_moment, state, parts), partial(_set_moment, parts), True)
@@ -182,7 +184,7 @@ def _set_moment(parts: Sequence[Chunks], copy: State, tree: Tree) -> None:
         shape = leaf.whole if leaf.form else leaf.shape
         value = _checked(value, shape, group.compute, f"{name} of {leaf.path!r}")
         piece = piece_of(leaf, value, group.device) if leaf.form else whole(value)
-        view.write(piece.to(group.device, group.compute))
+        view.write(view.cut(piece.to(group.device, group.compute)))
 
 
 def _callback_fields(layout: Layout, name: str, tree: Any) -> dict[str, Field]:

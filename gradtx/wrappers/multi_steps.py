@@ -20,7 +20,7 @@ from gradtx.layout.walk import by_path
 from gradtx.transformation.chain import GradientTransformation, stages_of
 from gradtx.transformation.custom import tree_of
 from gradtx.transformation.norm import global_norm
-from gradtx.transforms.momentum import require_float32
+from gradtx.transforms.storage import stored_as
 
 Decision = tuple[Tensor, dict[str, Tensor]]
 
@@ -53,7 +53,7 @@ class Steps(Wrapper):
     should_skip_update_fn: Any = None
 
     def init(self, setup: Setup) -> Mapping[str, Slot]:
-        slots = {**super().init(setup), "acc_grads": PerElement(), "weight": Number()}
+        slots = {**super().init(setup), "acc_grads": PerElement(least_bits=32), "weight": Number()}
         slots |= dict.fromkeys(("mini_step", "gradient_step"), Number(0, torch.int64))
         return slots | ({"seen": Count()} if setup.skips_missing else {})
 
@@ -119,12 +119,12 @@ class MultiSteps(GradientTransformation):
         should_skip_update_fn: Callable[..., Decision] | None = None,
         accumulator_dtype: Any = torch.float32,
     ) -> None:
-        require_float32("accumulator_dtype", accumulator_dtype)
         if not callable(every_k_schedule):
             check_count("MultiSteps: every_k_schedule", every_k_schedule)
         stages, self.inner_opt = stages_of(opt, "MultiSteps"), opt
         options = every_k_schedule, bool(use_grad_mean), should_skip_update_fn
-        self._adopt([Steps(*options, spans=(len(stages),)), *stages])
+        storage = stored_as("acc_grads", accumulator_dtype=accumulator_dtype)
+        self._adopt([Steps(*options, spans=(len(stages),), storage=storage), *stages])
 
     def has_updated(self, state: State) -> Tensor:
         """Whether a window has closed, and no call has entered the next."""

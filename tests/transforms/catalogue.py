@@ -155,6 +155,8 @@ PARTS = {"measure_with_ema"} | {
         *("optimistic_gradient", "polyak", "radam", "rprop", "sign", "sm3", "yogi"),
     )
 }
+# It rounds at random, and so not to float32. test_storage.py holds it to the contract.
+NARROW = {"store_moments"}
 # They need a loss, and refuse vmap, ranks and one graph. test_lbfgs.py holds them to the rest.
 LINE_SEARCHES = {"scale_by_backtracking_linesearch", "scale_by_zoom_linesearch"}
 # Their trees have another form. test_wrappers.py holds them to the contract.

@@ -11,7 +11,15 @@ from torch.utils import _pytree as pytree
 
 import gradtx as gx
 from tests.checks import assert_close, assert_same_bits, copy_of
-from tests.transforms.catalogue import ADAPTERS, CATALOGUE, LINE_SEARCHES, LONG_TAIL, PARTS, case
+from tests.transforms.catalogue import (
+    ADAPTERS,
+    CATALOGUE,
+    LINE_SEARCHES,
+    LONG_TAIL,
+    NARROW,
+    PARTS,
+    case,
+)
 
 STEPS = 4
 
@@ -55,7 +63,7 @@ def test_the_catalogue_is_complete():
         for name, thing in public.items()
         if inspect.isfunction(thing) and thing.__annotations__.get("return") in kinds
     }
-    assert factories <= set(CATALOGUE) | LINE_SEARCHES | ADAPTERS | PARTS
+    assert factories <= set(CATALOGUE) | LINE_SEARCHES | ADAPTERS | PARTS | NARROW
 
 
 @pytest.mark.parametrize("name", LONG_TAIL)

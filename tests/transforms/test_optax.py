@@ -143,9 +143,9 @@ def test_signatures(name):
 @pytest.mark.parametrize(
     "source",
     [
-        "o.adam(0.1, mu_dtype=torch.bfloat16)",
+        "o.adam(0.1, mu_dtype=torch.float16)",
         "o.sgd(0.1, accumulator_dtype=torch.float16)",
-        "o.adafactor(dtype_momentum=torch.bfloat16)",
+        "o.adafactor(dtype_momentum=torch.float16)",
         "o.muon(0.1, preconditioning='qr')",
         "o.muon(0.1, ns_coeffs='fast')",
         "o.muon(0.1, muon_weight_dimension_numbers=())",
