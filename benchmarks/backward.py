@@ -5,7 +5,6 @@ from torch.profiler import profile
 
 import gradtx as gx
 from benchmarks import harness
-from examples import finetune
 
 
 def peak(work):
@@ -18,6 +17,8 @@ def peak(work):
 
 
 if __name__ == "__main__":
+    from examples import finetune
+
     model, batch = finetune.pretrained(), finetune.encode(finetune.batches(1)[0])[0]
     params = gx.params(model)
     differentiate = gx.grad_and_value(

@@ -13,8 +13,10 @@ import torch
 RESULTS = Path(__file__).parent / "results"
 
 
-def options(description):
+def options(description, **more):
     parser = argparse.ArgumentParser(description=description)
+    for name, words in more.items():
+        parser.add_argument(f"--{name}", help=words)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--rounds", type=int, default=21)
     parser.add_argument(

@@ -1,7 +1,6 @@
 """Pure gradient transformations for PyTorch, in the style of optax."""
 
 from gradtx import contrib, schedules, tree, tree_utils
-from gradtx.bridge.autograd import grad_and_value
 from gradtx.bridge.modules import assign, params
 from gradtx.bridge.optimizer import Optimizer
 from gradtx.checkpoint.averages import ema_params
@@ -67,6 +66,7 @@ from gradtx.schedules import (
     warmup_cosine_decay_schedule,
     warmup_exponential_decay_schedule,
 )
+from gradtx.transformation.autograd import grad_and_value, scaled
 from gradtx.transformation.chain import (
     GradientTransformation,
     GradientTransformationExtraArgs,
@@ -96,7 +96,7 @@ from gradtx.transforms.clipping import adaptive_grad_clip, clip, clip_by_global_
 from gradtx.transforms.constraints import keep_params_nonnegative, zero_nans
 from gradtx.transforms.elementwise import elementwise
 from gradtx.transforms.finite import check_finite
-from gradtx.transforms.loss_scale import scale_loss, scaled, unscale
+from gradtx.transforms.loss_scale import scale_loss, unscale
 from gradtx.transforms.masking import masked, multi_transform, partition
 from gradtx.transforms.momentum import ema, trace
 from gradtx.transforms.monitoring import measure_with_ema, monitor, snapshot

@@ -86,6 +86,11 @@ def called_by_grad_scaler() -> bool:
     return _called_by(torch.amp.GradScaler.__module__)
 
 
+def creation_order(node: Any) -> int:
+    """Backward runs the nodes of a graph from the last that was made to the first."""
+    return node._sequence_nr()
+
+
 def _called_by(module: str) -> bool:
     frame = inspect.currentframe()
     while frame and not frame.f_globals.get("__name__", "").startswith(module):

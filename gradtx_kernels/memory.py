@@ -48,16 +48,12 @@ def empty(length: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     return tensor
 
 
-def chunks_for(
-    packing: Packing, dtype: torch.dtype, device: torch.device, make: Callable[..., Tensor] = empty
-) -> list[Tensor]:
-    """Fresh chunks with zeros in the gaps between their leaves, which no kernel writes."""
-    chunks = []
-    for length, gaps in zip(packing.lengths, packing.gaps, strict=True):
-        if length <= _SMALL:
-            chunks.append(torch.zeros(length, dtype=dtype, device=device))
-        else:
-            chunks.append(make(length, dtype, device))
-            if len(gaps):
-                chunks[-1].index_fill_(0, upload(gaps, device), 0)
-    return chunks
+def chunk_for(
+    packing: Packing, n: int, dtype: torch.dtype, device: torch.device, make: Callable[..., Tensor]
+) -> Tensor:
+    """A fresh chunk with zeros in the gaps between its leaves, which no kernel writes."""
+    length, gaps = packing.lengths[n], packing.gaps[n]
+    if length <= _SMALL:
+        return torch.zeros(length, dtype=dtype, device=device)
+    chunk = make(length, dtype, device)
+    return chunk.index_fill_(0, upload(gaps, device), 0) if len(gaps) else chunk

@@ -21,8 +21,10 @@ from gradtx.distributed.drift import Replicas
 from gradtx.internals import optimizer_hooks, step_is_watched
 from gradtx.layout.build import Options
 from gradtx.layout.paths import listed
+from gradtx.runtime.request import Request
+from gradtx.transformation.autograd import scaled
 from gradtx.transformation.chain import GradientTransformation, stages_of
-from gradtx.transforms.loss_scale import scaled
+from gradtx.transformation.grad_step import with_loss
 
 _HOSTS_OWN = (Role.SCALE, Role.UNSCALE, Role.WINDOW, Role.REDUCE)
 _OPTIONS = inspect.getfullargspec(GradientTransformation.init).kwonlydefaults or {}
@@ -65,6 +67,9 @@ class Optimizer(torch.optim.Optimizer):
     True
     """
 
+    # After `backward`: its keywords, and the rest of the step if the chain has the gradients.
+    _begun: tuple[dict[str, Any], Request | None] | None = None
+
     def __init__(
         self,
         model: torch.nn.Module | Iterable[Any],
@@ -106,6 +111,8 @@ class Optimizer(torch.optim.Optimizer):
 
     def _follow(self) -> Training:
         """The training, once it has followed all that a host may have changed."""
+        if self._begun and self._begun[1]:
+            raise RuntimeError("optimizer.backward() has begun a step; call optimizer.step() first")
         self._training.follow(self.param_groups)
         if self._loan is not None:
             loan, self._loan = self._loan, None
@@ -126,6 +133,30 @@ class Optimizer(torch.optim.Optimizer):
         self._loss_scaled = True
         return scaled(loss, self._training.state)
 
+    def backward(self, loss: Tensor, **extra: Any) -> None:
+        """Scale the loss and differentiate it. Call `step()` next, on every micro-batch.
+
+        As in `tx.grad_step`, each gradient goes to the window or to the other ranks as soon as it
+        exists, and is freed. So do not count on `.grad`, which is `None` after the step. `extra` is
+        as for `tx.step`.
+        """
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(self.backward)(loss, **extra)
+        if self._begun or self._averaging:
+            raise RuntimeError(
+                "call optimizer.step() after each optimizer.backward(), and both outside "
+                "`averaged()`; to add up several losses, put gx.accumulate in the chain"
+            )
+        training, rest = self._follow(), None
+        extra, loss = with_loss(training.chain, loss, extra), self.scaled(loss)
+        if self._ddp.may_average(
+            training.parameters.trained.values(), training.state._plan.layout.topology
+        ):
+            loss.backward()
+        else:
+            rest = training.stream(loss, extra)
+        self._begun = extra, rest
+
     @_hooked_on_demand
     def step(self, closure: Callable[[], Any] | None = None, **extra: Any) -> Any:
         """Run the closure, if any, and then the chain on `.grad`. `extra` is as for `tx.step`."""
@@ -133,12 +164,30 @@ class Optimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-            extra = {"value": loss, **extra} if self._training.chain.needs_value else extra
-        if torch.compiler.is_compiling():
-            torch.compiler.disable(self._step)(extra)
-        else:
-            self._step(extra)
+            extra = extra if loss is None else with_loss(self._training.chain, loss, extra)
+        step = self._step_after_backward if self._begun else self._step
+        (torch.compiler.disable(step) if torch.compiler.is_compiling() else step)(extra)
         return loss
+
+    @torch.no_grad()
+    def _step_after_backward(self, extra: dict[str, Any]) -> None:
+        assert self._begun
+        (given, rest), params = self._begun, self._training.parameters.trained
+        if late := extra.keys() - {"value"}:
+            raise TypeError(f"pass {listed(late)} to optimizer.backward(), and not to step()")
+        if rest and (stray := [name for name, p in params.items() if p.grad is not None]):
+            raise RuntimeError(
+                f"{listed(stray)} got a .grad after optimizer.backward() had taken the gradients; "
+                "add the losses up first. Set those to None to go on without them"
+            )
+        self._begun = None
+        if rest:
+            self._training.finish(rest, self.param_groups)
+        else:
+            self._step(extra | given)
+        self._loss_scaled = False
+        for param in params.values():
+            param.grad = None
 
     def _step(self, extra: dict[str, Any]) -> None:
         if self._averaging:
@@ -164,8 +213,9 @@ class Optimizer(torch.optim.Optimizer):
     def zero_grad(self, set_to_none: bool = True) -> None:
         """As torch's, and also for a module's new or unfrozen parameters."""
         parameters = self._training.parameters
-        if parameters.model is not None and parameters.changed(self.param_groups):
+        if self._begun or (parameters.model is not None and parameters.changed(self.param_groups)):
             self._follow()
+        self._begun = None
         super().zero_grad(set_to_none)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:

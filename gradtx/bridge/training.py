@@ -25,6 +25,7 @@ from gradtx.layout.build import Options
 from gradtx.layout.match import Given, match_paths
 from gradtx.reporting.metrics import STUCK_AFTER
 from gradtx.reporting.report import report
+from gradtx.runtime.backward import obstacle, streamed, survey
 from gradtx.runtime.call import call
 from gradtx.runtime.repeat import repeated
 from gradtx.runtime.request import Request
@@ -69,19 +70,44 @@ class Training:
         if alone and all(grad is None for grad in grads):
             state._read(outcomes.OUTCOME).fill_(outcomes.EMPTY)
             return
-        held, flushed, position = state._next(extra.get("flush"))
-        params = list(self.parameters.trained.values())
-        kind = True, True, held
-        if not (
-            done := not extra and repeated(bound.chain, state, grads, params, kind, bound.numbers)
-        ):
-            request = Request(
-                bound.chain, plan, state._tensors, bound.numbers, bound.tensors,
-                Given(self._match, grads), Given(self._match, params),
-                *kind, flushed, extra,
-            )  # fmt: skip
-            done = call(request, None)
-        self.state = State(self.chain, plan, done[1], position)
+        held, _, position = state._next(extra.get("flush"))
+        params, kind = list(self.parameters.trained.values()), (True, True, held)
+        done = not extra and repeated(bound.chain, state, grads, params, kind, bound.numbers)
+        self._advance((done or call(self._request(grads, extra), None))[1], position)
+
+    def _request(self, grads: list[Any], extra: dict[str, Any]) -> Request:
+        state, bound, params = usable(self.state), self.groups, self.parameters.trained.values()
+        held, flushed, _ = state._next(extra.get("flush"))
+        return Request(
+            bound.chain, state._plan, state._tensors, bound.numbers, bound.tensors,
+            Given(self._match, grads), Given(self._match, list(params)),
+            True, True, held, flushed, extra,
+        )  # fmt: skip
+
+    def stream(self, loss: torch.Tensor, extra: dict[str, Any]) -> Request | None:
+        """Run backward. Returns the rest of the step if the chain has taken the gradients."""
+        layout, trained = self.state._plan.layout, self.parameters.trained
+        leaves = [trained[leaf.names[0]] for leaf in layout.leaves]
+        plain = all(getattr(p, "grad_dtype", p.dtype) == p.dtype for p in leaves if p.requires_grad)
+        if obstacle(self.chain, self.state._plan) or len(leaves) < len(trained) or not plain:
+            loss.backward()
+            return None
+        (turns, hides), backward = survey(loss, leaves), loss.backward
+        if hides:  # Its gradients still go in this way, as other ranks' may.
+            backward()
+            turns, backward = [None] * len(leaves), lambda: None
+        if not (rest := streamed(self._request([], extra), leaves, turns, backward)):
+            backward()
+        return rest
+
+    def finish(self, rest: Request, param_groups: ParamGroups) -> None:
+        bound = self.groups
+        bound.read(param_groups)
+        tensors = call(rest._replace(numbers=bound.numbers, tensors=bound.tensors), None)[1]
+        self._advance(tensors, self.state._next(rest.extra.get("flush"))[2])
+
+    def _advance(self, tensors: dict[str, torch.Tensor], position: int) -> None:
+        bound, self.state = self.groups, State(self.chain, self.state._plan, tensors, position)
         # The report's counts open the state's numbers.
         if heard := self.mailbox.exchange(self.state._tensors[NUMBERS], 3):
             step, skipped, in_a_row = heard

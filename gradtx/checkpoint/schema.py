@@ -17,6 +17,7 @@ from gradtx.distributed.dtensors import whole
 
 VERSION, VERSION_KEY = 2, "format_version"
 POSITION = "accumulate/position"
+_UNSAVED = f"accumulate/{outcomes.OWN_FAULT}"
 RANKS_KEPT = 256  # A fixed length, so that the entry fits any number of ranks.
 
 # Entries that hold several of the state's.
@@ -90,6 +91,7 @@ def small_entries(state: State) -> dict[str, Tensor]:
     for key, parts in _JOINED.items():
         entries[key] = torch.cat([entries.pop(part).reshape(-1) for part in parts])
     entries["report/faults"] = entries["report/faults"].view(2, -1)
+    entries.pop(_UNSAVED, None)
     entries |= override_entries(state)
     flags = pad((entries[outcomes.BAD_RANKS] > 0).int(), (0, RANKS_KEPT))
     flags, ranks = flags.sort(descending=True, stable=True)
@@ -106,6 +108,7 @@ def small_tensors(
     like = state._tensors[NUMBERS].detach()
     ranks = torch.arange(len(plan.layout.ranks), device="cpu")
     found = {**entries, outcomes.BAD_RANKS: torch.isin(ranks, entries[outcomes.BAD_RANKS].cpu())}
+    found[_UNSAVED] = like.new_zeros(())
     for key, parts in _JOINED.items():
         lengths = [math.prod(plan.entries[part].shape) for part in parts]
         found.update(zip(parts, entries[key].reshape(-1).split(lengths), strict=True))

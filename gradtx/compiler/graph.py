@@ -22,6 +22,7 @@ class Kind(NamedTuple):
     variants: tuple[
         tuple[Hashable, int], ...
     ] = ()  # Of users' rules, each with its tensors' count.
+    streams: bool = False  # The gradients arrive one by one.
 
 
 @dataclass

@@ -33,7 +33,7 @@ class Places:
         self.gradients = self._leaves(kind.dtypes)
         self.parameters = self._leaves([group.dtype for group in self.groups])
         self.state = {c: self._column(c) for chunks in plan.chunks for c in chunks.columns}
-        self.donates = kind.donates
+        self.written = self.state if kind.donates else {c: self._column(c) for c in self.state}
         # Under donation a value's place is the one that it came from.
         dtypes = [group.dtype if kind.steps else update_dtype(group.dtype) for group in self.groups]
         self.results = self.parameters if kind.donates and kind.steps else self._leaves(dtypes)
@@ -44,9 +44,6 @@ class Places:
 
     def _column(self, column: Column) -> Buffer:
         return Buffer(column.group, column.part.dtype, column.packing, span=column.part.span)
-
-    def written(self, column: Column) -> Buffer:
-        return self.state[column] if self.donates else self._column(column)
 
     def packed(
         self, elements: Elements, dtype: torch.dtype | None = None, pool: Any = None

@@ -90,6 +90,7 @@ class Exchange:
     received: tuple[Extent, ...]
     dtype: torch.dtype | None = None  # If not that of the arithmetic.
     pool: ProcessGroup | None = None
+    data_sum: bool = False  # It adds up over data ranks, which all run the same program.
 
 
 class Collective(NamedTuple):
@@ -141,6 +142,7 @@ def buffers_of(instruction: Instruction) -> list[Buffer]:
 @dataclass(eq=False)
 class Program:
     kind: Kind
+    intake: list[Instruction]  # These run while backward does, if gradients arrive one by one.
     checking: list[Instruction]  # These may fail, and write nothing that the caller holds.
     writing: list[Instruction]
     gradients: list[Buffer]  # By group.
@@ -156,4 +158,4 @@ class Program:
 
     @property
     def instructions(self) -> list[Instruction]:
-        return self.checking + self.writing
+        return self.intake + self.checking + self.writing

@@ -1,7 +1,8 @@
 """Scheduling: the graph is cut at reductions, collectives and callbacks, into a program.
 
 Elements are stored only where a collective or callback needs them in memory. Every pass computes
-the rest again from what it reads, and all writes to state and parameters come last.
+the rest again from what it reads, and all writes to state and parameters come last,
+except a window's where gradients arrive one by one.
 """
 
 from collections import defaultdict
@@ -10,6 +11,7 @@ from typing import Any
 
 from gradtx.compiler import program as p
 from gradtx.compiler.graph import Graph, Kind
+from gradtx.compiler.intake import intake_length
 from gradtx.compiler.passes import Stores, columns_of, lower_pass
 from gradtx.compiler.places import Places, length_of, whole
 from gradtx.compiler.shard import is_sliced
@@ -19,7 +21,7 @@ from gradtx_kernels import ir
 from gradtx_kernels.ir import Elements, Node
 from gradtx_kernels.kernel import Cell, Kernel, ScalarKernel, Step, lower
 
-_CUTS = ("fold", "collective", "callback", "unit_rms")
+_CUTS = ("fold", "collective", "callback", "unit_rms", "store")
 
 
 def schedule(graph: Graph, plan: Plan, kind: Kind) -> p.Program:
@@ -53,15 +55,17 @@ class _Scheduler:
             getattr(self, f"_{effect.op}")(effect)
             self.done.add(effect)
         self.require(graph.outputs)
-        new_state = {chunks: places.written(chunks) for chunks in graph.chunks}
+        new_state = {chunks: places.written[chunks] for chunks in graph.chunks}
         stores: dict[Elements, list[tuple[Node, p.View]]] = defaultdict(list)
         for chunks, n in graph.chunks.items():
-            stores[Elements(chunks.group, chunks.sliced)].append((n, whole(new_state[chunks])))
+            if places.buffers.get(n) is not new_state[chunks]:
+                stores[Elements(chunks.group, chunks.sliced)].append((n, whole(new_state[chunks])))
         gathers: list[p.Instruction] = []
         for i, n in graph.results.items():
             target = self._gather(i, gathers) if is_sliced(n) else whole(places.results[i])
             stores[Elements(i, is_sliced(n))].append((n, target))
-        given = {*places.parameters, *places.state.values()}
+        stored = [places.buffers[n] for n in graph.effects if n.op == "store"]
+        given = {*places.parameters, *places.state.values(), *stored}
         fresh = {view.buffer: None for pairs in stores.values() for _, view in pairs}
         fresh |= dict.fromkeys(places.results[i] for i in graph.results)
         if made := tuple(buffer for buffer in fresh if buffer not in given):
@@ -78,9 +82,11 @@ class _Scheduler:
         code = list(_with_frees(self.code, kept))
         checking = next((i for i, x in enumerate(code) if x is self.code[checking]), len(code))
         committed = [f"{name}/{key}" for name in graph.commits for key in self.plan.trees[name]]
+        early = intake_length(code, checking, places.gradients, stored) if self.kind.streams else 0
         return p.Program(
             self.kind,
-            code[:checking],
+            code[:early],
+            code[early:checking],
             code[checking:],
             places.gradients,
             places.parameters,
@@ -128,7 +134,10 @@ class _Scheduler:
         lowered, stages = {}, {}
         for elements, own in work.items():
             roots = [*(n for n, _ in stores.get(elements, ())), *(m.args[0] for m in own)]
-            own += self._free_measures(elements, roots, own)
+            if not any(
+                view.buffer in self.places.state.values() for _, view in stores.get(elements, ())
+            ):
+                own += self._free_measures(elements, roots, own)  # A measure may read twice.
             self.measured |= {m: len(self.measured) + i for i, m in enumerate(own)}
             lowered[elements] = lower_pass(elements, stores.get(elements, ()), own, self.places)
             stages[elements] = self._stages([*roots, *own])
@@ -205,6 +214,11 @@ class _Scheduler:
         self.store(list(zip(n.args, exchange.sent, sent, strict=True)))
         places.buffers |= {result: received[result.attr] for result in self.results[n]}
         self.code.append(p.Collective(exchange, sent, received))
+
+    def _store(self, n: Any) -> None:
+        target = self.places.buffers[n] = self.places.written[n.attr]
+        self.code += [] if self.kind.donates else [p.Allocate((target,))]
+        self.passes({n.extent: [(n.args[0], whole(target))]}, [])
 
     def _callback(self, n: Node) -> None:
         (hook, parts), places = n.attr, self.places

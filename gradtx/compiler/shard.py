@@ -94,7 +94,7 @@ class _Sharder:
         def run(buffers: list[list[Tensor]]) -> list[list[Tensor]]:
             return [getattr(ranks, name)(buffers[0])]
 
-        exchange = Exchange(name, run, (before,), (after,), dtype, ranks)
+        exchange = Exchange(name, run, (before,), (after,), dtype, ranks, not before.sliced)
         return ir.node(
             "result", self.effect("collective", value, attr=exchange), attr=0, extent=after
         )
@@ -105,16 +105,23 @@ class _Sharder:
         return self.exchange("all_gather", value, part, Elements(part.group), None)
 
     def exchange_numbers(
-        self, name: str, run: Any, pairs: Sequence[tuple[Node, Any]]
+        self, name: str, run: Any, pairs: Sequence[tuple[Node, Any]], data_sum: bool = False
     ) -> list[Node]:
         """`run` works in place on these numbers and vectors, laid end to end."""
         extents = tuple(extent for _, extent in pairs)
-        exchange = Exchange(name, lambda buffers: run(buffers[0][0]), extents, extents)
+        exchange = Exchange(
+            name, lambda buffers: run(buffers[0][0]), extents, extents, data_sum=data_sum
+        )
         total = self.effect("collective", *(n for n, _ in pairs), attr=exchange)
         return [ir.node("result", total, attr=i, extent=e) for i, e in enumerate(extents)]
 
     def _chunks(self, n: Node, _: list[Node]) -> Node:
         return ir.node(n.op, attr=n.attr, extent=Elements(n.attr.group, n.attr.sliced))
+
+    def _store(self, n: Node, args: list[Node]) -> Node:
+        column = n.attr
+        value = sliced(args[0]) if column.sliced else args[0]
+        return self.effect(n.op, value, attr=column, extent=Elements(column.group, column.sliced))
 
     def _fold(self, n: Node, measures: list[Node]) -> Node:
         """Each copy of a value counts by one over the number of ranks that hold it.
@@ -178,7 +185,7 @@ class _Sharder:
             ir.pointwise("mul", ir.node("input", attr=i), mine) for i in (FLUSHED, FINGERPRINT)
         ]
         pairs = [(x, x.extent) for x in (*alike, *args)]
-        sums = self.exchange_numbers("all_reduce", DriftCheck(ranks), pairs)[len(alike) :]
+        sums = self.exchange_numbers("all_reduce", DriftCheck(ranks), pairs, True)[len(alike) :]
         self.results[n] = lambda result: sums[result.attr]
         return n
 

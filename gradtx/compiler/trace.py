@@ -78,6 +78,7 @@ class _Tracer:
             not kind.held,
             self.old[outcomes.STEP],
             lift(1),
+            kind.streams,
         )
         self.proposed: dict[int, _Proposal] = {}  # Stages whose gate is still to come.
         self.scope, self.reported = _Scope(), self._reported()

@@ -74,6 +74,7 @@ class Context:
     closes: bool  # Whether this call closes the window.
     step: Value  # The updates applied so far.
     scale: Value  # What the caller's gradients are scaled by.
+    streams: bool = False  # The gradients arrive one by one.
     reduced: bool = False  # Whether `shard_reduce` has come.
     name: str = ""
     place: int | None = None  # In the chain, for a stage that is masked.
@@ -119,6 +120,14 @@ class Context:
     def effect(self, op: str, *args: Node, attr: Hashable, extent: ir.Extent = None) -> Node:
         self.effects.append(ir.node(op, *args, attr=attr, extent=extent))
         return self.effects[-1]
+
+    def written(self, new: Value, slot: Value) -> Value:
+        """`new`. Where gradients arrive one by one it goes into the slot at once, to free them."""
+
+        def store(i: int, _: Group) -> Value:
+            return Value(self.effect("store", new.at(i), attr=slot.at(i).attr, extent=Elements(i)))
+
+        return self.per_group(store) if self.streams else new
 
     def measure(self, value: Value, ord: float, reduced: bool) -> list[Value]:
         """This rank's share of each leaf's norm, NaN count and inf count."""

@@ -60,6 +60,7 @@ class Grads:
     verdict: Verdict | None = None
     # For groups that have been summed over ranks: what this rank sent, to tell whose was bad.
     sent: dict[int, ir.Node] = field(default_factory=dict)
+    earlier_fault: Value = field(default_factory=lambda: lift(0))  # In what it sent before that.
     version: int = 0  # Counts the changes to `base` and `local`, alike on all ranks.
 
     @property
@@ -126,18 +127,23 @@ class Grads:
     def all_finite(self) -> Value:
         return self.statistics(self.ord).finite
 
+    def own_fault(self, ord: float) -> Value:
+        """Whether this rank has brought a NaN or an inf."""
+        ctx = self.ctx
+        _, nans, infs = ctx.measure(Value(self.base.on(ctx.groups) | self.sent), ord, False)
+        found = _total(where(ctx.joined(self._live) & self.present, nans + infs, 0)) > 0
+        return self.earlier_fault | found
+
     def statistics(self, ord: float) -> Statistics:
         ctx = self.ctx
         live, local = ctx.joined(self._live) & self.present, ctx.joined(self.local)
         norms, nans, infs = (
             where(live, row, 0) for row in ctx.measure(self.base, ord, ctx.reduced)
         )
-        own = ctx.measure(Value(self.base.on(ctx.groups) | self.sent), ord, False)
-        bad = _total(where(live, own[1] + own[2], 0)) > 0
         # A factor that is not finite spoils a gradient that is. Times zero, it is NaN.
         sums = [nans, infs, _total(local.detach() * 0), self.weight != 0]
         norms, nans, infs, spoiled, voters, bad_ranks = ctx.combine(
-            norms * local, sums, bad, ord, self.version
+            norms * local, sums, self.own_fault(ord), ord, self.version
         )
         # Shares of a third do not add up exactly.
         nans, infs = (abs((1e-6 - row).floor()) for row in (nans, infs))

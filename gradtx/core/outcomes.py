@@ -11,6 +11,7 @@ NORM, LEAF_NORMS = "report/norm", "report/leaf_norms"  # -1 until measured.
 # Of the latest rejection: its outcome, the step before it, and the scale before and after.
 REJECTION = ("report/cause", "report/rejected_step", "report/scale_before", "report/scale_after")
 NANS, INFS, BAD_RANKS = "report/nans", "report/infs", "report/bad_ranks"
+OWN_FAULT = "own_fault"  # A slot of a window after `shard_reduce`. Ranks differ in it.
 
 OUTCOMES = ("new", "applied", "accumulating", "empty", "nonfinite", "spike", "declined")
 NEW, APPLIED, ACCUMULATING, EMPTY, NONFINITE, SPIKE, DECLINED = range(7)

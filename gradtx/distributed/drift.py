@@ -2,14 +2,14 @@
 
 import gc
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from gradtx.distributed.process_group import ProcessGroup
+from gradtx.distributed.process_group import ProcessGroup, has_peers
+from gradtx.distributed.topology import Topology
 from gradtx_kernels.mailbox import Mailbox
 
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -38,15 +38,22 @@ class Replicas:
         return Replicas, ()
 
     def unsynchronised(self, params: Iterable[Tensor]) -> bool:
-        """Whether the last forward was under `no_sync`. The first call searches for wrappers."""
+        """Whether the last forward was under `no_sync`."""
+        return any(not wrapper.require_forward_param_sync for wrapper in self._of(params))
+
+    def may_average(self, params: Iterable[Tensor], topology: Topology) -> bool:
+        """Whether DDP, or anything else that gradtx does not know of, needs to see `.grad`."""
+        return has_peers() and (not topology.process_group or bool(self._of(params)))
+
+    def _of(self, params: Iterable[Tensor]) -> Collection[DistributedDataParallel]:
+        """The first call searches for them."""
         if self._wrappers is None:
-            several = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
-            held, objects = set(map(id, params)), gc.get_objects() if several else []
+            held, objects = set(map(id, params)), gc.get_objects() if has_peers() else []
             wrappers = (x for x in objects if issubclass(type(x), DistributedDataParallel))
             self._wrappers = weakref.WeakSet(
                 x for x in wrappers if not held.isdisjoint(map(id, x.parameters()))
             )
-        return any(not wrapper.require_forward_param_sync for wrapper in self._wrappers)
+        return self._wrappers
 
 
 class DriftCheck:

@@ -23,6 +23,10 @@ BULKY = 1 << 18  # Bytes from which bandwidth counts for more than latency.
 _known: WeakValueDictionary[str, ProcessGroup] = WeakValueDictionary()
 
 
+def has_peers() -> bool:
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+
+
 class ProcessGroup:
     def __init__(self, handle: Any) -> None:
         self.handle, self.size, self.rank = handle, handle.size(), handle.rank()
@@ -58,8 +62,17 @@ class ProcessGroup:
 
     def reduce_scatter(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """This rank's slice of the sum of each flat tensor."""
-        slices = [self.buffers.take(len(t) // self.size, t.dtype, t.device) for t in tensors]
-        return self._exchange("reduce_scatter", list(tensors), slices)
+        return self._exchange("reduce_scatter", list(tensors), list(map(self._slice_for, tensors)))
+
+    def begin(self, kind: str, tensor: Tensor) -> tuple[Tensor, Callable[[], Any]]:
+        """Start an all-reduce or a reduce-scatter. Returns its result, and what waits for it."""
+        target = tensor if kind == "all_reduce" else self._slice_for(tensor)
+        exchange = _exchange(self, kind, [tensor], [target], [])
+        next(exchange)
+        return target, partial(list, exchange)
+
+    def _slice_for(self, tensor: Tensor) -> Tensor:
+        return self.buffers.take(len(tensor) // self.size, tensor.dtype, tensor.device)
 
     def all_gather(self, slices: Sequence[Tensor]) -> list[Tensor]:
         """All ranks' flat slices, end to end."""
@@ -73,7 +86,7 @@ class ProcessGroup:
     def _exchange(
         self, kind: str, sources: list[Tensor], targets: list[Tensor], peers: Sequence[int] = ()
     ) -> list[Tensor]:
-        _exchange(self, kind, sources, targets, list(peers))
+        list(_exchange(self, kind, sources, targets, list(peers)))
         return targets
 
 
@@ -82,7 +95,8 @@ Pending = tuple[list[Any], Callable[[], Any]]  # Work to wait for, and what to d
 
 def _exchange(
     group: ProcessGroup, kind: str, sources: list[Tensor], targets: list[Tensor], peers: list[int]
-) -> None:
+) -> Iterator[None]:
+    """It pauses once, when everything has been started."""
     sent, received = ([_carried(group, t, kind) for t in tensors] for tensors in (sources, targets))
     flight: deque[Pending] = deque()
     try:
@@ -90,6 +104,7 @@ def _exchange(
             flight.append(pending)
             if len(flight) >= IN_FLIGHT:
                 _finish(flight.popleft())
+        yield
         while flight:
             _finish(flight.popleft())
     except RuntimeError as error:

@@ -151,6 +151,12 @@ class Layout:
         return all(g.device == self.home and not g.dtype.is_complex for g in self.groups)
 
     @cached_property
+    def overlaps(self) -> bool:
+        """Whether buckets may be sent during backward. An expert layer's own collectives may share
+        their process group, and ranks that use other experts would interleave them differently."""
+        return not any(group.sharding.prereduced for group in self.groups)
+
+    @cached_property
     def group_of(self) -> list[int]:
         """For each of `leaves`, its group."""
         return [i for i, group in enumerate(self.groups) for _ in group.leaves]

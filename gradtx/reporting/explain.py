@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from gradtx.compiler import program as p
 from gradtx.compiler.cache import program_for
 from gradtx.compiler.graph import Kind
+from gradtx.compiler.intake import fills_window, sends
 from gradtx.core.chain import Chain
 from gradtx.core.plan import Plan
 from gradtx.core.state import State, state_of
 from gradtx.display.numbers import counted, size
 from gradtx.display.page import Page, Table
+from gradtx.runtime.backward import WHOLE, obstacle
 from gradtx.runtime.capture import obstacles
 from gradtx_kernels.dispatch import choose
 
@@ -74,8 +76,23 @@ def _notes(chain: Chain, plan: Plan, program: p.Program) -> Iterator[str]:
         yield f"It runs on plain torch, as no kernels for {layout.home.type} are in use."
     for name, *_ in chain.schedules.values():
         yield f"The host calls the schedule of {name} on every step."
-    if obstacle := next(obstacles(chain, plan, program), None):
-        yield f"It cannot be captured in a CUDA graph: {obstacle}."
+    if why := next(obstacles(chain, plan, program), None):
+        yield f"It cannot be captured in a CUDA graph: {why}."
+    yield _note_on_backward(chain, plan, program.kind._replace(streams=True))
+
+
+def _note_on_backward(chain: Chain, plan: Plan, kind: Kind) -> str:
+    why = obstacle(chain, plan)
+    program = None if why else program_for(chain, plan, kind)
+    if not program or not (intake := program.intake):
+        return f"grad_step takes backward and the step in turn, as {why or WHOLE}."
+    done = ["adds each gradient to the window"] * fills_window(program)
+    if any(map(sends, intake)) and plan.layout.overlaps:
+        done.append("sends each bucket")
+    return (
+        f"During backward, grad_step {' and '.join(done) or 'fills the buckets'}. Under torch.func "
+        "and torch.compile it takes the two in turn."
+    )
 
 
 def _bytes(views: Iterable[p.View]) -> int:

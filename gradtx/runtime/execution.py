@@ -12,7 +12,7 @@ from gradtx.core.plan import Plan
 from gradtx.core.state import SPENT
 from gradtx_kernels.internals import any_requires_grad, observed, transformed
 from gradtx_kernels.kernel import Cell
-from gradtx_kernels.memory import HUGE, chunks_for, empty, prefer_huge_pages
+from gradtx_kernels.memory import HUGE, chunk_for, empty, prefer_huge_pages
 from gradtx_kernels.tensors import arranged
 
 
@@ -56,10 +56,14 @@ class Execution:
             for tensor in tensors if group.largest * dtype.itemsize >= HUGE else ():
                 prefer_huge_pages(tensor)
         else:
-            source = buffer.pool.buffers.take if buffer.pool else empty
-            tensors = chunks_for(buffer.packing, dtype, group.device, source)
+            tensors = [self.chunk(buffer, n) for n in range(len(buffer.packing.lengths))]
         self.buffers[buffer] = tensors
         return tensors
+
+    def chunk(self, buffer: p.Buffer, n: int) -> Tensor:
+        source = buffer.pool.buffers.take if buffer.pool else empty
+        device = self.plan.layout.groups[buffer.group].device
+        return chunk_for(buffer.packing, n, buffer.dtype, device, source)
 
     def free(self, instruction: p.Free) -> None:
         for buffer in instruction.buffers:

@@ -1,6 +1,6 @@
 """Linking: a program's places become words of a frame, and its kernels become launches."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
@@ -10,7 +10,7 @@ from gradtx.compiler import program as p
 from gradtx.compiler.units import geometry
 from gradtx.layout.layout import Layout
 from gradtx_kernels.backend import Backend, Launch, Operands, Units
-from gradtx_kernels.kernel import Cell, name_of
+from gradtx_kernels.kernel import Cell, Kernel, name_of
 from gradtx_kernels.memory import upload
 
 
@@ -72,6 +72,12 @@ class Linked:
                 dtypes = name_of(source.buffer.dtype), name_of(target.dtype)
                 return backend.unit_rms(dtypes, Units(*places, shapes[:, 0], shapes[:, 1]), frame)
         return None
+
+    def launches(self, kernel: Kernel, part: p.Part, pieces: Iterable[list[int]]) -> list[Launch]:
+        """One for each of these lists of a group's leaves."""
+        tables = self._operands(part)
+        cut = (Operands(*(table[leaves] for table in tables)) for leaves in pieces)
+        return [self.backend.elementwise(kernel, operands, self.frame) for operands in cut]
 
     def _sizes(self, part: p.Part) -> np.ndarray:
         return np.array(self.layout.groups[part.elements.group].packed(part.elements.sliced).sizes)

@@ -18,6 +18,7 @@ from gradtx.runtime.collector import without_collection
 from gradtx.runtime.execution import Execution
 from gradtx.runtime.inputs import check_writable
 from gradtx.runtime.link import Linked
+from gradtx.runtime.routes import Routes
 from gradtx_kernels.backend import Backend
 
 Action = Callable[[], Any]
@@ -34,11 +35,11 @@ class Replay:
         self.floats = self.head[linked.workspace :].view(np.float64)
         self.keys = [OVERRIDES, NUMBERS, NUMBERS, *(key for keys in program.state for key in keys)]
         self.state = itemgetter(*self.keys)
-        self.on_host = not all(
-            isinstance(x, (*_LAUNCHES, p.Allocate)) for x in program.instructions
-        )
+        rest = program.checking + program.writing
+        self.on_host = not all(isinstance(x, (*_LAUNCHES, p.Allocate)) for x in rest)
+        self.routes = Routes(program, linked, self._action) if program.intake else None
         # Launches cannot fail, so those at the end of the checks may join the ones that write.
-        actions = list(map(self._action, program.instructions))
+        actions = list(map(self._action, rest))
         cut = len(program.checking)
         while cut and isinstance(program.checking[cut - 1], _LAUNCHES):
             cut -= 1
@@ -56,8 +57,8 @@ class Replay:
             plan.windowed or wraps or plan.layout.topology.process_group
         )
         self.overwrites = program.kind.donates and program.kind.steps
-        if not isinstance(program.instructions[0], p.Allocate):  # That uploads by itself.
-            self.checking.insert(0, self._upload)
+        if not isinstance(rest[0], p.Allocate):  # That uploads by itself.
+            self.checking.insert(0, self.upload)
         self.run: Any = None
         self.on_device: list[tuple[Tensor, Tensor]] = []
         self.places = {
@@ -99,7 +100,7 @@ class Replay:
             for buffer in made:
                 at, tensors = linked.entries[buffer], self.run.buffers[buffer]
                 self.head[at : at + len(tensors)] = addresses_of(tensors)
-            self._upload()
+            self.upload()
 
         return with_addresses
 
@@ -108,8 +109,8 @@ class Replay:
         if (i := instruction.hook.answer) in self.places:
             self.on_device.append((self.linked.read(self.program.inputs[i]), run.inputs[i]))
 
-    def __call__(self, run: Execution) -> bool:
-        """False, with nothing done, if kernels cannot follow the caller's addresses."""
+    def enter(self, run: Execution) -> bool:
+        """Fill in the frame. False if kernels cannot follow the caller's addresses."""
         program, floats, places = self.program, self.floats, self.places
         if not (addresses := self.table.enter((*self.state(run.old), *run.grads, *run.params))):
             return False
@@ -130,6 +131,13 @@ class Replay:
                 on_device.append((self.linked.read(program.inputs[i]), value.detach()))
                 value = np.nan  # So that a number in its place is seen to be new.
             floats[places[i]] = value.item() if isinstance(value, Tensor) else value
+        return True
+
+    def __call__(self, run: Execution) -> bool:
+        """False, with nothing done, if the call cannot be entered."""
+        program = self.program
+        if not self.enter(run):
+            return False
         if not program.kind.donates:
             run.new[NUMBERS] = numbers = torch.empty_like(run.old[NUMBERS])
             self.head[p.NEW_NUMBERS] = numbers.data_ptr()
@@ -149,7 +157,11 @@ class Replay:
             torch.autograd.graph.increment_version(written)  # type: ignore[arg-type]
         return True
 
-    def _upload(self) -> None:
+    def enter_gradient(self, i: int, grad: Tensor | None) -> None:
+        self.head[p.OVERRIDDEN + self.gradients.start + i] = 0 if grad is None else grad.data_ptr()
+        self.upload()
+
+    def upload(self) -> None:
         self.frame.upload()
         for cell, value in self.on_device:
             cell.copy_(value, non_blocking=True)

@@ -32,6 +32,9 @@ class Request(NamedTuple):
     flushed: bool  # It closes its window early.
     extra: Mapping[str, Any]
     functional: bool = False  # It must run as plain torch, and write to nothing.
+    # If gradients arrive one by one: when each is expected, and the intake once it has taken them.
+    turns: Sequence[int | None] | None = None
+    intake: Any = None
 
     @property
     def weighting(self) -> str | None:
@@ -58,7 +61,7 @@ class Request(NamedTuple):
             check_value(name, extra[name], NON_NEGATIVE)
         if name == "weight":
             group = next((g for g in self.plan.layout.groups if g.sharding.prereduced), None)
-            if group and any(grad is not None for grad in self.grads.leaves):
+            if group and any(grad is not None for grad in self.turns or self.grads.leaves):
                 raise ValueError(
                     f"the gradient of {group.leaves[0].path!r} already holds other ranks' work, "
                     "so weight= cannot reweight it; differentiate the summed loss and pass "
@@ -107,11 +110,11 @@ class Request(NamedTuple):
         if self.plan.skips_missing:
             inputs[PRESENT] = present = layout.ones.copy() if grads.others else layout.ones
             for i in grads.others:
-                present[layout.leaves[i].number] = grads.tensors[i] is not None
+                present[layout.leaves[i].number] = (self.turns or grads.tensors)[i] is not None
         if layout.topology.data:
             inputs[FLUSHED] = float(self.flushed)
         flags = self.held, self.steps, self.donates, self.params is not None
-        kind = Kind(*flags, weighting, grads.dtypes, tuple(variants))
+        kind = Kind(*flags, weighting, grads.dtypes, tuple(variants), self.turns is not None)
         return program_for(chain, self.plan, kind), inputs
 
 

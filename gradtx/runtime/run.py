@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import count
 from typing import Any
@@ -16,7 +17,8 @@ from gradtx.core.state import check_tensors
 from gradtx.distributed.drift import fingerprint
 from gradtx.runtime.capture import captured_replay, check_capturable
 from gradtx.runtime.execution import Execution
-from gradtx.runtime.inputs import PARAMETER, Leaves, check_writable, piece_of
+from gradtx.runtime.inputs import GRADIENT, PARAMETER, Leaves, check_writable, piece_of, read
+from gradtx.runtime.intake import Intake
 from gradtx.runtime.reference import run_on_torch
 from gradtx.runtime.replay import Replay
 from gradtx.runtime.request import Request
@@ -48,7 +50,7 @@ class _Differentiated(Exception):
 
 
 def _start_again(request: Request) -> None:
-    if not (request.donates or request.plan.layout.topology.process_group):
+    if not (request.donates or request.intake or request.plan.layout.topology.process_group):
         raise _Differentiated
     warnings.warn(
         "a rule or transform closes over a tensor that requires grad, and no gradient reaches it "
@@ -57,14 +59,30 @@ def _start_again(request: Request) -> None:
     )
 
 
-def _run(
+def begin(request: Request) -> Intake | None:
+    """For a call whose gradients are still to come. None if it has to wait for them all."""
+    layout = request.plan.layout
+    assert request.params and request.turns is not None
+    request.check_keywords()
+    grads, params = read(layout, request.grads, GRADIENT), read(layout, request.params, PARAMETER)
+    if request.is_tracked(grads, params) or not request.compiled(grads)[0].intake:
+        return None
+    with suppress(_Differentiated):
+        execution, backend, _ = _prepared(request, grads, params, False)
+        if backend and not dispatch.capturing(layout.home):
+            replay = _idle_replay(execution, backend)
+            return Intake(replay, execution, request.turns) if replay.enter(execution) else None
+    return None
+
+
+def _prepared(
     request: Request, grads: Leaves, params: Leaves | None, tracked: bool
-) -> tuple[Sequence[Tensor], dict[str, Tensor]]:
+) -> tuple[Execution, Backend | None, bool]:
+    """With the back end that can run it, and whether a schedule has made it tracked."""
     chain, plan, layout = request.chain, request.plan, request.plan.layout
     program, inputs = request.compiled(grads)
     regular = _is_regular(plan, request.state, tracked)
-    capturing = dispatch.capturing(layout.home)
-    if capturing:
+    if dispatch.capturing(layout.home):
         check_capturable(request, program, inputs)
 
     def entry(key: str) -> Tensor:
@@ -80,10 +98,8 @@ def _run(
         _check_trackable(request, [*grads.tensors, *inputs.values()], params)
     elif watches and chain.retraced and any_requires_grad([x for i, x in inputs.items() if i >= 0]):
         _start_again(request)
-    writes = request.donates and request.steps
     tensors = params.tensors if params else ()
-    originals = _originals(request, params) if params and params.others else {}
-    if writes and originals:
+    if request.donates and request.steps and (originals := _originals(request, params)):
         check_writable(layout, [originals.get(i, x) for i, x in enumerate(tensors)], grads.tensors)
     if FINGERPRINT in program.inputs:
         inputs[FINGERPRINT] = 0.0 if plan.compared else _fingerprint(plan, tensors)
@@ -93,15 +109,25 @@ def _run(
     if watches:
         execution.on_graph = partial(_start_again, request)
     fusable = regular and layout.fusable and grads.plain and (not params or params.plain)
-    backend = dispatch.choose(layout.home) if fusable and not tracked else None
-    if not (backend and replayed(execution, backend, capturing)):
+    return execution, dispatch.choose(layout.home) if fusable and not tracked else None, tracked
+
+
+def _run(
+    request: Request, grads: Leaves, params: Leaves | None, tracked: bool
+) -> tuple[Sequence[Tensor], dict[str, Tensor]]:
+    execution, backend, tracked = _prepared(request, grads, params, tracked)
+    plan, program, tensors = request.plan, execution.program, execution.params
+    writes = request.donates and request.steps
+    if request.intake:
+        _resume(request.intake, execution)
+    elif not (backend and replayed(execution, backend, dispatch.capturing(plan.layout.home))):
         if writes:
-            check_writable(layout, tensors, grads.tensors)
+            check_writable(plan.layout, tensors, grads.tensors)
         with torch.set_grad_enabled(tracked and torch.is_grad_enabled()):
             run_on_torch(execution, functional=tracked)
     plan.compared |= FINGERPRINT in program.inputs
     results = execution.results()
-    if originals and not request.held and not tracked:
+    if not (request.held or tracked) and (originals := _originals(request, params)):
         with torch.no_grad():
             for i, original in originals.items():  # Each goes back to the order that it came in.
                 if writes:
@@ -123,10 +149,10 @@ def _fingerprint(plan: Plan, params: Sequence[Tensor]) -> Any:
     return fingerprint(alike) if alike else 0.0
 
 
-def _originals(request: Request, params: Leaves) -> dict[int, Tensor]:
+def _originals(request: Request, params: Leaves | None) -> dict[int, Tensor]:
     """The parameters that had to be copied into their leaf's order."""
-    layout = request.plan.layout
-    pieces = {i: piece_of(layout, i, request.params, PARAMETER) for i in params.others}  # type: ignore[arg-type]
+    layout, others = request.plan.layout, params.others if params else ()
+    pieces = {i: piece_of(layout, i, request.params, PARAMETER) for i in others}  # type: ignore[arg-type]
     return {i: x for i, x in pieces.items() if not lies_in(x, layout.leaves[i].order)}
 
 
@@ -168,16 +194,31 @@ def _check_trackable(request: Request, inputs: Sequence[Any], params: Leaves | N
         )
 
 
+def _idle(run: Execution, backend: Backend) -> list[Replay]:
+    return run.program.replays.setdefault((backend, backend.stream(run.plan.layout.home)), [])
+
+
+def _idle_replay(run: Execution, backend: Backend) -> Replay:
+    try:
+        return _idle(run, backend).pop()
+    except IndexError:  # The first call, or others are running.
+        return Replay(run.program, run.plan, backend, len(run.numbers))
+
+
 def replayed(run: Execution, backend: Backend, capturing: bool) -> bool:
-    program, plan = run.program, run.plan
-    idle: Any = program.replays.setdefault((backend, backend.stream(plan.layout.home)), [])
     if capturing:
-        replay, idle = captured_replay(program), []
-    else:
-        try:
-            replay = idle.pop()
-        except IndexError:  # The first call, or others are running.
-            replay = Replay(program, plan, backend, len(run.numbers))
+        return captured_replay(run.program)(run)
+    replay = _idle_replay(run, backend)
     accepted = replay(run)
-    idle.append(replay)
+    _idle(run, backend).append(replay)
     return accepted
+
+
+def _resume(intake: Intake, run: Execution) -> None:
+    replay, run.buffers, intake.buffers = intake.replay, intake.buffers, {}
+    if run.program is not replay.program or not replay(run):
+        raise RuntimeError(
+            "the chain or its parameters changed between backward and the step; change them "
+            "after the step"
+        )
+    _idle(run, replay.linked.backend).append(replay)

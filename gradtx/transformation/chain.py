@@ -31,6 +31,7 @@ from gradtx.runtime.repeat import repeated
 from gradtx.runtime.request import Request
 from gradtx.transformation.compiled_init import compiled_init
 from gradtx.transformation.custom import Custom
+from gradtx.transformation.grad_step import grad_step
 from gradtx.transformation.initialise import initialise
 
 _keys = count()
@@ -145,6 +146,33 @@ class GradientTransformation:
         if self._adapters:
             return self._adapted(self._adapters, grads, state, params, How(True, donate, extra))
         return self._call(grads, state, params, None, donate, extra)
+
+    def grad_step(
+        self,
+        fn: Callable[..., Any],
+        state: State,
+        params: Tree,
+        *args: Any,
+        has_aux: bool = False,
+        module: torch.nn.Module | None = None,
+        donate: bool = False,
+        **extra: Any,
+    ) -> tuple[Tree, State, Any]:
+        """`grad_and_value` of `fn(params, *args)` and `step` in one. It also returns the value.
+
+        Each leaf's gradient is added to the window, or put in its bucket and sent, as soon as
+        backward has made it, and is then freed. Where that cannot be done it takes the two in turn,
+        and `explain` says why. The keywords are those of the two. A stage that needs the loss or
+        the function gets it.
+
+        >>> tx, w = gx.chain(gx.accumulate(2), gx.sgd(0.5)), torch.zeros(1)
+        >>> state = tx.init(w)
+        >>> for x in (1.0, 3.0):
+        ...     w, state, loss = tx.grad_step(lambda w, x: (w * x).sum(), state, w, x)
+        >>> w
+        tensor([-1.])
+        """
+        return grad_step(self, fn, state, params, args, has_aux, module, How(True, donate, extra))
 
     def _adapted(
         self, stages: Sequence[Stage], grads: Tree, state: State, params: Tree, how: How

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from gradtx.core import outcomes
@@ -26,6 +25,7 @@ from gradtx.core.stage import (
     Tensors,
 )
 from gradtx.distributed.dtensors import DTensorForm, form_of, local
+from gradtx.distributed.process_group import has_peers
 from gradtx.layout import slices
 from gradtx.layout.layout import Layout, Leaf
 from gradtx.layout.paths import flatten, paths_of
@@ -73,6 +73,8 @@ class Slots:
         params = [piece for i in groups for piece in self.params[layout.spans[i]]]
         leaves = tuple(leaf.number for leaf in layout.reaching(place))
         self.window = name if stage.role is Role.WINDOW else self.window
+        if stage.role is Role.WINDOW and reduced and layout.topology.data:
+            self._number(f"{name}/{outcomes.OWN_FAULT}", Number())
         if stage.needs_value:
             self._carry_value(name)
         slot: Slot
@@ -118,8 +120,7 @@ class Slots:
     def _carry_value(self, name: str) -> None:
         if self.window and f"{self.window}/value" not in self.entries:
             self._number(f"{self.window}/value", Number())
-        several = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
-        if several and not self.layout.topology.process_group:
+        if has_peers() and not self.layout.topology.process_group:
             warnings.warn(
                 f"{name} sees only this rank's value=, so replicas under DDP would drift apart; "
                 "pass the mean of all ranks' losses, or use gx.shard_reduce in place of DDP",

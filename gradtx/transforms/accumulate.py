@@ -9,6 +9,7 @@ import torch
 from gradtx.core.context import Context
 from gradtx.core.grads import Grads, inverse
 from gradtx.core.hyperparams import check_count
+from gradtx.core.outcomes import OWN_FAULT
 from gradtx.core.stage import Count, Number, PerElement, Role, Setup, Slot, Stage, Values
 from gradtx.core.value import lift, where
 from gradtx.transformation.chain import GradientTransformation, of_stages
@@ -30,19 +31,26 @@ class Accumulate(Stage):
 
     def update(self, g: Grads, state: Values, ctx: Context) -> tuple[Grads, Values]:
         old = state.get("sum", 0)
-        total = where(g.present, old + g.times(g.items(g.weight)).values, old)
+        total = ctx.written(where(g.present, old + g.times(g.items(g.weight)).values, old), old)
         weight = state["weight"] + where(g.ok, g.weight, 0)
         # For each leaf, the calls that have brought it a gradient.
         seen = {"seen": state["seen"] + (g.present & g.ok)} if "seen" in state else {}
         # Only where a later stage needs the loss does the window have a slot for it.
         loss = {"value": state["value"] + g.summed_value} if "value" in state else {}
+        # A window of sums over ranks no longer shows whose gradient was bad.
+        fault = (
+            {OWN_FAULT: state[OWN_FAULT] | (g.ok & g.own_fault(g.ord))}
+            if OWN_FAULT in state
+            else {}
+        )
         if not ctx.closes:
-            return g, {"sum": total, "weight": weight, "open": 1} | seen | loss
+            return g, {"sum": total, "weight": weight, "open": 1} | seen | loss | fault
+        g = replace(g, earlier_fault=state[OWN_FAULT]) if fault else g
         present = seen["seen"] > 0 if seen else lift(1)
         mean = g.with_values(total).times(inverse(g.items(weight)))
         mean = replace(mean, value=loss["value"] * inverse(weight)) if loss else mean
         emptied = {"sum": where(present, 0, old)} | dict.fromkeys(
-            ("weight", "open", *seen, *loss), 0
+            ("weight", "open", *seen, *loss, *fault), 0
         )
         return replace(mean, weight=weight, ok=lift(1), present=present), emptied
 

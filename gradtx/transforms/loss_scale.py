@@ -1,4 +1,4 @@
-"""Loss scaling: `scale_loss`, `unscale` and `scaled`."""
+"""Loss scaling: `scale_loss` and `unscale`."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -6,13 +6,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from gradtx.core.context import Context
 from gradtx.core.grads import Grads
 from gradtx.core.hyperparams import POSITIVE, Hyperparam, check_count, check_number
 from gradtx.core.stage import Number, Outcome, Role, Setup, Slot, Stage, Values, hyperparam
-from gradtx.core.state import State, usable
 from gradtx.core.value import lift, maximum, minimum, where
 from gradtx.transformation.chain import GradientTransformation, of_stages
 
@@ -127,17 +125,3 @@ def unscale(scale: Hyperparam | None = None) -> GradientTransformation:
     tensor([0.5000])
     """
     return of_stages(Unscale(scale))
-
-
-def scaled(loss: Tensor, state: State) -> Tensor:
-    """The loss times the current scale, in at least float32. The loss itself without a scale.
-
-    >>> state = gx.chain(gx.scale_loss(), gx.unscale(), gx.check_finite()).init(torch.zeros(1))
-    >>> gx.scaled(torch.tensor(2.0, dtype=torch.float16), state)
-    tensor(131072.)
-    """
-    key = usable(state)._plan.scale
-    if key is None:
-        return loss
-    wide = torch.promote_types(loss.dtype, torch.float32)
-    return loss.to(wide) * state._read(key).detach().to(loss.device, wide, copy=True)

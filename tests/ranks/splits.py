@@ -19,6 +19,7 @@ SPLITS = {
     "DP=4": ({"dp": 4}, {"scatter": False}),
     "ZeRO=2": ({"dp": 2}, {}),
     "ZeRO=4": ({"dp": 4}, {}),
+    "ZeRO-2=2": ({"dp": 2}, {"window_last": True}),
     "TP=2": ({"tp": 2}, {}),
     "TP=4": ({"tp": 4}, {}),
     "DP=2 x TP=2": ({"dp": 2, "tp": 2}, {}),
@@ -73,18 +74,19 @@ class Sharded(torch.nn.Module):
 class Training:
     """This rank's part of the run."""
 
-    def __init__(self, experts, dtype, sizes, scatter=True, fsdp=False):
+    def __init__(self, experts, dtype, sizes, scatter=True, fsdp=False, window_last=False):
         self.experts, self.sizes, self.mesh = experts, sizes, mesh_of(**sizes) if sizes else None
         self.dtype = dtype
         self.data = [dim for dim in sizes if dim in ("dp", "ep")]
         self.groups = {dim: self.mesh.get_group(dim) for dim in ("tp", "ep") if dim in sizes}
         self.placements = net.placements(experts, sizes)
+        front = [gx.accumulate(WINDOW)]
+        front += (
+            [gx.shard_reduce(self.data, scatter=scatter, bucket_bytes=4096)] if self.data else []
+        )
         self.tx = gx.chain(
             gx.scale_loss(1024.0),
-            gx.accumulate(WINDOW),
-            gx.shard_reduce(self.data, scatter=scatter, bucket_bytes=4096)
-            if self.data
-            else gx.chain(),
+            *(front[::-1] if window_last else front),
             gx.unscale(),
             gx.check_finite(),
             gx.clip_by_global_norm(MAX_NORM),
@@ -136,21 +138,51 @@ class Training:
             dist.send(x.grad, group=group, group_dst=0)
         return {name: param.grad for name, param in params.items()}
 
-    def train(self, calls):
+    def loss(self, params, tokens, targets, spoiled):
+        """For `grad_step`. Pipeline stages pass their gradients on from hooks."""
+        if spoiled:
+            leaf = params[min(name for name in params if name.endswith("qkv"))]
+            hook = leaf.register_post_accumulate_grad_hook(
+                lambda x: self.spoil(x.grad) or hook.remove()
+            )
+        if self.module:
+            return self.module(tokens, targets)
+        if "pp" not in self.sizes:
+            return net.forward(params, tokens, targets, **self.groups)
+        group = self.mesh.get_group("pp")
+        x = torch.empty(*tokens.shape, net.WIDTH, dtype=self.dtype)
+        if group.rank() == 0:
+            out = net.block(params, 0, params["embed"][tokens])
+            dist.send(out.detach(), group=group, group_dst=1)
+            out.register_hook(lambda _: (dist.recv(x, group=group, group_src=1), x)[1])
+            return out.sum()
+        dist.recv(x, group=group, group_src=0)
+        x = x + 0 * params["head"].sum()  # So that backward reaches it.
+        x.register_hook(lambda grad: dist.send(grad.contiguous(), group=group, group_dst=0))
+        return net.summed_loss(params, net.block(params, 1, x), targets)
+
+    def spoil(self, grad):
+        (grad.to_local() if self.module else grad)[0, 0, 0, 0] = math.nan
+
+    def train(self, calls, streams=False):
         norms = []
         for call in calls:
             tokens, targets = net.batch(call)
             for dim in self.data:
                 rank = self.mesh.get_local_rank(dim)
                 tokens, targets = (x.chunk(self.sizes[dim])[rank] for x in (tokens, targets))
-            grads = self.gradients(tokens, targets)
-            if call == WINDOW * BAD_STEP and (not self.sizes or dist.get_rank() == 1):
-                grad = grads[min(name for name in grads if name.endswith("qkv"))]
-                (grad.to_local() if self.module else grad)[0, 0, 0, 0] = math.nan
-            count = (targets >= 0).sum()
-            self.params, self.state = self.tx.step(
-                grads, self.state, self.params, count=count, donate=True
-            )
+            spoiled = call == WINDOW * BAD_STEP and (not self.sizes or dist.get_rank() == 1)
+            options = {"count": (targets >= 0).sum(), "donate": True}
+            if streams:
+                inputs = self.state, self.params, tokens, targets, spoiled
+                self.params, self.state, _ = self.tx.grad_step(
+                    self.loss, *inputs, module=self.module, **options
+                )
+            else:
+                grads = self.gradients(tokens, targets)
+                if spoiled:
+                    self.spoil(grads[min(name for name in grads if name.endswith("qkv"))])
+                self.params, self.state = self.tx.step(grads, self.state, self.params, **options)
             if (report := gx.report(self.state)).applied:
                 norms.append(report.grad_norm)
         return norms
@@ -166,9 +198,9 @@ class Training:
         )
 
 
-def train_split(name, experts, dtype):
+def train_split(name, experts, dtype, streams):
     training = Training(experts, dtype, SPLITS[name][0], **SPLITS[name][1])
-    norms = training.train(range(STEPS * WINDOW))
+    norms = training.train(range(STEPS * WINDOW), streams)
     report = gx.report(training.state)
     assert (report.step, report.skipped, report.loss_scale, report.bad_ranks) == (19, 1, 512, (1,))
     copies = [
@@ -179,8 +211,8 @@ def train_split(name, experts, dtype):
     return training.differences(norms), norms, copies
 
 
-def largest_differences(name, experts, dtype):
-    results = run(math.prod(SPLITS[name][0].values()), train_split, name, experts, dtype)
+def largest_differences(name, experts, dtype, streams=False):
+    results = run(math.prod(SPLITS[name][0].values()), train_split, name, experts, dtype, streams)
     assert all(norms == results[0][1] for _, norms, _ in results), "ranks differ in their norms"
     copies = [copy for _, _, found in results for copy in found]
     assert all(copy == copies[0] for copy in copies), "copies of the tied weight differ"

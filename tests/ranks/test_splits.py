@@ -19,6 +19,19 @@ def test_training_equals_one_process(name, experts):
     assert max(largest_differences(name, experts, torch.float64)) < TOLERANCE
 
 
+@pytest.mark.parametrize(
+    ("name", "experts"),
+    [
+        pytest.param(
+            *case, marks=[pytest.mark.sweep] * ("2" not in case[0] or "x" in case[0] or not case[1])
+        )
+        for case in CASES
+    ],
+)
+def test_so_does_training_through_grad_step(name, experts):
+    assert max(largest_differences(name, experts, torch.float64, streams=True)) < TOLERANCE
+
+
 def _save(name, calls, folder):
     training = Training(True, torch.float64, SPLITS[name][0], **SPLITS[name][1])
     training.train(range(calls))

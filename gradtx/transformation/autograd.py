@@ -1,4 +1,4 @@
-"""`grad_and_value`: scaled gradients of a function of the parameters."""
+"""`scaled` and `grad_and_value`: scaled gradients of a function of the parameters."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from gradtx.core.state import State, usable
-from gradtx.internals import reparametrize
 from gradtx.layout.paths import Tree
 from gradtx.layout.walk import by_path, filled, mapped
+from gradtx.runtime.backward import survey
 from gradtx.runtime.growth import keep_quiet
-from gradtx.transforms.loss_scale import scaled
+from gradtx.transformation.installing import gathers_its_own, installed_in, own_parameters
 from gradtx_kernels.internals import transformed
 
 _CHECKPOINTING = (
@@ -20,6 +20,24 @@ _CHECKPOINTING = (
     "back. Pass gx.grad_and_value(fn, state, module=model), which keeps these installed until "
     "backward ends; other saved-tensor hooks need it too"
 )
+
+
+# Given the scaled loss, the function's result and the weights, it may run backward and say so.
+Backward = Callable[[Tensor, Any, dict[str, Tensor]], bool]
+
+
+def scaled(loss: Tensor, state: State) -> Tensor:
+    """The loss times the current scale, in at least float32. The loss itself without a scale.
+
+    >>> state = gx.chain(gx.scale_loss(), gx.unscale(), gx.check_finite()).init(torch.zeros(1))
+    >>> gx.scaled(torch.tensor(2.0, dtype=torch.float16), state)
+    tensor(131072.)
+    """
+    key = usable(state)._plan.scale
+    if key is None:
+        return loss
+    wide = torch.promote_types(loss.dtype, torch.float32)
+    return loss.to(wide) * state._read(key).detach().to(loss.device, wide, copy=True)
 
 
 def grad_and_value(
@@ -41,7 +59,7 @@ def grad_and_value(
         state: The current state, for its loss scale and its layout.
         has_aux: Return `(grads, (loss, aux))`.
         module: Keeps the parameters installed in it until backward ends, which activation
-            checkpointing needs.
+            checkpointing needs. Under FSDP2 they must be its own.
         create_graph: Whether the gradients can be differentiated. It must be given if a
             parameter has a `grad_fn`.
 
@@ -49,6 +67,17 @@ def grad_and_value(
     >>> gx.grad_and_value(lambda p: p["w"] ** 2, gx.sgd(0.1).init(params))(params)
     ({'w': tensor(6.)}, tensor(9.))
     """
+    return differentiator(fn, state, has_aux, module, create_graph, None)
+
+
+def differentiator(
+    fn: Callable[..., Any],
+    state: State,
+    has_aux: bool,
+    module: torch.nn.Module | None,
+    create_graph: bool | None,
+    backward: Backward | None,
+) -> Callable[..., tuple[Tree, Any]]:
     layout = usable(state)._plan.layout
 
     def differentiate(params: Tree, *args: Any, **kwargs: Any) -> tuple[Tree, Any]:
@@ -70,26 +99,28 @@ def grad_and_value(
             return {**leaves, **weights, **{name: weights[to] for name, to in aliases.items()}}
 
         def installed(weights: dict[str, Tensor]) -> AbstractContextManager[Any]:
-            return nullcontext() if module is None else _installed(module, everywhere(weights))
+            return nullcontext() if module is None else installed_in(module, everywhere(weights))
 
         def forward(weights: dict[str, Tensor]) -> tuple[Tensor, Any]:
             result = fn(filled(params, everywhere(weights)), *args, **kwargs)
-            return scaled(_loss_of(result, has_aux), state), result
+            return scaled(loss_of(result, has_aux), state), result
 
         if torch.compiler.is_dynamo_compiling() or transformed():
             grads, result = _with_func(weights, forward, installed, create_graph)
+        elif gathers_its_own(module, weights):
+            grads, result = _with_fsdp(own_parameters(module, weights), forward)
         else:
             if create_graph:
                 keep_quiet(state._tensors)
             grads, result = _with_autograd(
-                weights, forward, installed, create_graph, module is None
+                weights, forward, installed, create_graph, module is None, backward
             )
         return filled(params, grads), result
 
     return differentiate
 
 
-def _loss_of(result: Any, has_aux: bool) -> Tensor:
+def loss_of(result: Any, has_aux: bool) -> Tensor:
     if has_aux and not (isinstance(result, tuple) and len(result) == 2):
         raise TypeError("with has_aux=True the function must return (loss, aux)")
     loss = result[0] if has_aux else result
@@ -101,36 +132,24 @@ def _loss_of(result: Any, has_aux: bool) -> Tensor:
     return loss
 
 
-def _installed(module: torch.nn.Module, tensors: dict[str, Any]) -> AbstractContextManager[Any]:
-    known = module.named_parameters(remove_duplicate=False)
-    values = {id(param): tensors[name] for name, param in known if tensors.get(name) is not None}
-    # Each slot once: one of a reused submodule would otherwise be restored wrongly.
-    own = {
-        f"{prefix}.{name}" if prefix else name: values[id(param)]
-        for prefix, part in module.named_modules()
-        for name, param in part.named_parameters(recurse=False, remove_duplicate=False)
-        if id(param) in values
-    }
-    if not own:
-        raise ValueError(
-            "module= has no parameter with any of these paths; pass the module that they came from"
-        )
-    return reparametrize(module, own, tie_weights=False)
-
-
 def _detached(tree: Any) -> Any:
     return mapped(lambda _, x: x.detach() if isinstance(x, Tensor) else x, tree)
 
 
 def _refuse_reentrant(loss: Tensor) -> None:
     """A reentrant checkpoint hides its weights from autograd.grad, as if they were unused."""
-    seen, waiting = set(), [loss.grad_fn]
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
-            if node.name() == "CheckpointFunctionBackward":
-                raise RuntimeError("checkpoint with use_reentrant=False, and pass module=model")
-            seen.add(node)
-            waiting += [child for child, _ in node.next_functions]
+    if survey(loss, ())[1]:
+        raise RuntimeError("checkpoint with use_reentrant=False, and pass module=model")
+
+
+@torch.enable_grad()
+def _with_fsdp(params: dict[str, Tensor], forward: Any) -> tuple[dict[str, Any], Any]:
+    loss, result = forward(params)
+    loss.backward()
+    grads = {name: param.grad for name, param in params.items()}
+    for param in params.values():
+        param.grad = None
+    return grads, _detached(result)
 
 
 def _with_func(
@@ -147,7 +166,12 @@ def _with_func(
 
 
 def _with_autograd(
-    weights: dict[str, Tensor], forward: Any, installed: Any, create_graph: bool | None, guard: bool
+    weights: dict[str, Tensor],
+    forward: Any,
+    installed: Any,
+    create_graph: bool | None,
+    guard: bool,
+    backward: Backward | None,
 ) -> tuple[dict[str, Any], Any]:
     for name, weight in weights.items():
         if create_graph is None and weight.grad_fn is not None:
@@ -167,6 +191,8 @@ def _with_autograd(
                 else nullcontext()
             ):
                 loss, result = forward(inputs)
+            if backward and backward(loss, result, inputs):
+                return {}, _detached(result)
             grads: Any = [None] * len(inputs)
             if inputs and loss.requires_grad:
                 grads = torch.autograd.grad(

@@ -1,0 +1,192 @@
+"""Whole training steps on 2 gloo ranks: what `grad_step` sends early, holds, and saves in time.
+
+With `--rate`, run it in a network namespace of its own, whose loopback it then slows:
+`unshare -rn python -m benchmarks.overlap --rate 2gbit`.
+"""
+
+import subprocess
+from functools import partial
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.func import functional_call
+from torch.profiler import profile, record_function
+from torch.utils import _pytree as pytree
+
+import gradtx as gx
+from benchmarks import harness
+from benchmarks.backward import peak
+from tests.ranks.pool import Pool
+
+LAYERS, WIDTH, ROWS, BUCKET = 24, 1024, 128, 8 << 20
+
+
+class Deep(nn.Module):
+    def __init__(self, layers, width):
+        super().__init__()
+        torch.manual_seed(0)
+        self.width, self.layers = (
+            width,
+            nn.ModuleList(nn.Linear(width, width) for _ in range(layers)),
+        )
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = x + layer(x).tanh()
+        return x.square().mean()
+
+
+class Loop:
+    def __init__(self, tx, model, rows=1, streams=True):
+        self.tx, self.model, self.streams, self.params = tx, model, streams, gx.params(model)
+        self.state, self.x = tx.init(self.params), torch.randn(rows, model.width)
+
+    def loss(self, params):
+        return functional_call(self.model, params, self.x)
+
+    def __call__(self):
+        tx, state, params = self.tx, self.state, self.params
+        if self.streams:
+            self.state = tx.grad_step(self.loss, state, params, donate=True)[1]
+        else:
+            grads = gx.grad_and_value(self.loss, state)(params)[0]
+            self.state = tx.step(grads, state, params, donate=True)[1]
+
+
+def _mark(_):
+    with record_function("backward ends"):
+        pass
+
+
+def early_share(tx, model, calls=1):
+    """For each call, the elements of gradients that were sent before backward ended, and all."""
+    loop, found = Loop(tx, model), []
+    loop.x.requires_grad_()
+    hook = model.layers[0].register_forward_hook(lambda _, x, y: y.register_hook(_mark) and None)
+    for _ in range(calls):
+        with profile(record_shapes=True) as profiler:
+            loop()
+        events = sorted(profiler.profiler.kineto_results.events(), key=lambda e: e.start_ns())
+        sizes, early = [], 0
+        for event in events:
+            if event.name() == "backward ends":
+                early = sum(sizes)
+            elif event.name() in _SENDS and "float" in event.dtypes()[:1]:
+                sizes.append(event.shapes()[0][0])
+        found.append((early, sum(sizes)))
+    hook.remove()
+    return found
+
+
+_SENDS = ("gloo:all_reduce", "gloo:send", "gloo:reduce_scatter")
+
+
+def gradient_peak(tx, model):
+    """Bytes in the window, and the most that a held call has in tensors beside the state."""
+    loop = Loop(tx, model)
+    loop(), loop()
+    window = sum(x.nbytes for k, x in loop.state._tensors.items() if k.startswith("accumulate/"))
+    return window + 1e6 * peak(loop)
+
+
+def chain(scatter, reduces=True):
+    reduce = gx.shard_reduce(scatter=scatter, bucket_bytes=BUCKET) if reduces else gx.chain()
+    return gx.chain(reduce, gx.clip_by_global_norm(1.0), gx.adamw(1e-4))
+
+
+def stock(wrapped=True, bucket_mb=BUCKET >> 20):
+    model, x = Deep(LAYERS, WIDTH), torch.randn(ROWS, WIDTH)
+    options = {"gradient_as_bucket_view": True, "bucket_cap_mb": bucket_mb}
+    model = nn.parallel.DistributedDataParallel(model, **options) if wrapped else model
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
+
+    def work():
+        model(x).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return work
+
+
+def race(rounds):
+    def together(work):
+        dist.barrier()
+        return lambda: (work(), dist.barrier())
+
+    def loop(scatter, streams):
+        return Loop(chain(scatter), Deep(LAYERS, WIDTH), ROWS, streams)
+
+    works = {
+        "DDP": stock(),
+        "DDP, 25 MiB": stock(bucket_mb=25),
+        "DDP, after backward": stock(bucket_mb=1 << 10),
+        **{
+            (scatter, streams): loop(scatter, streams)
+            for scatter in (False, True)
+            for streams in (True, False)
+        },
+    }
+    ms = dict(
+        zip(
+            works,
+            harness.in_turns([partial(together, x) for x in works.values()], "cpu", rounds),
+            strict=True,
+        )
+    )
+    best = min(ms["DDP"], ms["DDP, 25 MiB"])
+    rows = [("DDP", best, ms["DDP, after backward"])]
+    rows += [(f"grad_step, scatter={x}", ms[x, True], ms[x, False]) for x in (False, True)]
+    return [
+        {
+            "row": name,
+            "ms": own,
+            "speed-up": best / own,
+            "in turn, ms": late,
+            "hidden ms": late - own,
+        }
+        for name, own, late in rows
+    ]
+
+
+def shares():
+    """Buckets are small, as larger ones come from a pool that the profiler cannot see."""
+    model, rows = Deep(48, 256), []
+    bucket, nbytes = 4 * 257 * 256, sum(x.nbytes for x in pytree.tree_leaves(gx.params(model)))
+    reduce, window = gx.shard_reduce(bucket_bytes=bucket), gx.accumulate(2)
+    for name, front in {"ZeRO-1": (window, reduce), "ZeRO-2": (reduce, window)}.items():
+        tx = gx.chain(*front, gx.clip_by_global_norm(1.0), gx.adamw(1e-4))
+        (_, held), (early, everything) = early_share(tx, model, 2)
+        row = {
+            "row": name,
+            "sent early": early / everything,
+            "sent on a held call": held / everything,
+        }
+        rows.append(row | {"gradient memory": gradient_peak(tx, model) / nbytes})
+    return rows
+
+
+def on_two_ranks(function, *args):
+    pool = Pool(2)
+    try:
+        pool.start(function, *args)
+        return list(map(harness.show, pool.results()[0]))
+    finally:
+        pool.close()
+
+
+if __name__ == "__main__":
+    args = harness.options(__doc__, rate="slow the loopback to this rate, as tc spells it")
+    if args.rate:
+        if len(subprocess.check_output(["ip", "-o", "link", "show", "up"]).splitlines()):
+            raise SystemExit(
+                "--rate slows the loopback for all its users; run it under unshare -rn"
+            )
+        subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+        limit = f"tc qdisc add dev lo root tbf rate {args.rate} burst 1mb latency 200ms"
+        subprocess.run(limit.split(), check=True)
+        harness.save("slow_link", "cpu", on_two_ranks(race, args.rounds))
+    else:
+        harness.save("overlap", "cpu", on_two_ranks(race, args.rounds))
+        harness.save("streaming", "cpu", on_two_ranks(shares))

@@ -1,0 +1,38 @@
+"""The intake: the start of a program, as far as it can run on one leaf or bucket at a time."""
+
+from collections.abc import Collection, Sequence
+from itertools import takewhile
+
+from gradtx.compiler import program as p
+
+
+def intake_length(
+    code: Sequence[p.Instruction],
+    checking: int,
+    gradients: Collection[p.Buffer],
+    windows: Collection[p.Buffer],
+) -> int:
+    """0 unless it sends a gradient or adds it to the window, as that gradient's last use."""
+    start = list(takewhile(_is_piecewise, code[:checking]))
+    while start and isinstance(start[-1], p.Allocate | p.Scalars):
+        start.pop()
+    delivers = any(map(sends, start)) or not buffers_in(start).isdisjoint(windows)
+    return len(start) if delivers and set(gradients) - buffers_in(code[len(start) :]) else 0
+
+
+def _is_piecewise(instruction: p.Instruction) -> bool:
+    if isinstance(instruction, p.Collective):
+        return instruction.exchange.data_sum
+    return isinstance(instruction, p.Pass | p.Scalars | p.Allocate | p.Free)
+
+
+def sends(instruction: p.Instruction) -> bool:
+    return isinstance(instruction, p.Collective) and bool(instruction.sent)
+
+
+def buffers_in(code: Sequence[p.Instruction]) -> set[p.Buffer]:
+    return {buffer for instruction in code for buffer in p.buffers_of(instruction)}
+
+
+def fills_window(program: p.Program) -> bool:
+    return not buffers_in(program.intake).isdisjoint(program.new_state.values())

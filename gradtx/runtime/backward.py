@@ -1,0 +1,88 @@
+"""Backward, with each leaf's gradient handed to an intake and freed as soon as it exists."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from gradtx.core.chain import Chain
+from gradtx.core.plan import Plan
+from gradtx.internals import creation_order
+from gradtx.layout.match import as_pieces
+from gradtx.runtime.request import Request, without
+from gradtx.runtime.run import begin
+from gradtx_kernels import dispatch
+
+WHOLE = "the chain needs the whole gradient before it can add any to a window or send any"
+
+
+def obstacle(chain: Chain, plan: Plan) -> str | None:
+    """Why gradients cannot be taken one by one, as far as that shows without the program."""
+    layout = plan.layout
+    if not (plan.windowed or layout.topology.data):
+        return "there is no window to add a gradient to, and no rank to send it to"
+    if layout.has_dtensors:
+        return "DTensors' gradients may have to be redistributed"
+    if not (layout.fusable and dispatch.choose(layout.home)):
+        return "the step runs on plain torch"
+    return WHOLE if any(stage.adapts for stage in chain.stages) else None
+
+
+def survey(loss: Tensor, leaves: Sequence[Tensor]) -> tuple[list[int | None], bool]:
+    """The turn in which backward completes each leaf, or None; and whether the graph hides some,
+    as a reentrant checkpoint does."""
+    last: dict[int, int] = {id(loss): 0}
+    seen, waiting, hides = set(), [loss.grad_fn] if loss.grad_fn else [], False
+    while waiting:
+        node = waiting.pop()
+        hides |= node.name() == "CheckpointFunctionBackward"
+        for child, _ in node.next_functions:
+            if (leaf := getattr(child, "variable", None)) is not None:
+                order = creation_order(node)
+                last[id(leaf)] = min(last.get(id(leaf), order), order)
+            elif child is not None and child not in seen:
+                seen.add(child)
+                waiting.append(child)
+    turns = {key: turn for turn, key in enumerate(sorted(last, key=last.__getitem__, reverse=True))}
+    return [turns.get(id(leaf)) for leaf in leaves], hides
+
+
+def streamed(
+    request: Request,
+    leaves: Sequence[Tensor],
+    turns: Sequence[int | None],
+    backward: Callable[[], Any],
+) -> Request | None:
+    """Run `backward`, which fills the `.grad` of these leaves, and return the rest of the call.
+
+    None, with nothing run, if the call has to wait for all its gradients.
+    """
+    layout, extra = request.plan.layout, without(request.extra, request.chain.ignored)
+    earlier = [i for i, x in enumerate(leaves) if turns[i] is None and x.grad is not None]
+    expected = [
+        0 if x.grad is not None and t is None else t for x, t in zip(leaves, turns, strict=True)
+    ]
+    request = request._replace(grads=as_pieces(layout, [None] * len(leaves)), turns=expected)
+    if not (intake := begin(request._replace(extra=extra))):
+        return None
+
+    def hand_over(i: int, leaf: Tensor) -> None:
+        if (grad := leaf.grad) is not None:
+            leaf.grad = None
+            intake.take(i, grad)
+
+    hooks = [
+        leaf.register_post_accumulate_grad_hook(partial(hand_over, i))
+        for i, leaf in enumerate(leaves)
+        if leaf.requires_grad
+    ]
+    try:
+        with intake.receiving():
+            for i in earlier:
+                hand_over(i, leaves[i])
+            backward()
+    finally:
+        for hook in hooks:
+            hook.remove()
+    return request._replace(grads=as_pieces(layout, intake.grads), intake=intake)
