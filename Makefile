@@ -29,9 +29,12 @@ notebooks: $(VENV)/.dev
 	$(BIN)/jupyter lab notebooks
 
 bench: $(VENV)/.dev
-	set -e; for name in step small optimizers muon costs agreement simulated backward; do \
+	$(BIN)/pip install --quiet --no-deps -r requirements/peers.txt
+	set -e; for name in step small optimizers muon functional costs agreement simulated backward \
+		overlap storage losses; do \
 		$(BIN)/python -m benchmarks.$$name; done
 	set -e; for name in norm ranks; do $(BIN)/python -m benchmarks.$$name --rounds 51; done
+	unshare -rn $(BIN)/python -m benchmarks.overlap --rate 2gbit --rounds 11
 	$(MAKE) docs
 
 gpu: $(VENV)/.dev

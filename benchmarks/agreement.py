@@ -6,11 +6,11 @@ from benchmarks import harness
 from tests.ranks.splits import SPLITS, STEPS, WINDOW, Training, largest_differences
 
 
-def differences(name, experts, dtype):
+def differences(name, experts, dtype, streams):
     if name in SPLITS:
-        return largest_differences(name, experts, dtype)
+        return largest_differences(name, experts, dtype, streams)
     training = Training(experts, dtype, {})
-    return training.differences(training.train(range(STEPS * WINDOW)))
+    return training.differences(training.train(range(STEPS * WINDOW), streams))
 
 
 def main():
@@ -19,8 +19,10 @@ def main():
         row = {"row": name}
         for model in ("experts",) if "EP" in name else ("dense", "experts"):
             for bits, dtype in ((32, torch.float32), (64, torch.float64)):
-                norm, params = differences(name, model == "experts", dtype)
+                both = [differences(name, model == "experts", dtype, x) for x in (False, True)]
+                norm, params = map(max, *both)
                 row |= {f"{model} {bits} norm": norm, f"{model} {bits} params": params}
+                row["through grad_step"] = row.get("through grad_step", True) and both[0] == both[1]
         rows.append(harness.show(row))
     harness.save("agreement", "cpu", rows)
 

@@ -5,7 +5,7 @@ import sys
 
 import torch
 
-from benchmarks import harness, norm, small, step
+from benchmarks import harness, norm, small, step, storage
 
 # The speed-ups over stock torch that gradtx aims for on a GPU.
 AIMS = {
@@ -36,6 +36,7 @@ def main():
     print(harness.hardware(args.device), harness.versions())
     norm.main(args)
     beside_aims(step.main(args) + small.main(args))
+    storage.main(args)
     sys.exit(tests.returncode)
 
 

@@ -16,6 +16,7 @@ from gradtx.compiler.cache import program_for
 from gradtx.compiler.graph import Kind
 from gradtx.compiler.program import Collective
 from gradtx.core.chain import Chain
+from gradtx.distributed.process_group import IN_FLIGHT
 from gradtx.reporting.explain import buffer_bytes
 
 DP, TP = 128, 8
@@ -51,6 +52,17 @@ def traffic(state):
     return totals
 
 
+def zero_2_peak(state, params):
+    """Of a rank, less activations: what lasts, and the largest buffers beside it."""
+    groups = state._plan.layout.groups
+    buckets = sorted(4 * n for group in groups for n in group.packing.lengths)[-IN_FLIGHT:]
+    gradient = max(group.largest * group.dtype.itemsize for group in groups)
+    lasting = sum(x.nbytes for x in pytree.tree_leaves((state, params)))
+    during_backward = gradient + sum(buckets) * (1 + 1 / DP)
+    gathered = [sum(group.packing.lengths) * group.dtype.itemsize for group in groups]
+    return lasting + int(max(during_backward, max(gathered) + sum(gathered) / DP))
+
+
 def plan():
     dist.init_process_group("fake", rank=0, world_size=DP * TP, store=FakeStore())
     mesh, shapes = init_device_mesh("cpu", (DP, TP), mesh_dim_names=("dp", "tp")), llama_70b()
@@ -76,6 +88,14 @@ def plan():
     row["moment bytes per rank"] = sum(leaf.nbytes for leaf in pytree.tree_leaves(state))
     row |= traffic(state)
     tx.step({name: torch.empty_like(p) for name, p in params.items()}, state, params, donate=True)
+    # Declared Partial leaves would have to be summed first, which holds every bucket back.
+    del placements["*norm*"]
+    zero_2 = gx.chain(
+        gx.shard_reduce("dp"), gx.accumulate(4), gx.clip_by_global_norm(1.0), gx.adamw(1e-4)
+    )
+    row["weight bytes per rank"] = sum(x.nbytes for x in params.values())
+    state = zero_2.init(params, mesh=mesh, placements=placements)
+    row["peak bytes per rank, ZeRO-2"] = zero_2_peak(state, params)
     dist.destroy_process_group()
     return row
 

@@ -25,6 +25,10 @@ SECTIONS = {
     "Reporting": "reporting",
     "Checkpoints": "checkpoint",
 }
+PLAIN_TABLES = (
+    *("step", "optimizers", "norm", "muon", "functional", "ranks"),
+    *("overlap", "slow_link", "streaming", "backward"),
+)
 
 
 def documented():
@@ -121,6 +125,21 @@ def _listed(rows):
     return table([{"row": row["row"], "result": result(row)} for row in rows])
 
 
+def _storage():
+    """Bytes and speed, with the losses as changes from float32's."""
+    (wide, *losses), costs = record("losses")["rows"], record("storage")["rows"]
+    costs = {row["row"]: {"bytes": row["bytes"], "speed": row["speed"]} for row in costs}
+    rows = [
+        {"row": row["row"], **costs.get(row["row"], {"bytes": "", "speed": ""})}
+        | {f"{key} loss": f"{row[key] / wide[key] - 1:+.2%}" for key in ("demo", "distilgpt2")}
+        for row in losses
+    ]
+    return [
+        *rows,
+        {"row": wide["row"], "demo loss": wide["demo"], "distilgpt2 loss": wide["distilgpt2"]},
+    ]
+
+
 def figures():
     step, costs = record("step"), record("costs")["rows"]
     small = record("small")["rows"]
@@ -145,6 +164,7 @@ def figures():
             for bits in (32, 64)
             if f"{model} {bits} norm" in row
         }
+        | {"through grad_step": "the same" if row["through grad_step"] else "to rounding"}
         for row in record("agreement")["rows"]
     ]
     (simulated,) = record("simulated")["rows"]
@@ -163,16 +183,19 @@ def figures():
         "simulated": table([{"row": key, layout: value} for key, value in simulated.items()]),
         "small": table([row for row in small if "speed-up" in row]),
         "operations": table([row for row in small if "speed-up" not in row]),
-        "costs": _listed(costs + record("backward")["rows"]),
-        **{name: table(record(name)["rows"]) for name in ("step", "norm", "muon", "ranks")},
-        "optimizers": table(record("optimizers")["rows"]),
+        "costs": _listed(costs),
+        "storage": table(_storage()),
+        **{name: table(record(name)["rows"]) for name in PLAIN_TABLES},
     }
 
 
 def pages():
     """What each generated or partly generated page should hold."""
     tables, result = figures(), {ROOT / "docs" / "api.md": api()}
-    for name in ("README.md", "docs/benchmarks.md", "docs/ranks.md"):
+    for name in (
+        "README.md",
+        *(f"docs/{x}.md" for x in ("benchmarks", "ranks", "backward", "storage")),
+    ):
         result[ROOT / name] = re.sub(
             r"<!-- (\w+) -->\n.*?<!-- end -->",
             lambda match: f"<!-- {match[1]} -->\n{tables[match[1]]}\n<!-- end -->",

@@ -55,8 +55,9 @@ def functional(model, steps):
     for texts in steps:
         losses = []
         for batch, tokens in micro_batches(texts):
-            grads, loss = gx.grad_and_value(loss_fn, state)(params, batch)
-            params, state = TX.step(grads, state, params, donate=True, weight=tokens)
+            params, state, loss = TX.grad_step(
+                loss_fn, state, params, batch, donate=True, weight=tokens
+            )
             losses.append((loss, tokens))
         yield mean(losses)
 
@@ -67,9 +68,8 @@ def with_optimizer(model, steps):
         losses = []
         for batch, tokens in micro_batches(texts):
             loss = model(**batch).loss
-            loss.backward()
-            optimizer.step(weight=tokens)
-            optimizer.zero_grad()
+            optimizer.backward(loss, weight=tokens)
+            optimizer.step()
             losses.append((loss.detach(), tokens))
         yield mean(losses)
 

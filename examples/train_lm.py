@@ -103,6 +103,12 @@ def sample(model, prompt, length=300):
     return tokens[0].tolist()
 
 
+def with_an_inf(grad):
+    grad = grad.clone()
+    grad[0, 0] = torch.inf
+    return grad
+
+
 def main():
     args, rank, ranks = options(), int(os.getenv("RANK", 0)), int(os.getenv("WORLD_SIZE", 1))
     device = torch.device("cpu")
@@ -119,7 +125,9 @@ def main():
     torch.manual_seed(0)
     model = GPT(len(letters)).to(device)
 
-    def loss_fn(params, rows):
+    def loss_fn(params, rows, overflows):
+        if overflows:
+            params["blocks.0.qkv.weight"].register_hook(with_an_inf)
         with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
             logits = torch.func.functional_call(model, params, rows[:, :-1])
         return F.cross_entropy(logits.float().flatten(0, 1), rows[:, 1:].flatten())
@@ -154,10 +162,8 @@ def main():
             len(data) - CONTEXT, (args.accumulate, ranks, args.batch, 1), generator=draw
         )
         for rows in data[starts[:, rank] + torch.arange(CONTEXT + 1)]:
-            grads, loss = gx.grad_and_value(loss_fn, state)(params, rows)
-            if step == args.inject_overflow and rank == ranks - 1:
-                grads["blocks.0.qkv.weight"][0, 0] = torch.inf
-            params, state = tx.step(grads, state, params, donate=True)
+            overflows = step == args.inject_overflow and rank == ranks - 1
+            params, state, loss = tx.grad_step(loss_fn, state, params, rows, overflows, donate=True)
             losses.append(loss)
         if step == args.inject_overflow and rank == 0:
             bar.write(str(gx.report(state)))

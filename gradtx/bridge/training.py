@@ -1,7 +1,7 @@
 """An optimizer's state, kept in step with its parameters and its groups."""
 
 import warnings
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
 from itertools import product
 from typing import Any
@@ -92,7 +92,8 @@ class Training:
         if obstacle(self.chain, self.state._plan) or len(leaves) < len(trained) or not plain:
             loss.backward()
             return None
-        (turns, hides), backward = survey(loss, leaves), loss.backward
+        turns, hides = survey(loss, leaves)
+        backward: Callable[[], None] = loss.backward
         if hides:  # Its gradients still go in this way, as other ranks' may.
             backward()
             turns, backward = [None] * len(leaves), lambda: None

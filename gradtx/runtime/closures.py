@@ -58,7 +58,9 @@ class Closures:
     def _root(self, value: Any) -> None:
         """A stage never changes, so only what its functions lead to is of interest."""
         if isinstance(value, dict | list | tuple | Curve):
-            items = value.values() if isinstance(value, dict) else getattr(value, "args", value)
+            items: Any = (
+                value.values() if isinstance(value, dict) else getattr(value, "args", value)
+            )
             for item in items:
                 self._root(item)
         elif callable(value):
@@ -186,7 +188,8 @@ class Substitution(TorchFunctionMode):
                 lost.append(x)
             return x
 
-        args, kwargs = optree.tree_map(traced, (args, kwargs or {}))
+        given: Any = args, kwargs or {}
+        args, kwargs = optree.tree_map(traced, given)
         result = func(*args, **kwargs)
         if lost and any(getattr(x, "requires_grad", False) for x in optree.tree_leaves(result)):
             raise RuntimeError(UNREACHED)

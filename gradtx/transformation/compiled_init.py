@@ -11,6 +11,7 @@ from gradtx.core.plan import Plan
 from gradtx.core.stage import Role, first_with
 from gradtx.core.state import State
 from gradtx.distributed.dtensors import is_dtensor
+from gradtx.distributed.process_group import has_peers
 from gradtx.internals import at_compile_time, graph_break, outside_transforms
 from gradtx.layout.build import Options
 from gradtx.layout.paths import Tree
@@ -60,16 +61,12 @@ def _traced(inputs: Inputs, name: str, leaves: Sequence[Tensor]) -> tuple[list[T
     params, options = rebuilt(site.recipe, leaves)
     with resolved(inputs, next(iter(leaves), None)) as (chain, tensors, _):
         if site.plan is None:
-            if first_with(Role.REDUCE, chain.stages) and _has_ranks():
+            if first_with(Role.REDUCE, chain.stages) and has_peers():
                 return [], []
             with outside_transforms():
                 site.plan = initialise(chain, _stand_ins(params, site.frozen), options)._plan
         state = first_state(chain, site.plan.layout, params)
     return list(state._tensors.values()), [x.detach() for x in tensors.values()]
-
-
-def _has_ranks() -> bool:
-    return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
 def _stand_ins(params: Tree, frozen: Sequence[str]) -> Tree:
