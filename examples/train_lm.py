@@ -181,6 +181,7 @@ def main():
         print(gx.report(state))
         print("\n" + "".join(map(list(letters).__getitem__, sample(model, data[:16]))))
     if ranks > 1:
+        dist.barrier()  # A rank that exits straight after a collective can abort in gloo.
         dist.destroy_process_group()
 
 

@@ -80,7 +80,7 @@ def first_state(chain: Chain, layout: Layout, params: Tree, skips_missing: bool 
         check_order(stages, prereduced=any(group.sharding.prereduced for group in layout.groups))
         given = match_tree(layout, params)
         pieces = [piece_of(layout, i, given, PARAMETER) for i in range(len(layout.leaves))]
-        slots = Slots(layout, pieces if tracked else [x.detach() for x in pieces], skips_missing)
+        slots = Slots(layout, pieces if tracked else list(map(_detached, pieces)), skips_missing)
         reduction = stages.index(reducer) if reducer else len(stages)
         for place, stage in enumerate(stages):
             slots.add(place, names[place], stage, reduced=place > reduction)
@@ -104,3 +104,8 @@ def first_state(chain: Chain, layout: Layout, params: Tree, skips_missing: bool 
     with together(process_group):
         chain.numbers_for(plan, made_it=True)
     return State(chain, plan, tensors, 0)
+
+
+def _detached(x: torch.Tensor) -> torch.Tensor:
+    """A `Parameter` stays one, which tells a stage that it is a module's."""
+    return torch.nn.Parameter(x, False) if isinstance(x, torch.nn.Parameter) else x.detach()

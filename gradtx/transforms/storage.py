@@ -24,7 +24,7 @@ def store_moments(
 
     >>> tx = gx.store_moments(gx.adamw(1e-3), 8)
     >>> print(str(tx.init(torch.zeros(1024, 1024))).splitlines()[0])
-    State of 2.1 MiB
+    State of 2.125 MiB
     """
     if type(bits) is not int or bits not in (16, 8):
         raise ValueError(f"store_moments: bits must be 16 or 8, not {bits!r}")

@@ -83,9 +83,9 @@ def _partial(kernel: Kernel, m: int, word: int) -> list[str]:
     }.get(ord, ("peak", "peak == 0"))
     order = 1.0 if ord == math.inf else float(ord)  # The sum is not used if the order is inf.
     body = [
-        "mask = i + few < n",
-        *element_lines(kernel, [i], "tl.load(c{c} + {i}, mask)", index="i + few"),
-        f"x = tl.where(mask, tl.abs(v{i}), 0.0).to(tl.float64)",
+        "inside = i + few < n",
+        *element_lines(kernel, [i], "tl.load(c{c} + {i}, inside)", index="i + few"),
+        f"x = tl.where(inside, tl.abs(v{i}), 0.0).to(tl.float64)",
         "nan_lanes += (x != x).to(tl.int32)",
         "inf_lanes += (x == inf).to(tl.int32)",
         f"scaled += raised(x / peak, {order})",

@@ -100,10 +100,18 @@ def others():
     step(torch.float32, gx.adaptive_grad_clip(0.01), gx.lamb(1e-3))
 
 
+def with_words():
+    """Their bytes and scales are too few for wide accesses."""
+    for bits, extra_bits in (16, 16), (8, 8), (8, 0):
+        step(torch.bfloat16, gx.store_moments(gx.adamw(1e-3), bits), gx.master_weights(extra_bits))
+    step(torch.float32, gx.add_noise(0.1, 0.5, key=0), gx.check_finite())
+
+
 def main():
     results, everywhere = {}, gathered(usual)
-    for i, found in enumerate(dict.fromkeys(everywhere + gathered(others))):
-        kind = _KINDS.get(found[0].__name__, "other")
+    plain = everywhere + gathered(others)
+    for i, found in enumerate(dict.fromkeys(plain + gathered(with_words))):
+        kind = _KINDS.get(found[0].__name__, "other") if found in plain else "other"
         for name in TARGETS if found in everywhere or "--all" in sys.argv else ["sm_90"]:
             results[f"{name} {kind} {i}"] = accesses(*found, TARGETS[name])
     print(json.dumps(results))
