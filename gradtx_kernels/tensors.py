@@ -55,4 +55,5 @@ def addressable(tensor: Tensor) -> bool:
     address = tensor.data_ptr()
     if address == 0 and tensor.numel() and not is_virtual_zero(tensor):
         raise ValueError("a tensor's memory has been freed; pass tensors that still hold values")
-    return address % tensor.itemsize == 0
+    # CPUs load from any address, and weights that are mapped from a file may lie at odd ones.
+    return tensor.is_cpu or address % tensor.itemsize == 0

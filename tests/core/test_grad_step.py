@@ -257,3 +257,24 @@ def test_an_optimizer_refuses_what_would_lose_a_gradient():
     assert params[1].grad == 1  # No hook has taken it.
     with pytest.raises(RuntimeError, match="used up"):
         optimizer.step()
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("bits", [None, 8])
+def test_weights_mapped_at_odd_addresses_stay_on_the_kernels(dtype, bits):
+    def train(w):
+        state, freed = tx.init(w), []
+        for _ in range(4):
+            state = tx.grad_step(loss_fn, state, w, freed, donate=True)[1]
+        return w, gx.state_dict(state), gx.global_norm(w), [leaf.grad for leaf in freed]
+
+    def loss_fn(w, freed):
+        w.register_post_accumulate_grad_hook(freed.append)  # Only a streamed call fills .grad.
+        return w.square().sum()
+
+    adam = gx.store_moments(gx.adam(0.1), bits) if bits else gx.adam(0.1)
+    tx, w = gx.chain(gx.accumulate(2), gx.clip_by_global_norm(1.0), adam), torch.randn(70_001)
+    mapped = torch.frombuffer(bytearray(8 * len(w) + 1), dtype=dtype, count=len(w), offset=1)
+    found = train(mapped.copy_(w))
+    assert mapped.data_ptr() % 2 and found[3] == [None] * 4
+    assert_same_bits(found[:3], train(w.to(dtype))[:3])
