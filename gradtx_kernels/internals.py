@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Any
 
+import numpy as np
 import torch
 from torch.autograd import forward_ad
 
@@ -36,21 +37,38 @@ def differentiated(tensor: torch.Tensor) -> bool:
 
 def readable(tensor: torch.Tensor) -> torch.Tensor | None:
     """The plain CPU tensor that holds its values, for all of `vmap`'s members. None if traced."""
-    while _functorch.is_gradtrackingtensor(tensor) or _functorch.is_batchedtensor(tensor):
+    while _functorch.is_functorch_wrapped_tensor(tensor):
+        if _functorch.is_functionaltensor(tensor):
+            return None
         tensor = _functorch.get_unwrapped(tensor)
-    plain = type(tensor) is torch.Tensor and not _functorch.is_functorch_wrapped_tensor(tensor)
-    return (
-        tensor if plain and tensor.is_cpu and not (observed() or torch._C._is_tracing()) else None
-    )
+    plain = type(tensor) is torch.Tensor and tensor.is_cpu
+    return tensor if plain and not (observed() or torch._C._is_tracing()) else None
 
 
 def values_at_hand(tensor: torch.Tensor) -> Any:
-    """Its `tolist()`, unless it is on a device, batched, differentiated or traced."""
+    """A float64 array, with `vmap`'s dims first. None if on a device, differentiated or traced."""
     values = readable(tensor)
-    if values is None or values.ndim != tensor.ndim or differentiated(tensor):
+    if values is None or differentiated(tensor):
         return None
+    if not transformed():
+        return values.numpy().astype(np.float64)
     with torch._C._DisableFuncTorch():
-        return values.tolist()
+        array = values.numpy().astype(np.float64)
+    if array.ndim > tensor.ndim and not array.size:
+        return None
+    dims, inner = list(range(array.ndim)), []
+    while tensor is not values:
+        inner += [_functorch.maybe_get_bdim(tensor)] if _functorch.is_batchedtensor(tensor) else []
+        tensor = _functorch.get_unwrapped(tensor)
+    batch = [dims.pop(dim) for dim in reversed(inner)]
+    return array.transpose(batch + dims)
+
+
+def added(xs: list[torch.Tensor], ys: list[torch.Tensor]) -> Sequence[torch.Tensor]:
+    """Pair by pair. One operation and one node of the graph, but `vmap` has no rule for it."""
+    if transformed() or observed():
+        return list(map(torch.add, xs, ys))
+    return torch._foreach_add(xs, ys)
 
 
 def is_virtual_zero(tensor: torch.Tensor) -> bool:

@@ -155,6 +155,7 @@ class Program:
     words: int  # Of the workspace.
     written: list[str]  # The keys of the state's tensors that change.
     replays: dict[Any, list[Any]] = field(default_factory=dict)  # Idle, by back end and stream.
+    on_torch: dict[Any, Any] = field(default_factory=dict)  # Kept by the reference executor.
 
     @property
     def instructions(self) -> list[Instruction]:

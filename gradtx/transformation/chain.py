@@ -32,7 +32,7 @@ from gradtx.runtime.request import Request
 from gradtx.transformation.compiled_init import compiled_init
 from gradtx.transformation.custom import Custom
 from gradtx.transformation.grad_step import grad_step
-from gradtx.transformation.initialise import initialise
+from gradtx.transformation.reinitialise import reinitialise
 
 _keys = count()
 
@@ -118,7 +118,7 @@ class GradientTransformation:
         for stage in self._adapters:
             params = stage.trained(params)
         state = torch.compiler.is_dynamo_compiling() and compiled_init(self, params, options)
-        return state or initialise(self._chain, params, options)
+        return state or reinitialise(self._chain, params, options)
 
     def update(
         self, grads: Tree, state: State, params: Tree = None, *, donate: bool = False, **extra: Any

@@ -5,6 +5,7 @@ import re
 import warnings
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -107,15 +108,7 @@ class Slots:
         home = self.layout.home
         numbers = torch.tensor(self.starts, dtype=widest(home), device="cpu").to(home)
         small = {OVERRIDES: numbers.new_zeros(2 * hyperparams), NUMBERS: numbers}
-        tensors = small | self.tensors
-        if transformed() and self.params:
-            # Under vmap each member gets memory of its own, so that it can be donated later.
-            like = self.params[0]
-            tensors = {
-                key: x + like.new_zeros((), dtype=x.dtype, device=x.device)
-                for key, x in tensors.items()
-            }
-        return tensors
+        return for_each_member(small | self.tensors, self.params)
 
     def _carry_value(self, name: str) -> None:
         if self.window and f"{self.window}/value" not in self.entries:
@@ -205,3 +198,11 @@ class Slots:
         for start, owners in by_start.items():
             if start.endswith("/") or len(owners) == len(leaves):
                 self.owners |= owners
+
+
+def for_each_member(tensors: dict[str, Tensor], params: Sequence[Tensor]) -> dict[str, Tensor]:
+    """Under vmap each member gets memory of its own, so that it can be donated later."""
+    if not (transformed() and params):
+        return tensors
+    zero = partial(params[0].new_zeros, ())
+    return {key: x + zero(dtype=x.dtype, device=x.device) for key, x in tensors.items()}

@@ -19,7 +19,7 @@ from gradtx.transforms.rules import Elementwise, argument, starts
 from gradtx_kernels import ir
 from gradtx_kernels.internals import observed
 from gradtx_kernels.kernel import Step, lower
-from gradtx_kernels.torch_backend.steps import evaluate
+from gradtx_kernels.torch_backend.steps import Evaluator
 
 _NEEDS_NUMBERS = "it needs the value of a hyperparameter or of the count; use tensor operations"
 
@@ -119,7 +119,7 @@ def _on_torch(roots: list[ir.Node], leaves: Any, dtype: torch.dtype) -> list[Ten
     def load(step: Step) -> Tensor:
         return leaves[step.attr] if step.op == "argument" else step.attr.tensor.to(device, real)
 
-    return evaluate(steps, wanted, load, real, device)
+    return Evaluator(steps, wanted, real, device)(load)
 
 
 def elementwise(

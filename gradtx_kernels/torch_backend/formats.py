@@ -10,7 +10,7 @@ from gradtx_kernels import ir
 from gradtx_kernels.formats import Format
 from gradtx_kernels.kernel import Step, lower
 from gradtx_kernels.torch_backend.integers import gathered, spread
-from gradtx_kernels.torch_backend.steps import evaluate
+from gradtx_kernels.torch_backend.steps import Evaluator
 from gradtx_kernels.words import Word
 
 _PIECE = 1 << 17
@@ -62,4 +62,4 @@ def _steps(format: Format) -> tuple[Steps, ...]:
 
 
 def _run(steps: Steps, given: Sequence[Tensor]) -> list[Tensor]:
-    return evaluate(*steps, lambda step: given[step.attr], torch.float32, given[0].device)
+    return Evaluator(*steps, torch.float32, given[0].device)(lambda step: given[step.attr])

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradtx_kernels.internals import values_at_hand
+from gradtx_kernels.internals import observed, values_at_hand
 from gradtx_kernels.kernel import Step
 from gradtx_kernels.torch_backend.shortcuts import held, pruned
-from gradtx_kernels.torch_backend.steps import evaluate
+from gradtx_kernels.torch_backend.steps import Evaluator
 
 Numbers = Any  # A number or a vector: a tensor, or NumPy's float64 if it is at hand.
 
@@ -30,43 +30,79 @@ _ON_HOST: dict[str, Callable[..., Any]] = {
 }
 
 
-def at_hand(tensor: Tensor) -> Numbers:
-    """Its values if they are all there is to it, and otherwise the tensor."""
-    values = values_at_hand(tensor)
-    return tensor if values is None else np.float64(values)
+class Source:
+    """A tensor of numbers. Parts of it are read on the host if their values are all there is to
+    them, which under `vmap` needs the members to agree."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor, self.members = tensor, values_at_hand(tensor)
+        self.batched = self.members is not None and self.members.ndim > tensor.ndim
+        if self.batched:
+            rows = self.members.reshape(-1, *tensor.shape)
+            self.first, self.agreed = rows[0], (rows == rows[0]).all(0)
+
+    def __getitem__(self, place: Any) -> Numbers:
+        if self.members is None:
+            return self.tensor[place]
+        if not self.batched:
+            return self.members[place]
+        return self.first[place] if self.agreed[place].all() else self.tensor[place]
+
+    @property
+    def own(self) -> Numbers:
+        """All of it, with a value for each member."""
+        return self.tensor if self.members is None or self.batched else self.members
 
 
 def as_tensor(value: Numbers, dtype: torch.dtype, device: torch.device) -> Tensor:
     if isinstance(value, Tensor):
         return value if (value.dtype, value.device) == (dtype, device) else value.to(device, dtype)
+    if value.ndim and not observed():
+        return torch.from_numpy(value).to(device, dtype, copy=True)
     if value.ndim:
         return torch.tensor(value.tolist(), dtype=dtype, device=device)
     return torch.full((), held(float(value), dtype), dtype=dtype, device=device)
 
 
-def compute(
-    steps: Sequence[Step],
-    wanted: Sequence[int],
-    load: Callable[[Step], Numbers],
-    wide: torch.dtype,
-    device: torch.device,
-) -> list[Numbers]:
-    """The values of the `wanted` steps. `load` gives those that have no operands."""
-    known: dict[int, Numbers] = {}
-    on_host: set[int] = set()
-    with np.errstate(all="ignore"):
-        for i, (op, args, attr, length) in enumerate(steps):
-            if not args:
-                known[i] = np.float64(attr) if op == "constant" else load(steps[i])
-            elif op in _ON_HOST and on_host.issuperset(args):
-                value = _ON_HOST[op](*map(known.get, args))
-                known[i] = value if length is None or value.ndim else np.full(length, value)
-            if i in known and not isinstance(known[i], Tensor):
+class Calculator:
+    """Computes the `wanted` steps: on the host as far as their operands are there."""
+
+    def __init__(
+        self, steps: Sequence[Step], wanted: Sequence[int], wide: torch.dtype, device: torch.device
+    ) -> None:
+        self.steps, self.wanted, self.wide, self.device = steps, wanted, wide, device
+        self.start = [np.float64(x.attr) if x.op == "constant" else None for x in steps]
+        self.loads = {i: x for i, x in enumerate(steps) if not x.args and x.op != "constant"}
+        self.splits: dict[tuple[int, ...], Any] = {}
+
+    def __call__(self, load: Callable[[Step], Numbers]) -> list[Numbers]:
+        """`load` gives the steps that have no operands."""
+        values: list[Numbers] = self.start.copy()
+        for i, step in self.loads.items():
+            values[i] = load(step)
+        tensors = tuple([i for i in self.loads if isinstance(values[i], Tensor)])
+        if tensors not in self.splits:
+            self.splits[tensors] = self._split(tensors)
+        on_host, rest, on_torch = self.splits[tensors]
+        with np.errstate(all="ignore"):
+            for i, function, args, length in on_host:
+                x = function(*map(values.__getitem__, args))
+                values[i] = x if length is None or x.ndim else np.full(length, x)
+        if rest:
+            found = on_torch(lambda step: as_tensor(values[step.attr], self.wide, self.device))
+            for i, value in zip(rest, found, strict=True):
+                values[i] = value
+        return [values[i] for i in self.wanted]
+
+    def _split(self, tensors: Sequence[int]) -> tuple[list[Any], list[int], Evaluator]:
+        """If these loads are tensors: the host's steps, and what is left for torch."""
+        steps, code = self.steps, []
+        on_host = {i for i, step in enumerate(steps) if not step.args}.difference(tensors)
+        for i, (op, args, _, length) in enumerate(steps):
+            if op in _ON_HOST and on_host.issuperset(args):
                 on_host.add(i)
-    if rest := [i for i in wanted if i not in known]:
+                code.append((i, _ON_HOST[op], args, length))
+        known = on_host.union(tensors)
+        rest = [i for i in self.wanted if i not in known]
         left = [Step("known", attr=i) if i in known else step for i, step in enumerate(steps)]
-        values = evaluate(
-            *pruned(left, rest), lambda x: as_tensor(known[x.attr], wide, device), wide, device
-        )
-        known.update(zip(rest, values, strict=True))
-    return [known[i] for i in wanted]
+        return code, rest, Evaluator(*pruned(left, rest), self.wide, self.device)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from functools import lru_cache, partial
+from functools import partial
 from itertools import permutations
 from typing import NamedTuple
 
@@ -26,7 +26,6 @@ def pruned(steps: Sequence[Step], wanted: Sequence[int]) -> Steps:
     return tuple(renumbered), [places[i] for i in wanted]
 
 
-@lru_cache(maxsize=256)
 def shortened(steps: tuple[Step, ...], wanted: tuple[int, ...]) -> Steps:
     """For real elements. A "factor" is a scalar that may be loaded as a Python number."""
     done: list[Step] = []
@@ -53,27 +52,35 @@ def _shorter(step: Step, done: list[Step]) -> Step:
         match op, done[a], done[b]:
             case "mul", Step("abs", (x,)), _ if a == b:
                 return Step("mul", (x, x))
+            case "mul", Step("neg", (x,)), Step("scalar") if (
+                done[x].op == "div" and (above := done[done[x].args[0]]).attr is torch.mul
+            ):
+                return Step("shortcut", (*above.args, done[x].args[1], factor(b)), _scaled_ratio)
             case "mul", Step("neg", (x,)), Step("scalar"):
-                return Step("call", (x, factor(b)), _times_minus)
+                return Step("shortcut", (x, factor(b)), _times_minus)
             case "mul", Step(kind), Step("scalar") if kind not in ("scalar", "constant"):
-                return Step("call", (a, factor(b)), torch.mul)
+                return Step("shortcut", (a, factor(b)), torch.mul)
             case "add", Step(kind), Step("scalar") if kind not in ("scalar", "constant"):
-                return Step("call", (a, factor(b)), _plus)
-            case "add", Step("call", (x,), _Clamp() as clamp), Step("mul", (y, zero)) if (
+                return Step("shortcut", (a, factor(b)), _plus)
+            case "add", Step("shortcut", (x,), _Clamp() as clamp), Step("mul", (y, zero)) if (
                 x == y and constant(zero) == 0
             ):
-                return Step("call", (x,), clamp._replace(spoils=True))
-            case "add", Step("call", (x, scale), torch.mul), _:
-                return Step("call", (b, x, scale), _plus_times)
+                return Step("shortcut", (x,), clamp._replace(spoils=True))
+            case "add", Step("shortcut", (x, scale), torch.mul), _ if done[x].op == "mul":
+                return Step("shortcut", (b, *done[x].args, scale), _plus_product)
+            case "add", Step("shortcut", (x, scale), torch.mul), _:
+                return Step("shortcut", (b, x, scale), _plus_times)
     match [done[i] for i in args] if op == "where" else ():
         case [Step("eq", (x, zero)), Step("constant"), _] if constant(zero) == 0 and x == args[2]:
-            return Step("call", (x,), partial(_unless_zero, other=constant(args[1])))
+            sums = done[x].attr is _plus and done[done[x].args[0]].op == "sqrt"
+            operands = (x, done[x].args[1]) if sums else (x,)
+            return Step("shortcut", operands, partial(_unless_zero, other=constant(args[1])))
         case [Step("lt", (high, x)), _, Step("where", (below, low, y))] if (
             (high, x) == (args[1], y)
             and done[below][:2] == ("lt", (x, low))
             and constant(low) <= constant(high)
         ):
-            return Step("call", (x,), _Clamp(constant(low), constant(high)))
+            return Step("shortcut", (x,), _Clamp(constant(low), constant(high)))
     return step
 
 
@@ -90,10 +97,22 @@ def _times_minus(x: Tensor, scale: Tensor | float) -> Tensor:
     return x * -scale
 
 
+def _scaled_ratio(x: Tensor, first: Tensor | float, y: Tensor, scale: Tensor | float) -> Tensor:
+    """A modest factor, such as a bias correction, can wait without leaving the dtype's range."""
+    modest = isinstance(first, float) and 1 <= first <= 1e6
+    return x / y * (scale * -first) if modest else x * first / y * -scale
+
+
 def _plus_times(x: Tensor, y: Tensor, scale: Tensor | float) -> Tensor:
     return (
         x + y * scale if isinstance(scale, Tensor) else torch.add(x, y, alpha=held(scale, x.dtype))
     )
+
+
+def _plus_product(x: Tensor, y: Tensor, z: Tensor, scale: Tensor | float) -> Tensor:
+    if isinstance(scale, Tensor):
+        return x + y * z * scale
+    return torch.addcmul(x, y, z, value=held(scale, x.dtype))
 
 
 # These guard against rare values. Where a look shows that there are none, the guard is left out:
@@ -117,8 +136,9 @@ def root(x: Tensor) -> Tensor:
     return x.where(nonzero, 1).sqrt().where(nonzero, 0)
 
 
-def _unless_zero(x: Tensor, other: float) -> Tensor:
-    return x if _range(x)[0] > 0 else x.where(x.bool(), held(other, x.dtype))
+def _unless_zero(x: Tensor, least: Tensor | float = 0.0, *, other: float) -> Tensor:
+    known = isinstance(least, float) and least >= torch.finfo(x.dtype).tiny
+    return x if known or _range(x)[0] > 0 else x.where(x.bool(), held(other, x.dtype))
 
 
 class _Clamp(NamedTuple):

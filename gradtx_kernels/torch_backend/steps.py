@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,8 +18,9 @@ def _rounding(dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
     return lambda x: x.to(dtype).to(x.dtype)
 
 
+_TESTS = ("lt", "le", "eq")
 _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
-    **{op: getattr(operator, op) for op in ("add", "sub", "mul", "neg", "abs", "lt", "le", "eq")},
+    **{op: getattr(operator, op) for op in ("add", "sub", "mul", "neg", "abs", *_TESTS)},
     **{op: getattr(torch, op) for op in ("exp", "log", "pow", "tanh", "sigmoid", "cos", "floor")},
     **{f"round_{n}": _rounding(getattr(torch, n)) for n in ("float16", "bfloat16", "float32")},
     "div": operator.truediv,
@@ -28,49 +30,63 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
 }
 
 
-def evaluate(
-    steps: Sequence[Step],
-    wanted: Sequence[int],
-    load: Callable[[Step], Tensor],
-    real: torch.dtype,
-    device: torch.device,
-    lengths: Sequence[int] = (),
-) -> list[Tensor]:
-    """The values of the `wanted` steps. `load` gives those that have no operands.
+def _may_be_bool(step: Step) -> bool:
+    return step.op in (*_TESTS, "call")
 
-    `lengths` are those of the leaves that lie end to end in each value, if there are several.
-    """
-    last_use = {arg: i for i, step in enumerate(steps) for arg in step.args}
-    last_use |= dict.fromkeys(wanted, len(steps))
-    values: dict[int, Tensor] = {}
 
-    def number(i: int) -> Tensor:  # Comparisons stay bool until they meet arithmetic.
-        return values[i].to(real) if values[i].dtype is torch.bool else values[i]
+class Evaluator:
+    """Computes the `wanted` steps. What depends only on the steps is looked up once."""
 
-    for i, step in enumerate(steps):
-        op, args = step.op, step.args
-        value: Any
+    def __init__(
+        self, steps: Sequence[Step], wanted: Sequence[int], real: torch.dtype, device: torch.device
+    ) -> None:
+        self.wanted, self.real, self.device = wanted, real, device
+        last_use = {arg: i for i, step in enumerate(steps) for arg in step.args}
+        last_use |= dict.fromkeys(wanted, len(steps))
+        self.code = [
+            (step, self._taking_numbers(step, steps), step.args, dead)
+            for i, step in enumerate(steps)
+            for dead in [[arg for arg in step.args if last_use[arg] == i]]
+        ]
+
+    def __call__(self, load: Callable[[Step], Any], lengths: Sequence[int] = ()) -> list[Tensor]:
+        """`load` gives the steps that have no operands.
+
+        `lengths` are those of the leaves that lie end to end in each value, if there are several.
+        """
+        values: list[Any] = []
+        operand = values.__getitem__
+        for step, function, args, dead in self.code:
+            if function:
+                values.append(function(*map(operand, args)))
+            else:
+                values.append(integers.span_max(values[args[0]], lengths) if args else load(step))
+            for arg in dead:
+                values[arg] = None
+        return [self._number(values[i]) for i in self.wanted]
+
+    def _number(self, x: Tensor) -> Tensor:
+        """Comparisons stay bool until they meet arithmetic."""
+        return x.to(self.real) if x.dtype is torch.bool else x
+
+    def _taking_numbers(self, step: Step, steps: Sequence[Step]) -> Callable[..., Tensor] | None:
+        number, function = self._number, self._function(step)
+        if step.op == "where":
+            return lambda test, a, b: torch.where(test.bool(), number(a), number(b))
+        if function and any(_may_be_bool(steps[arg]) for arg in step.args):
+            return lambda *args: function(*map(number, args))
+        return function
+
+    def _function(self, step: Step) -> Callable[..., Tensor] | None:
+        op, attr = step.op, step.attr
         if op == "constant":
-            value = torch.full((), float(step.attr), dtype=real, device=device)
-        elif not args:
-            value = load(step)
-        elif op == "where":
-            value = torch.where(values[args[0]].bool(), number(args[1]), number(args[2]))
-        elif op == "norm":
-            value = combine(number(args[0]), step.attr)
-        elif op == "call":  # One of torch's functions that no kernel has.
-            value = step.attr(*map(number, args))
-        elif op == "span_max":
-            value = integers.span_max(values[args[0]], lengths)
-        elif op in integers.FUNCTIONS:
-            value = integers.FUNCTIONS[op](
-                *map(number, args), *[step.attr] * (step.attr is not None)
-            )
-            value = value.to(real) if op in ("from_bits", "number") else value
-        else:
-            value = _FUNCTIONS[op](*map(number, args))
-        values[i] = value
-        for arg in args:
-            if last_use[arg] == i:
-                values.pop(arg, None)
-    return [number(i) for i in wanted]
+            return partial(torch.full, (), float(attr), dtype=self.real, device=self.device)
+        if op == "norm":
+            return lambda x: combine(x, attr)
+        if op in ("call", "shortcut"):  # A call is of a function of torch's that no kernel has.
+            return attr
+        if function := integers.FUNCTIONS.get(op):
+            if op in ("from_bits", "number"):
+                return lambda x: function(x).to(self.real)
+            return function if attr is None else lambda *args: function(*args, attr)
+        return _FUNCTIONS.get(op) if step.args else None

@@ -77,3 +77,22 @@ def test_a_differentiated_step_takes_few_operations():
     with profile(activities=[ProfilerActivity.CPU]) as profiler:
         tx.step(params, state, params)
     assert sum(event.cpu_parent is None for event in profiler.events()) <= 60
+
+
+@pytest.mark.parametrize("rates", [[[0.1, 0.1], [0.1, 0.1]], [[0.1, 0.1], [0.1, 0.3]]])
+@pytest.mark.parametrize("spoiled", [False, True])
+def test_members_whose_numbers_agree_or_differ_step_as_they_do_alone(rates, spoiled):
+    tx, grads = gx.chain(gx.check_finite(), gx.adam(1.0)), torch.randn(3, 2, 2, 4)
+    grads[0, 1, 0, 0] = math.nan if spoiled else 1  # That member's count falls behind.
+
+    def train(rate, grads):
+        params = torch.zeros_like(grads[0])
+        state = gx.set_hyperparams(tx.init(params), learning_rate=rate)
+        for g in grads:
+            params, state = tx.step(g, state, params)
+        return params
+
+    rates = torch.tensor(rates)
+    together = vmap(vmap(train, (0, 1)), (1, 2), 1)(rates, grads)
+    alone = [[train(rates[i, j], grads[:, i, j]) for j in range(2)] for i in range(2)]
+    assert_close(together, torch.stack([torch.stack(row) for row in alone]))

@@ -1,0 +1,76 @@
+"""A repeated `init` of a small tree. Meta-learning calls it on every one of its steps."""
+
+from itertools import pairwise
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gradtx.core.chain import Chain
+from gradtx.core.plan import NUMBERS, plans
+from gradtx.core.stage import Role
+from gradtx.core.state import State
+from gradtx.layout.build import Options
+from gradtx.layout.paths import Tree, flatten
+from gradtx.transformation.initialise import initialise
+from gradtx.transformation.slots import for_each_member
+from gradtx_kernels.internals import observed, values_at_hand
+from gradtx_kernels.tensors import PLAIN
+
+_LEAVES, _BYTES = 256, 1 << 20  # Beyond these, steps cost far more than `init`.
+
+
+class _Blank(NamedTuple):
+    """A first state that is zeros but for its numbers."""
+
+    outline: Any
+    plan: str  # Its key, as the plan may refer to the chain and so keep it alive.
+    numbers: np.ndarray
+
+
+_last: WeakKeyDictionary[Chain, _Blank] = WeakKeyDictionary()
+
+
+def reinitialise(chain: Chain, params: Tree, options: Options) -> State:
+    """As `initialise`. The chain's last plan is kept, and serves trees with the same outline."""
+    leaves, spec = flatten(params)
+    if not _is_simple(chain, options, leaves):
+        return initialise(chain, params, options)
+    # The spec has the containers' types, and the repr the order of their keys.
+    outline = [spec, repr(spec.unflatten(range(len(leaves)))), options.tied_grads]
+    outline += [(type(x), x.shape, x.stride(), x.dtype, x.device, x.requires_grad) for x in leaves]
+    if (blank := _last.get(chain)) and blank.outline == outline and (plan := plans.get(blank.plan)):
+        plan.repeats.clear()  # The choice of back end may have changed.
+        tensors = {
+            key: torch.zeros(shape, dtype=dtype, device=device)
+            for key, (shape, dtype, device) in plan.tensors.items()
+        }
+        tensors[NUMBERS] = torch.from_numpy(blank.numbers).clone()
+        return State(chain, plan, for_each_member(tensors, leaves), 0)
+    plan = (state := initialise(chain, params, options))._plan
+    numbers = values_at_hand(state._tensors[NUMBERS])
+    blank_start = not (plan.trees or plan.layout.frozen) and all(x.start == 0 for x in plan.chunks)
+    if numbers is not None and blank_start:
+        _last[chain] = _Blank(outline, plan.key, numbers.reshape(-1, numbers.shape[-1])[0])
+    return state
+
+
+def _is_simple(chain: Chain, options: Options, leaves: list[Any]) -> bool:
+    """Whether the outline says it all: no selectors, ranks, ties or tensors in the chain."""
+    given = options.frozen, options.mesh, options.placements, options.pipeline
+    if observed() or chain.tensors or any(x is not None for x in given) or options.ties != ():
+        return False
+    if len(leaves) > _LEAVES or any(x.masks or x.role is Role.REDUCE for x in chain.stages):
+        return False
+    ranges = []
+    for leaf in leaves:
+        x = torch.func.debug_unwrap(leaf) if isinstance(leaf, Tensor) else leaf
+        if type(x) not in PLAIN or x.is_nested or x.layout != torch.strided:
+            return False
+        if not (x.is_contiguous() and (start := x.data_ptr())):
+            return False
+        ranges.append((start, start + x.nbytes))
+    small = sum(end - start for start, end in ranges) <= _BYTES
+    return small and all(a[1] <= b[0] for a, b in pairwise(sorted(ranges)))
