@@ -12,7 +12,7 @@ from torch import Tensor
 
 from gradtx_kernels.tensors import addressable
 
-_FEW = 256  # Leaves for which a call into NumPy costs more than it saves.
+_FEW = 16  # Leaves for which a call into NumPy costs more than it saves.
 _address = Tensor.data_ptr
 
 
@@ -52,11 +52,11 @@ class Ranges:
         kind: Any = list if self.few else np.array
         self.starts, self.ends, self.sizes = map(kind, ([*starts, 2**63 - 1], ends, gradient_bytes))
 
-    def may_overlap(self, grads: list[int]) -> bool:
+    def may_overlap(self, entries: np.ndarray) -> bool:
         """Whether the first parameter to end after a gradient's start starts before its end."""
         if self.few:
+            grads = entries.tolist()
             starts = map(self.starts.__getitem__, map(bisect_right, repeat(self.ends), grads))
             return self.meet or any(map(lt, starts, map(add, grads, self.sizes)))
-        firsts = np.array(grads)
-        following = self.starts.take(self.ends.searchsorted(firsts, "right"))
-        return self.meet or bool((following < firsts + self.sizes).any())
+        following = self.starts[self.ends.searchsorted(entries, "right")]
+        return self.meet or 1 in (following < entries + self.sizes).tobytes()  # `any` is slower.

@@ -20,6 +20,7 @@ from gradtx.runtime.inputs import check_writable
 from gradtx.runtime.link import Linked
 from gradtx.runtime.routes import Routes
 from gradtx_kernels.backend import Backend
+from gradtx_kernels.internals import increment_versions
 
 Action = Callable[[], Any]
 _LAUNCHES = (p.Pass, p.Fold, p.Scalars)
@@ -71,6 +72,7 @@ class Replay:
         self.gradients, self.parameters = slice(first, first + leaves), slice(first + leaves, None)
         count = first + leaves * (1 + program.kind.has_params)
         self.table = Table(self.head[p.OVERRIDDEN :][:count], alignment)
+        self.gradient_entries = self.head[p.OVERRIDDEN :][self.gradients]
         self.ranges = Ranges([], [], [])
 
     def _action(self, instruction: p.Instruction) -> Action:
@@ -117,7 +119,7 @@ class Replay:
         if self.overwrites:
             if (own := addresses[self.parameters]) != self.ranges.addresses:
                 self.ranges = Ranges(own, self.parameter_bytes, self.gradient_bytes)
-            if self.ranges.may_overlap(addresses[self.gradients]):
+            if self.ranges.may_overlap(self.gradient_entries):
                 check_writable(self.layout, run.params, run.grads)
         if run.numbers is not self.last_numbers:
             for i, place in self.own_places:
@@ -154,11 +156,11 @@ class Replay:
             if program.kind.steps and program.results:
                 present = map(is_not, run.grads, repeat(None))
                 written += compress(run.params, present) if self.skips else run.params
-            torch.autograd.graph.increment_version(written)  # type: ignore[arg-type]
+            increment_versions(written)
         return True
 
     def enter_gradient(self, i: int, grad: Tensor | None) -> None:
-        self.head[p.OVERRIDDEN + self.gradients.start + i] = 0 if grad is None else grad.data_ptr()
+        self.gradient_entries[i] = 0 if grad is None else grad.data_ptr()
         self.upload()
 
     def upload(self) -> None:

@@ -70,7 +70,7 @@ def begin(request: Request) -> Intake | None:
     with suppress(_Differentiated):
         execution, backend, _ = _prepared(request, grads, params, False)
         if backend and not dispatch.capturing(layout.home):
-            replay = _idle_replay(execution, backend)
+            replay = _taken(_idle(execution, backend), execution, backend)
             return Intake(replay, execution, request.turns) if replay.enter(execution) else None
     return None
 
@@ -198,9 +198,9 @@ def _idle(run: Execution, backend: Backend) -> list[Replay]:
     return run.program.replays.setdefault((backend, backend.stream(run.plan.layout.home)), [])
 
 
-def _idle_replay(run: Execution, backend: Backend) -> Replay:
+def _taken(idle: list[Replay], run: Execution, backend: Backend) -> Replay:
     try:
-        return _idle(run, backend).pop()
+        return idle.pop()
     except IndexError:  # The first call, or others are running.
         return Replay(run.program, run.plan, backend, len(run.numbers))
 
@@ -208,9 +208,9 @@ def _idle_replay(run: Execution, backend: Backend) -> Replay:
 def replayed(run: Execution, backend: Backend, capturing: bool) -> bool:
     if capturing:
         return captured_replay(run.program)(run)
-    replay = _idle_replay(run, backend)
+    replay = _taken(idle := _idle(run, backend), run, backend)
     accepted = replay(run)
-    _idle(run, backend).append(replay)
+    idle.append(replay)
     return accepted
 
 
