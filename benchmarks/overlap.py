@@ -19,7 +19,8 @@ from benchmarks import harness
 from benchmarks.backward import peak
 from tests.ranks.pool import Pool
 
-LAYERS, WIDTH, ROWS, BUCKET = 24, 1024, 128, 8 << 20
+LAYERS, WIDTH, ROWS = 24, 1024, 128
+BUCKETS = 8, 25  # MiB. Each contestant counts with its better one.
 
 
 class Deep(nn.Module):
@@ -90,16 +91,17 @@ def gradient_peak(tx, model):
     return window + 1e6 * peak(loop)
 
 
-def chain(scatter, reduces=True):
-    reduce = gx.shard_reduce(scatter=scatter, bucket_bytes=BUCKET) if reduces else gx.chain()
-    return gx.chain(reduce, gx.clip_by_global_norm(1.0), gx.adamw(1e-4))
+def ours(scatter, bucket_mb, streams=True):
+    reduce = gx.shard_reduce(scatter=scatter, bucket_bytes=bucket_mb << 20)
+    tx = gx.chain(reduce, gx.clip_by_global_norm(1.0), gx.adamw(1e-4))
+    return Loop(tx, Deep(LAYERS, WIDTH), ROWS, streams)
 
 
-def stock(wrapped=True, bucket_mb=BUCKET >> 20):
-    model, x = Deep(LAYERS, WIDTH), torch.randn(ROWS, WIDTH)
-    options = {"gradient_as_bucket_view": True, "bucket_cap_mb": bucket_mb}
-    model = nn.parallel.DistributedDataParallel(model, **options) if wrapped else model
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
+def stock(bucket_mb, streams=True):
+    """With one bucket for everything, DDP sends after backward."""
+    options = {"gradient_as_bucket_view": True, "bucket_cap_mb": bucket_mb if streams else 1 << 10}
+    model = nn.parallel.DistributedDataParallel(Deep(LAYERS, WIDTH), **options)
+    optimizer, x = torch.optim.AdamW(model.parameters(), 1e-4, fused=True), torch.randn(ROWS, WIDTH)
 
     def work():
         model(x).backward()
@@ -115,38 +117,20 @@ def race(rounds):
         dist.barrier()
         return lambda: (work(), dist.barrier())
 
-    def loop(scatter, streams):
-        return Loop(chain(scatter), Deep(LAYERS, WIDTH), ROWS, streams)
-
-    works = {
-        "DDP": stock(),
-        "DDP, 25 MiB": stock(bucket_mb=25),
-        "DDP, after backward": stock(bucket_mb=1 << 10),
-        **{
-            (scatter, streams): loop(scatter, streams)
-            for scatter in (False, True)
-            for streams in (True, False)
-        },
-    }
-    ms = dict(
-        zip(
-            works,
-            harness.in_turns([partial(together, x) for x in works.values()], "cpu", rounds),
-            strict=True,
-        )
-    )
-    best = min(ms["DDP"], ms["DDP, 25 MiB"])
-    rows = [("DDP", best, ms["DDP, after backward"])]
-    rows += [(f"grad_step, scatter={x}", ms[x, True], ms[x, False]) for x in (False, True)]
+    makers = {"DDP": stock} | {f"grad_step, scatter={x}": partial(ours, x) for x in (False, True)}
+    settings = [*((size, True) for size in BUCKETS), (BUCKETS[-1], False)]
+    works = [partial(together, make(*x)) for make in makers.values() for x in settings]
+    ms = torch.tensor(harness.in_turns(works, "cpu", rounds)).view(len(makers), -1)
+    best, in_turn = ms[:, :-1].amin(1).tolist(), ms[:, -1].tolist()
     return [
         {
             "row": name,
             "ms": own,
-            "speed-up": best / own,
+            "speed-up": best[0] / own,
             "in turn, ms": late,
             "hidden ms": late - own,
         }
-        for name, own, late in rows
+        for name, own, late in zip(makers, best, in_turn, strict=True)
     ]
 
 

@@ -7,7 +7,7 @@ NCCL: when the current stream is ordered after them).
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial, reduce
 from typing import Any
 from weakref import WeakValueDictionary
@@ -49,7 +49,7 @@ class ProcessGroup:
         return _known.setdefault(group.key, group)
 
     def spells_out(self, device: torch.device, nbytes: int) -> bool:
-        """gloo's reduce-scatter and all-gather take twice as long as the same work spelled out."""
+        """But for all-reduce, gloo's collectives are slower than the same sends and receives."""
         return device.type == "cpu" and self.backends.get("cpu") == "gloo" and nbytes >= BULKY
 
     def broadcast(self, tensors: Sequence[Tensor], owners: Sequence[int]) -> None:
@@ -91,6 +91,7 @@ class ProcessGroup:
 
 
 Pending = tuple[list[Any], Callable[[], Any]]  # Work to wait for, and what to do after it.
+Messages = Iterable[tuple[Tensor, int]]  # Each with its peer.
 
 
 def _exchange(
@@ -175,19 +176,29 @@ def _all_gather(
 def _broadcast(
     group: ProcessGroup, _: Any, targets: list[Tensor], owners: list[int]
 ) -> Iterator[Pending]:
-    for tensor, owner in zip(targets, owners, strict=True):
+    pairs = list(zip(targets, owners, strict=True))
+    if targets and group.spells_out(targets[0].device, sum(t.nbytes for t in targets)):
+        sent = [(t, peer) for t, owner in pairs if owner == group.rank for peer in group.peers]
+        yield _post(group, sent, [pair for pair in pairs if pair[1] != group.rank])
+        return
+    for tensor, owner in pairs:
         yield [dist.broadcast(tensor, group.ranks[owner], group.handle, async_op=True)], _nothing
 
 
 def _swap(
     group: ProcessGroup, sources: list[Tensor], targets: list[Tensor], peers: list[int]
 ) -> Iterator[Pending]:
+    yield _post(group, zip(sources, peers, strict=True), zip(targets, peers, strict=True))
+
+
+def _post(group: ProcessGroup, sent: Messages, received: Messages) -> Pending:
+    """Receives come first, since gloo sends nothing until the peer is ready for it."""
     operations = [
         dist.P2POp(operation, tensor, group.ranks[peer], group.handle)
-        for source, target, peer in zip(sources, targets, peers, strict=True)
-        for operation, tensor in ((dist.isend, source), (dist.irecv, target))
+        for operation, messages in ((dist.irecv, received), (dist.isend, sent))
+        for tensor, peer in messages
     ]
-    yield dist.batch_isend_irecv(operations), _nothing
+    return dist.batch_isend_irecv(operations), _nothing
 
 
 # Newer releases of torch rename these two, and warn about the old names.
