@@ -68,19 +68,19 @@ def early_share(tx, model, calls=1):
     for _ in range(calls):
         with profile(record_shapes=True) as profiler:
             loop()
-        events = sorted(profiler.profiler.kineto_results.events(), key=lambda e: e.start_ns())
         sizes, early = [], 0
-        for event in events:
-            if event.name() == "backward ends":
+        for event in sorted(profiler.events(), key=lambda e: e.time_range.start):
+            if event.name == "backward ends":
                 early = sum(sizes)
-            elif event.name() in _SENDS and "float" in event.dtypes()[:1]:
-                sizes.append(event.shapes()[0][0])
+            elif event.name in _SENDS:
+                sizes.append(max(pytree.tree_leaves(event.structured_input_shapes)))
         found.append((early, sum(sizes)))
     hook.remove()
     return found
 
 
-_SENDS = ("gloo:all_reduce", "gloo:send", "gloo:reduce_scatter")
+# The calls, and not gloo's own events, which come when its threads get a core.
+_SENDS = ("c10d::allreduce_", "c10d::send", "c10d::_reduce_scatter_base_")
 
 
 def gradient_peak(tx, model):

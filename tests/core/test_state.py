@@ -10,7 +10,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 import gradtx as gx
-from gradtx.runtime import reference
+from gradtx.runtime.torch_pass import TorchPass
 from tests.checks import assert_close, assert_same_bits, copy_of, feed, t
 from tests.transforms.catalogue import running_sum
 
@@ -60,7 +60,7 @@ def test_a_donated_state_and_its_sharers_are_refused(tx):
 
 def test_a_state_that_an_interrupt_left_half_donated_is_refused(monkeypatch):
     monkeypatch.setenv("GRADTX_BACKEND", "torch")
-    params, real, calls = {"a": t(1), "b": t(1).double()}, reference._Executor._pass, []
+    params, real, calls = {"a": t(1), "b": t(1).double()}, TorchPass.__call__, []
 
     def interrupted(*args):
         calls.append(args)
@@ -70,7 +70,7 @@ def test_a_state_that_an_interrupt_left_half_donated_is_refused(monkeypatch):
 
     tx = gx.adam(0.1)
     state = tx.init(params)
-    monkeypatch.setattr(reference._Executor, "_pass", interrupted)
+    monkeypatch.setattr(TorchPass, "__call__", interrupted)
     with pytest.raises(KeyboardInterrupt):
         tx.step(copy_of(params), state, params, donate=True)
     assert params["a"] < 1 == params["b"]
