@@ -194,6 +194,7 @@ def finetune_on_a_rank(folder):
 
 
 @pytest.mark.xdist_group("ranks")
+@pytest.mark.sweep
 def test_lightning_finetunes_on_two_processes(tmp_path):
     pytest.importorskip("lightning")
     run(2, finetune_on_a_rank, tmp_path)

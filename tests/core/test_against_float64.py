@@ -139,7 +139,7 @@ def test_leaves_at_every_edge_under_vmap():
     ("order", "ord", "members", "donate"),
     [
         (NO_WINDOW, 2, None, True),
-        (("check", "clip", "adam"), 2, 2, False),
+        pytest.param(("check", "clip", "adam"), 2, 2, False, marks=pytest.mark.sweep),
         slow(NO_WINDOW, 2, 2, False),
         slow(STAGES, 2, None, False),
         slow(STAGES, math.inf, None, True),

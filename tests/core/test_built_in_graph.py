@@ -102,6 +102,7 @@ def test_a_step_that_builds_its_chain_needs_no_more_graphs():
     assert counter.frame_count == 2
 
 
+@pytest.mark.sweep
 def test_functions_close_over_the_graphs_tensors(compiled):
     def final(w, a, b, c):
         def update(updates, state, params, scale=b):

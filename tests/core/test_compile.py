@@ -26,7 +26,7 @@ def full_chain(every):
     )
 
 
-@pytest.mark.parametrize("donate", [False, True])
+@pytest.mark.parametrize("donate", [pytest.param(False, marks=pytest.mark.sweep), True])
 def test_a_whole_training_step_with_inductor(donate):
     model = torch.nn.Sequential(torch.nn.Embedding(5, 4), torch.nn.Linear(4, 5))
     model[1].weight, tx = model[0].weight, full_chain(3)

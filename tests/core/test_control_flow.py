@@ -46,6 +46,7 @@ def test_a_state_is_the_carry_of_scan(compiled):
     assert_close(*((p, gx.state_dict(state), norms) for (p, state), norms in results))
 
 
+@pytest.mark.sweep
 def test_scan_is_differentiated_by_the_rate(compiled):
     def final(over, w, rate):
         tx = gx.rmsprop(rate)

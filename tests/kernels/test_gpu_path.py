@@ -36,6 +36,7 @@ def train(tx, state, params, grads, weight):
     return gx.metrics(gx.set_hyperparams(state, max_norm=2.0))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "options", [[], pytest.param(["--all"], marks=pytest.mark.slow)], ids=["usual", "all"]
 )

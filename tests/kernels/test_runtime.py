@@ -32,6 +32,7 @@ def run_kernel(cache):
     return int(hits)
 
 
+@pytest.mark.sweep
 def test_the_cache_survives_a_race_and_damage(tmp_path):
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(run_kernel, [tmp_path] * 3))

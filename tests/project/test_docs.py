@@ -56,7 +56,7 @@ def test_generated_text_is_current():
         assert path.read_text() == text, f"{path.name} is out of date; run `make docs`"
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", [pytest.param("wheel", marks=pytest.mark.sweep), "git"])
 def test_the_readme_runs_from_an_installed_copy(source, tmp_path):
     copy, site = tmp_path / "copy", tmp_path / "site"
     for folder in ("gradtx", "gradtx_kernels"):

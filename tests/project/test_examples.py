@@ -43,6 +43,7 @@ def test_the_demo_learns_reports_and_resumes_on_any_number_of_ranks(tmp_path):
     assert_close(*([run["params"][name] for name in names] for run in (split, whole)), atol=1e-5)
 
 
+@pytest.mark.sweep
 def test_fsdp_with_tensor_parallelism():
     losses = re.findall(r"Loss (\d+\.\d+)", torchrun(4, "examples/fsdp_tensor_parallel.py"))
     assert float(losses[-1]) < float(losses[0]) / 3

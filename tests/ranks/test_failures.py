@@ -99,6 +99,7 @@ def _shorten_timeout():
     dist.group.WORLD.set_timeout(timedelta(seconds=3))
 
 
+@pytest.mark.sweep
 def test_a_70b_layout_is_planned_for_1024_ranks():
     row = json.loads(
         python("-c", "import json, benchmarks.simulated as s; print(json.dumps(s.plan()))")

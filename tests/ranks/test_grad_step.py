@@ -99,6 +99,7 @@ def _fail_on_one_rank():
     return str(raised.value)
 
 
+@pytest.mark.sweep
 def test_other_ranks_fail_within_the_timeout():
     pool = Pool(2, timeout=15)
     try:
