@@ -136,11 +136,12 @@ class _Executor:
                 new[_place(cell)] = value
             return as_tensor(new, self.wide, self.home)
         for cell in sorted(changed):
-            parts += [old[at : cell.offset]] if cell.offset > at else []
+            parts.append(old[at : cell.offset])
             parts.append(changed[cell][None] if cell.length is None else changed[cell])
             at = cell.offset + (cell.length or 1)
         parts.append(old[at:])
-        return torch.cat([as_tensor(part, self.wide, self.home) for part in parts])
+        # Inductor reads from a null pointer in the derivative of an empty slice.
+        return torch.cat([as_tensor(part, self.wide, self.home) for part in parts if len(part)])
 
     def _fold(self, row: p.Row) -> None:
         positions = [at for _, places in row.measures for at in places]

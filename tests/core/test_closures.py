@@ -92,6 +92,7 @@ def test_compiled(kind, fresh_compiler):
 
 
 @pytest.mark.sweep
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # Dynamo's own, which it only hides.
 def test_a_learned_optimizer_and_a_tensor_that_is_replaced(compiled):
     net, config = torch.nn.Sequential(torch.nn.Linear(2, 2)).double(), SimpleNamespace(box={})
 

@@ -50,7 +50,8 @@ def test_a_state_is_the_carry_of_scan(compiled):
 def test_scan_is_differentiated_by_the_rate(compiled):
     def final(over, w, rate):
         tx = gx.rmsprop(rate)
-        return train(over, tx, {"w": w}, t(1, 2, 3).double())[0][0]["w"].sum()
+        # Not a bare sum: Inductor would keep its gradient's stride of 0 for the whole loop.
+        return train(over, tx, {"w": w}, t(1, 2, 3).double())[0][0]["w"].square().sum()
 
     w, rate = t(1, 2).double(), torch.tensor(0.1).double().requires_grad_()
     results = compiled(lambda w, rate: final(scan, w, rate))(w, rate), final(loop, w, rate)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import warnings
 from contextlib import contextmanager, nullcontext
 
 import pytest
@@ -17,7 +18,7 @@ from gradtx.distributed import process_group
 from tests.checks import assert_close, assert_same_bits, copy_of, t
 from tests.ranks.pool import mesh_of, mine, on_ranks
 from tests.transforms.catalogue import CATALOGUE, LONG_TAIL
-from tests.transforms.test_contract import assert_alike, train, tree
+from tests.transforms.test_contract import assert_alike, told, train, tree
 
 # Each chain builds several kernels on each rank, so by default most run on plain torch.
 _ON_KERNELS = ("chain", "lamb", "adaptive_grad_clip", "master_weights", "GradientTransformation")
@@ -47,6 +48,13 @@ def on_executor(body):
     return test
 
 
+def on_its_own(tx, **options):
+    """Each rank runs the same steps, so its `value=` needs no reducing."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".* sees only this rank's value=")
+        return train(tx.step, tx, **options)
+
+
 def stage_entries(state):
     saved = gx.state_dict(state, full=True)
     return {key: saved[key] for key in sorted(saved) if not key.startswith("report/")}
@@ -57,16 +65,14 @@ def stage_entries(state):
 @on_executor
 def test_zero_equals_one_process(name, executor):
     alone = CATALOGUE[name]
-    tx, expected = (
-        gx.chain(gx.shard_reduce(bucket_bytes=64), alone),
-        train(alone.step, alone, steps=range(3)),
-    )
+    tx = gx.chain(gx.shard_reduce(bucket_bytes=64), alone)
+    expected = on_its_own(alone, steps=range(3))
     params, state = train(tx.step, tx, steps=range(3), donate=True, weight=0.5)
     assert_alike((params, stage_entries(state)), (expected[0], stage_entries(expected[1])))
     state = gx.load_state_dict(tx.init(params), gx.state_dict(state))
     assert_alike(
-        tx.update(tree(9), state, params, weight=0.5)[0],
-        alone.update(tree(9), expected[1], expected[0])[0],
+        told(tx.update, tx)(tree(9), state, params, weight=0.5)[0],
+        told(alone.update, tx)(tree(9), expected[1], expected[0])[0],
     )
     if name == "track_ema":
         assert_alike(gx.ema_params(state), gx.ema_params(expected[1]))
@@ -89,7 +95,7 @@ def test_dtensors_equal_one_process(name, executor):
     params, state = train(step, tx, spread(tree(0)), steps=range(3), donate=True)
     state = gx.load_state_dict(tx.init(params), gx.state_dict(state))
     params, state = train(step, tx, params, state, steps=[3])
-    expected = train(tx.step, tx)
+    expected = on_its_own(tx)
     params = {k: v.full_tensor() if v.ndim else v for k, v in params.items()}
     assert_alike((params, stage_entries(state)), (expected[0], stage_entries(expected[1])))
 

@@ -234,8 +234,9 @@ def test_every_transform_can_be_narrow(name):
     def updates(tx):
         params, found = {k: torch.ones(8, 64) for k in "wbh"}, []
         state, draw = tx.init(params), torch.Generator().manual_seed(0)
+        signs = torch.randn(8, 64, generator=draw).sign()  # Of full rank, for Muon's sake.
         for _ in range(6):
-            grads = {k: 1 + torch.rand(8, 64, generator=draw) for k in params}
+            grads = {k: signs * (1 + torch.rand(8, 64, generator=draw)) for k in params}
             update, state = tx.update(grads, state, params, value=1.0)
             found += update.values()
         return torch.stack(found), state
