@@ -31,9 +31,11 @@ notebooks: $(VENV)/.dev
 bench: $(VENV)/.dev
 	$(BIN)/pip install --quiet --no-deps -r requirements/peers.txt
 	set -e; for name in step small optimizers muon functional costs agreement simulated backward \
-		overlap storage losses; do \
+		storage losses; do \
 		$(BIN)/python -m benchmarks.$$name; done
-	set -e; for name in norm ranks; do $(BIN)/python -m benchmarks.$$name --rounds 51; done
+	$(BIN)/python -m benchmarks.norm --rounds 51
+	$(BIN)/python -m benchmarks.ranks --rounds 31
+	$(BIN)/python -m benchmarks.overlap --rounds 41
 	unshare -rn $(BIN)/python -m benchmarks.overlap --rate 2gbit --rounds 11
 	$(MAKE) docs
 
