@@ -41,7 +41,10 @@ class _Emitter:
         self.values: dict[int, Any] = {}
 
     def block(self, start: Any, n: Any, columns: Sequence[Any]) -> None:
-        """The whole spans where they lie, and then a copy of the rest, in the same code."""
+        """The whole spans where they lie, and then a copy of the rest, in the same code.
+
+        The copy repeats its last element to fill a span, which changes no maximum.
+        """
         b, kernel, moving = self.b, self.kernel, varying(self.kernel)
         self._compute([i for i in range(len(kernel.steps)) if i not in moving])
         whole = b.and_(n, I64(-SPAN))
@@ -54,28 +57,31 @@ class _Emitter:
             is_rest = b.trunc(part.index, ir.IntType(1))
             with b.if_then(is_rest):
                 for c in range(len(columns)):
-                    self._copy(c, spare[c], ends[c], rest)
+                    self._pad(spare[c], ends[c], I64(1) if self._is_scale(c) else rest)
             pointers = [b.select(is_rest, *pair) for pair in zip(spare, columns, strict=True)]
             first, count = (
                 b.select(is_rest, b.add(start, whole), start),
                 b.select(is_rest, rest, whole),
             )
-            self.live = b.icmp_signed("<", _LANES, self._splat(b.trunc(count, I32)))
+            lanes = ops.call("smin", b, _LANES, self._splat(b.sub(b.trunc(count, I32), I32(1))))
             with cgutils.for_range_slice(b, I64(0), count, I64(SPAN)) as (i, _):
                 self.pointers = [self._at(c, x, i) for c, x in enumerate(pointers)]
-                self.position = b.add(self._splat(b.trunc(b.add(first, i), I32)), _LANES)
+                self.position = b.add(self._splat(b.trunc(b.add(first, i), I32)), lanes)
                 self._compute(sorted(moving))
                 for step, c in kernel.stores:
                     self._store(step, c)
             with b.if_then(is_rest):
                 for _, c in kernel.stores:
-                    self._copy(c, ends[c], spare[c], rest)
+                    cgutils.memcpy(b, ends[c], spare[c], I64(1) if self._is_scale(c) else rest)
 
     def _at(self, c: int, pointer: Any, i: Any) -> Any:
         return self.b.gep(pointer, [self.b.udiv(i, I64(SPAN)) if self._is_scale(c) else i])
 
-    def _copy(self, c: int, target: Any, source: Any, count: Any) -> None:
-        cgutils.memcpy(self.b, target, source, I64(1) if self._is_scale(c) else count)
+    def _pad(self, target: Any, source: Any, count: Any) -> None:
+        b = self.b
+        with cgutils.for_range(b, I64(SPAN)) as loop:
+            at = ops.call("smin", b, loop.index, b.sub(count, I64(1)))
+            b.store(b.load(b.gep(source, [at]), align=1), b.gep(target, [loop.index]))
 
     def _is_scale(self, c: int) -> bool:
         return self.kernel.columns[c] == SCALES
@@ -121,9 +127,9 @@ class _Emitter:
     def _largest(self, x: Any, step: Step) -> Any:
         b = self.b
         if (step.op, step.attr) == ("shr", 31):  # Signs are gathered in one instruction.
-            signs = b.and_(self.live, b.icmp_signed("!=", x, _WORDS(0)))
+            signs = b.icmp_signed("!=", x, _WORDS(0))
             return b.zext(b.icmp_signed("!=", b.bitcast(signs, I32), I32(0)), I32)
-        return ops.call("vector.reduce.smax", b, b.select(self.live, x, _WORDS(0)), result=I32)
+        return ops.call("vector.reduce.smax", b, x, result=I32)
 
     def _span(self, c: int) -> Any:
         pointer = self.pointers[c]
