@@ -8,6 +8,7 @@ from itertools import count
 from typing import Any, NamedTuple
 
 from gradtx.compiler.graph import Graph, Kind
+from gradtx.compiler.measuring import recheck_place, report_places
 from gradtx.compiler.storage import decoded, encoded
 from gradtx.core import outcomes
 from gradtx.core.chain import BY_LEAF, PRESENT, VALUE, WEIGHT, Chain
@@ -81,7 +82,8 @@ class _Tracer:
             kind.streams,
         )
         self.proposed: dict[int, _Proposal] = {}  # Stages whose gate is still to come.
-        self.scope, self.reported = _Scope(), self._reported()
+        self.reported = report_places(self.stages, bool(plan.layout.topology.data))
+        self.scope = _Scope()
         self.scopes: dict[str, _Scope] = {}  # Of the wrappers' chains that have run, by their lag.
         self.moved: dict[str, _Scope] = {}  # The same, once the verdict is in them.
 
@@ -124,7 +126,7 @@ class _Tracer:
             asked = stage.prepare(self.states[ctx.name], ctx)
             self.ctx = replace(self.ctx, params=asked.params, scale=asked.scale)
         g = self._gradient()
-        summing, rechecked = summing_place(stages), self._rechecked()
+        summing, rechecked = summing_place(stages), recheck_place(stages)
         for place in self._outermost(range(len(stages))):
             stage, g = stages[place], self._add_up_parts(g) if place == summing else g
             self._report(place, g)
@@ -203,39 +205,6 @@ class _Tracer:
         parts = {n for group in layout.groups if group.sharding.in_parts for n in group.numbers}
         always = ir.vector((n in parts for n in layout.everywhere), layout.everywhere)
         return Value(always) | _input(PRESENT, layout.everywhere)
-
-    def _rechecked(self) -> int | None:
-        """Where a window is checked, if only its micro-batches were: their sum can overflow."""
-        roles = [stage.role for stage in self.stages]
-        if (
-            Role.WINDOW not in roles
-            or Role.CHECK not in roles
-            or Role.CHECK in roles[roles.index(Role.WINDOW) :]
-        ):
-            return None
-        later = range(roles.index(Role.WINDOW), len(roles))
-        return next(
-            (i for i in later if not self.stages[i].linear and roles[i] is not Role.REDUCE),
-            len(roles),
-        )
-
-    def _reported(self) -> set[int]:
-        """Where norms are reported: at the first stage that measures, and again after each sum.
-
-        A masked stage counts as the first only if a later one measures the whole gradient.
-        """
-        places, first = set(), None
-        for place, stage in enumerate(self.stages):
-            if stage.role is Role.WINDOW or (stage.role is Role.REDUCE and self._reduces):
-                first = None
-            elif stage.measures:
-                first = place if first is None else first
-                places |= set() if stage.masks else {first}
-        return places
-
-    @property
-    def _reduces(self) -> bool:
-        return bool(self.plan.layout.topology.data)
 
     def _add_up_parts(self, g: Grads) -> Grads:
         """`Partial` gradients, and the copies of weights tied across pipeline stages."""
