@@ -96,9 +96,6 @@ def lookalike_test(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
     return fits
 
 
-# What `torch.autograd.graph.increment_version` calls for a list.
-increment_versions: Callable[[list[Any]], None] = torch._C._increment_version
-
 # Symbols are looked up through its dependencies, so this finds the OpenMP that torch uses.
 TORCH_LIBRARY = torch._C.__file__
 

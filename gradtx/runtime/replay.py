@@ -20,7 +20,6 @@ from gradtx.runtime.inputs import check_writable
 from gradtx.runtime.link import Linked
 from gradtx.runtime.routes import Routes
 from gradtx_kernels.backend import Backend
-from gradtx_kernels.internals import increment_versions
 
 Action = Callable[[], Any]
 _LAUNCHES = (p.Pass, p.Fold, p.Scalars)
@@ -156,7 +155,7 @@ class Replay:
             if program.kind.steps and program.results:
                 present = map(is_not, run.grads, repeat(None))
                 written += compress(run.params, present) if self.skips else run.params
-            increment_versions(written)
+            torch.autograd.graph.increment_version(written)  # type: ignore[arg-type]
         return True
 
     def enter_gradient(self, i: int, grad: Tensor | None) -> None:
