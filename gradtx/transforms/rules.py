@@ -147,7 +147,8 @@ def saturated(g: Grads, power: float) -> Value:
         x, limit = Value(values.at(i)), (torch.finfo(group.compute).max / _HEADROOM) ** (1 / power)
         if group.dtype.is_complex:
             return x * where(abs(x) > limit, limit / abs(x), 1)
-        cut = where(x > limit, limit, where(x < -limit, -limit, x))
+        cut = where(x < -limit, -limit, x)  # One after the other, each is one instruction.
+        cut = where(cut > limit, limit, cut)
         return cut if g.verdict else cut + x * 0  # Without a check, an inf is not hidden.
 
     return g.ctx.per_group(of)

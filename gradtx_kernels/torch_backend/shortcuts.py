@@ -75,8 +75,8 @@ def _shorter(step: Step, done: list[Step]) -> Step:
             sums = done[x].attr is _plus and done[done[x].args[0]].op == "sqrt"
             operands = (x, done[x].args[1]) if sums else (x,)
             return Step("shortcut", operands, partial(_unless_zero, other=constant(args[1])))
-        case [Step("lt", (high, x)), _, Step("where", (below, low, y))] if (
-            (high, x) == (args[1], y)
+        case [Step("lt", (high, raised)), _, Step("where", (below, low, x))] if (
+            (high, raised) == args[1:]
             and done[below][:2] == ("lt", (x, low))
             and constant(low) <= constant(high)
         ):
