@@ -69,9 +69,10 @@ class Logarithmic(Format):
 
     def decode(self, parts: Sequence[Node]) -> Node:
         code, scale = map(Word, parts)
-        level = code & _last_code(scale >> 11)
-        size = (level + (scale & 2047)).where(level.node, level)
-        return (size << 20 | (code - level) << 24).from_bits()
+        # Extending the code's top bit puts a sign where the scale has its flag, above the size.
+        level = ((code ^ 128) - 128) & (scale & 2048 | _last_code(scale >> 11))
+        base = (level << 23).min(scale & 2047)  # The level 0 is 0 on any base.
+        return ((level + base) << 20).from_bits()
 
     def encode(self, x: Node, random: Word) -> tuple[Node, ...]:
         bits = Word.bits(x, random.node.extent)

@@ -59,6 +59,18 @@ def test_eight_bits_hold_the_nearest_value_on_their_grid():
     assert_close(found[~x.isfinite()], x[~x.isfinite()])
 
 
+@pytest.mark.parametrize("signed", [False, True])
+@pytest.mark.parametrize("base", [0, 1, 900, 1780])
+def test_every_code_has_its_value(signed, base):
+    codes = torch.arange(256)
+    level = codes % (128 if signed else 256)
+    size = (level + base).where(level > 0, 0).double()
+    power = (size // 8).clamp(min=1) - 127
+    expected = (size - 8 * (power + 126)) * 2 ** (power - 3) * torch.where(codes > level, -1, 1)
+    scales = torch.full((8,), base + 2048 * signed, dtype=torch.int16)
+    assert_same_bits(decode(Logarithmic(), [codes.byte(), scales]), expected.bfloat16())
+
+
 def test_what_a_format_holds_is_stored_again_with_the_same_bits():
     format = Logarithmic()
     for x in (hard_values().nan_to_num(), torch.zeros(33), torch.zeros(0), torch.randn(300_001)):
@@ -77,15 +89,15 @@ def test_a_remainder_keeps_its_leading_bits(bits):
 @compiling
 @pytest.mark.parametrize("format", [Logarithmic(), Bfloat16()], ids=["8", "16"])
 def test_kernels_code_as_torch_does(backend, format):
-    """Column 0 is written with what the parts held, and they with column 1, in place."""
+    """The parts are written with column 1, and column 0 with what they held, which is read last."""
     names = ["float32"] * 2 + [SCALES if p.span > 1 else name_of(p.dtype) for p in format.parts]
     _, given, *parts = (ir.node("read", attr=c, extent=EACH) for c in range(len(names)))
     half = Word.of(ir.constant(2**31), EACH)
-    roots = [format.decode(parts), *format.encode(given, half)]
+    roots = [*format.encode(given, half), format.decode(parts)]
     steps, at = lower(
         roots, lambda n: n.op in ("read", "word"), lambda n: Step(n.op, attr=n.attr or 0)
     )
-    stores = tuple(zip(at, [0, *range(2, len(names))], strict=True))
+    stores = tuple(zip(at, [*range(2, len(names)), 0], strict=True))
     news = [hard_values(), torch.randn(5), torch.randn(66_000 if backend == "numba" else 8_300)]
     olds = [stored(format, x.flip(0)) for x in news]
     leaves = [[x * 0, x, *map(torch.clone, old)] for x, old in zip(news, olds, strict=True)]
