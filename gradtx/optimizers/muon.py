@@ -11,7 +11,7 @@ from torch import Tensor
 from gradtx.core.context import Context
 from gradtx.core.grads import Grads
 from gradtx.core.hyperparams import BELOW_ONE, FINITE, Hyperparam, check_count, check_number
-from gradtx.core.stage import Role, Setup, Slot, Stage, Values
+from gradtx.core.stage import PerElement, Role, Setup, Slot, Stage, Values
 from gradtx.layout.layout import Leaf
 from gradtx.layout.selectors import Selector
 from gradtx.optimizers.adam import scale_by_adam
@@ -111,7 +111,7 @@ def scale_by_muon(
             "scale_by_muon",
             _momentum,
             {"beta": (beta, BELOW_ONE)},
-            {"mu": 0.0},
+            {"mu": PerElement(least_bits=16)},  # Orthogonalising magnifies the noise of rounding.
             storage=stored_as("mu", mu_dtype=mu_dtype),
             nesterov=nesterov,
         ),

@@ -2,12 +2,14 @@
 
 import io
 import math
+from functools import partial
 
 import pytest
 import torch
 from torch.utils import _pytree as pytree
 
 import gradtx as gx
+from benchmarks.backward import peak
 from benchmarks.storage import adamw, nbytes
 from tests.checks import assert_close, assert_same_bits, copy_of
 from tests.transforms.catalogue import CATALOGUE
@@ -50,6 +52,17 @@ def test_bytes_in_memory_and_in_a_file(format, most):
         torch.save(saved, file := io.BytesIO())
         assert file.tell() <= most * 1e6
     assert f"{nbytes(state) / 1.001e6:.3g} bytes a parameter" in str(state)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_init_saving_and_loading_widen_little_at_a_time(format):
+    """A float32 copy of even one moment would add 4 bytes a parameter to the result's own."""
+    tx, params = adamw(*format), {str(i): torch.ones(256, 256, dtype=BF16) for i in range(64)}
+    state = tx.init(params)
+    saved = [gx.state_dict(x) for x in (state, adamw(*WIDE).init(params))]
+    loads = (partial(gx.load_state_dict, state, x) for x in saved)
+    for work in partial(tx.init, params), partial(gx.state_dict, state), *loads:
+        assert peak(work) * 1e6 < nbytes(state) + 64 * 256 * 256
 
 
 @pytest.mark.many_steps
@@ -234,9 +247,8 @@ def test_every_transform_can_be_narrow(name):
     def updates(tx):
         params, found = {k: torch.ones(8, 64) for k in "wbh"}, []
         state, draw = tx.init(params), torch.Generator().manual_seed(0)
-        signs = torch.randn(8, 64, generator=draw).sign()  # Of full rank, for Muon's sake.
         for _ in range(6):
-            grads = {k: signs * (1 + torch.rand(8, 64, generator=draw)) for k in params}
+            grads = {k: 1 + torch.rand(8, 64, generator=draw) for k in params}
             update, state = tx.update(grads, state, params, value=1.0)
             found += update.values()
         return torch.stack(found), state
