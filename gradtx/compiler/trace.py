@@ -1,26 +1,26 @@
-"""Tracing: each stage is called once, on symbolic values. Masks and gates are applied here."""
+"""Tracing: each stage is called once, on symbolic values. Masks are applied here."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import count
-from typing import Any, NamedTuple
+from typing import Any
 
+from gradtx.compiler.gating import GatedState, Scope
 from gradtx.compiler.graph import Graph, Kind
 from gradtx.compiler.measuring import recheck_place, report_places
-from gradtx.compiler.storage import decoded, encoded
+from gradtx.compiler.origins import note_origin
 from gradtx.core import outcomes
 from gradtx.core.chain import BY_LEAF, PRESENT, VALUE, WEIGHT, Chain
 from gradtx.core.context import Context, as_stored
 from gradtx.core.grads import Grads, inverse
 from gradtx.core.hyperparams import join
 from gradtx.core.plan import Plan
-from gradtx.core.stage import CopyOfParams, Outcome, Role, Setup, Stage, summing_place
+from gradtx.core.stage import Outcome, Role, Stage, summing_place
 from gradtx.core.value import Operand, Value, lift, where
 from gradtx.core.wrapper import inner_chains, lag_slot
 from gradtx_kernels import ir
-from gradtx_kernels.ir import Elements, Node
+from gradtx_kernels.ir import Elements
 
 
 def trace(chain: Chain, plan: Plan, kind: Kind) -> Graph:
@@ -31,38 +31,11 @@ def _input(index: int, extent: ir.Extent = None) -> Value:
     return Value(ir.node("input", attr=index, extent=extent))
 
 
-class _Scope(NamedTuple):
-    """What the wrappers around a stage have decided."""
-
-    runs: Value = lift(1)
-    restarts: Value | None = None
-
-
-class _Proposal(NamedTuple):
-    """What a stage's new state depends on, beside the verdict."""
-
-    weight: Value
-    present: Value
-    scope: _Scope
-
-
 class _Tracer:
     def __init__(self, chain: Chain, plan: Plan, kind: Kind) -> None:
         self.chain, self.plan, self.kind, self.graph = chain, plan, kind, Graph()
         self.groups = range(len(plan.layout.groups))
-        self.old = {
-            key: Value(ir.node("entry", attr=key, extent=entry.extent))
-            for key, entry in plan.entries.items()
-        }
-        chunks: dict[str, dict[int, Node]] = defaultdict(dict)
-        for c in plan.chunks:
-            chunks[c.name][c.group] = decoded(c)
-        self.old |= {key: Value(nodes) for key, nodes in chunks.items()}
-        self.new: dict[str, Any] = dict(self.old)
-        self.states: dict[str, dict[str, Value]] = defaultdict(dict)
-        for key, value in self.old.items():
-            name, _, slot = key.partition("/")
-            self.states[name][slot] = value
+        self.state = GatedState(plan, self.graph)
         self.stages = list(self._bound())
         variants, inputs = iter(kind.variants), map(_input, count(len(chain.numbers)))
         self.variants = {
@@ -77,15 +50,12 @@ class _Tracer:
             self.stored,
             kind.has_params,
             not kind.held,
-            self.old[outcomes.STEP],
+            self.state.old[outcomes.STEP],
             lift(1),
             kind.streams,
         )
-        self.proposed: dict[int, _Proposal] = {}  # Stages whose gate is still to come.
         self.reported = report_places(self.stages, bool(plan.layout.topology.data))
-        self.scope = _Scope()
-        self.scopes: dict[str, _Scope] = {}  # Of the wrappers' chains that have run, by their lag.
-        self.moved: dict[str, _Scope] = {}  # The same, once the verdict is in them.
+        self.scope = Scope()
 
     def _elements(self, op: str) -> Value:
         return Value({g: ir.node(op, extent=Elements(g)) for g in self.groups})
@@ -93,7 +63,7 @@ class _Tracer:
     def _bound(self) -> Iterator[Stage]:
         chain, overrides = self.chain, count()
         for place, (name, stage) in enumerate(zip(self.plan.names, chain.stages, strict=True)):
-            values, step = {}, chain.step_for(name, self.old.__getitem__)
+            values, step = {}, chain.step_for(name, self.state.old.__getitem__)
             for key, (given, _) in stage.hyperparams.items():
                 form, first = chain.forms[f"{name}.{key}"], chain.firsts[f"{name}.{key}"]
                 if form == BY_LEAF:
@@ -123,7 +93,7 @@ class _Tracer:
         stages, kind = self.stages, self.kind
         for place, stage in enumerate(stages):
             ctx = replace(self._context(place), params=self.ctx.params)
-            asked = stage.prepare(self.states[ctx.name], ctx)
+            asked = stage.prepare(self.state.of_stage[ctx.name], ctx)
             self.ctx = replace(self.ctx, params=asked.params, scale=asked.scale)
         g = self._gradient()
         summing, rechecked = summing_place(stages), recheck_place(stages)
@@ -132,7 +102,7 @@ class _Tracer:
             self._report(place, g)
             g = g.checked_again() if place == rechecked else g
             if stage.role is Role.WINDOW:
-                self._commit(g)
+                self.state.commit(self.stages, g)
             g = self._update(place, g)
             if stage.role is Role.WINDOW and kind.held:
                 return self._finish(g, None)
@@ -159,11 +129,12 @@ class _Tracer:
         outer, ctx, given = self.scope, self.ctx, g
         if restarts is not None:
             restarts = (outer.runs & restarts) | (0 if outer.restarts is None else outer.restarts)
-        self.scope = self.scopes[lag] = _Scope(
+        self.scope = self.state.scopes[lag] = Scope(
             outer.runs & when, outer.restarts if restarts is None else restarts
         )
         weights = ctx.params.on(self.groups) | ({} if params is None else params.on(g.ctx.groups))
-        self.ctx = replace(ctx, step=self.old[outcomes.STEP] - self.old[lag], params=Value(weights))
+        step = self.state.old[outcomes.STEP] - self.state.old[lag]
+        self.ctx = replace(ctx, step=step, params=Value(weights))
         # A masked wrapper holds only its own leaves, and its stages leave the others alone.
         base = self._elements("gradient").on(self.groups) | g.base.on(g.ctx.groups)
         local = ctx.per_group(lambda i, _: Value(g.local.at(i)) if i in given.ctx.groups else 1)
@@ -179,7 +150,7 @@ class _Tracer:
 
     def _report(self, place: int, g: Grads) -> None:
         if place in self.reported:
-            self.new |= outcomes.with_norms(self.new, g, g.statistics(g.ord))
+            self.state.new |= outcomes.with_norms(self.state.new, g, g.statistics(g.ord))
 
     def _gradient(self) -> Grads:
         clips: Any = (s for s in self.stages if s.role is Role.CLIP and s.measures and not s.masks)
@@ -220,10 +191,10 @@ class _Tracer:
     def _update(self, place: int, g: Grads) -> Grads:
         stage, ctx, effects = self.stages[place], self._context(place), len(self.graph.effects)
         given = replace(g, ctx=ctx, version=g.version + bool(stage.masks))
-        result, state = stage.update(given, self.states[ctx.name], ctx)
-        self._keep(place, state, _Proposal(g.weight, g.present, self.scope))
+        result, state = stage.update(given, self.state.of_stage[ctx.name], ctx)
+        self.state.propose(place, stage, state, g, self.scope)
         made = [result.base, result.local, result.factor, result.ok, *state.values()]
-        self._note(ctx, [*map(Value, self.graph.effects[effects:]), *made], effects)
+        note_origin(self.graph, ctx.name, made, self.graph.effects[effects:])
         self.ctx = replace(self.ctx, reduced=ctx.reduced or stage.role is Role.REDUCE)
         return self._merged(g, result, ctx.groups) if stage.masks else replace(result, ctx=self.ctx)
 
@@ -234,43 +205,6 @@ class _Tracer:
         local = (g.local * g.factor).on(self.groups) | (part.local * part.factor).on(groups)
         merged = replace(part, base=Value(base), local=Value(local), factor=lift(1))
         return replace(merged, ctx=self.ctx, moves=lift(1), version=part.version + 1)
-
-    def _keep(self, place: int, state: Mapping[str, Any], proposal: _Proposal) -> None:
-        name = self.plan.names[place]
-        self.new |= {f"{name}/{slot}": lift(value) for slot, value in state.items()}
-        if self.stages[place].gated:
-            self.proposed[place] = proposal
-
-    def _commit(self, g: Grads) -> None:
-        """Keep what stages have proposed, unless the gradient that it came from does not count."""
-        for place, (weight, present, scope) in self.proposed.items():
-            name = self.plan.names[place]
-            gate = g.gate if weight.node is g.weight.node else g.gate & (weight != 0)
-            counts, gate = gate, gate & scope.runs
-            by_leaf = gate if self.stages[place].every_leaf else gate & present
-            for slot, old in self.states[name].items():
-                key = f"{name}/{slot}"
-                for_tree = key in self.plan.entries and old.node.extent is None
-                self.new[key] = where(gate if for_tree else by_leaf, self.new[key], old)
-            if self.plan.trees.get(name):
-                self.graph.commits[name] = gate.node, by_leaf.node
-            if scope.restarts is not None:
-                self._restart(place, counts & scope.restarts)
-        for lag, (runs, restarts) in self.scopes.items():
-            self.moved[lag] = _Scope(g.gate & runs, None if restarts is None else g.gate & restarts)
-        self.proposed.clear()
-        self.scopes.clear()
-
-    def _restart(self, place: int, restarts: Value) -> None:
-        """Copies of the parameters are left, as their stages take them anew on a first step."""
-        plan, name = self.plan, self.plan.names[place]
-        if plan.trees.get(name):
-            raise ValueError(f"the state of {name} cannot be reset; pass reset_state=False")
-        setup = Setup(name, plan.layout, plan.layout.selected(place), [], plan.skips_missing)
-        for slot, kind in self.stages[place].init(setup).items() if self.states[name] else ():
-            if slot in self.states[name] and not isinstance(kind, CopyOfParams):
-                key = f"{name}/{slot}"
-                self.new[key] = where(restarts, getattr(kind, "start", 0), self.new[key])
 
     def _land(self, g: Grads) -> Value:
         """Make the results, and return the parameters as the next call will see them."""
@@ -290,37 +224,13 @@ class _Tracer:
         return where(g.present, Value(rounded.on(self.groups) | updated.on(mastered)), ctx.params)
 
     def _finish(self, g: Grads, params: Value | None) -> Graph:
-        plan, graph, outcome = self.plan, self.graph, Outcome(g.verdict, params)
+        outcome, state = Outcome(g.verdict, params), self.state
         for place, stage in enumerate(self.stages):
             ctx = replace(self._context(place), params=self.ctx.params)
-            state = {slot: self.new[f"{ctx.name}/{slot}"] for slot in self.states[ctx.name]}
-            if (finished := stage.finish(outcome, state, ctx)) is not state:
-                self._keep(place, finished, _Proposal(g.weight, g.present, _Scope(g.moves)))
-                self._note(ctx, list(map(lift, finished.values())), len(graph.effects))
-        self._commit(g)
-        scales = (self.old[plan.scale], self.new[plan.scale]) if plan.scale else (0, 0)
-        self.new |= outcomes.after_call(self.new, g, self.kind.held, scales)
-        before, after = self.old[outcomes.STEP], self.new[outcomes.STEP]
-        for lag, (runs, restarts) in self.moved.items():
-            self.new[lag] = self.old[lag] + (after - before) - runs
-            self.new[lag] = (
-                self.new[lag] if restarts is None else where(restarts, after, self.new[lag])
-            )
-        for key, entry in plan.entries.items():  # A reduction may be over other ranks' leaves too.
-            graph.entries[key] = ir.take(lift(self.new[key]).node, entry.extent or ())
-        for c in plan.chunks:
-            if (new := lift(self.new[c.name]).at(c.group)) is not self.old[c.name].at(c.group):
-                graph.chunks |= encoded(c, new, plan.layout, before)
-        return graph
-
-    def _note(self, ctx: Context, values: Iterable[Any], effects: int) -> None:
-        """For `explain`, the stage that made each new node, and all that asked for a measure."""
-        origins = self.graph.origins
-        roots = [lift(value).nodes for value in values]
-        nodes = [n for r in roots for n in ([r] if isinstance(r, Node) else r.values())]
-        for n in ir.walk(nodes, origins.__contains__):
-            origins.setdefault(n, [ctx.name] if n.args else [])
-        for effect in self.graph.effects[effects:]:
-            reached = ir.walk(effect.args, lambda n: n.op == "measure" or n.per_element)
-            for n in (effect, *(n for n in reached if n.op == "measure")):
-                origins[n] = list(dict.fromkeys([*origins[n], ctx.name]))
+            own = {slot: state.new[f"{ctx.name}/{slot}"] for slot in state.of_stage[ctx.name]}
+            if (finished := stage.finish(outcome, own, ctx)) is not own:
+                state.propose(place, stage, finished, g, Scope(g.moves))
+                note_origin(self.graph, ctx.name, finished.values())
+        state.commit(self.stages, g)
+        state.finish(g, self.kind.held)
+        return self.graph

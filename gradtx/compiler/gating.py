@@ -1,0 +1,107 @@
+"""The state while a chain is traced. What stages return is kept only if the call counts."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from gradtx.compiler.graph import Graph
+from gradtx.compiler.storage import decoded, encoded
+from gradtx.core import outcomes
+from gradtx.core.grads import Grads
+from gradtx.core.plan import Plan
+from gradtx.core.stage import CopyOfParams, Setup, Stage
+from gradtx.core.value import Value, lift, where
+from gradtx_kernels import ir
+from gradtx_kernels.ir import Node
+
+
+class Scope(NamedTuple):
+    """What the wrappers around a stage have decided."""
+
+    runs: Value = lift(1)
+    restarts: Value | None = None
+
+
+class _Proposal(NamedTuple):
+    """What a stage's new state depends on, beside the verdict."""
+
+    weight: Value
+    present: Value
+    scope: Scope
+
+
+class GatedState:
+    """`old` and `new` hold every slot, by its key. `finish` puts the new ones in the graph."""
+
+    def __init__(self, plan: Plan, graph: Graph) -> None:
+        self.plan, self.graph = plan, graph
+        self.old = {
+            key: Value(ir.node("entry", attr=key, extent=entry.extent))
+            for key, entry in plan.entries.items()
+        }
+        chunks: dict[str, dict[int, Node]] = defaultdict(dict)
+        for c in plan.chunks:
+            chunks[c.name][c.group] = decoded(c)
+        self.old |= {key: Value(nodes) for key, nodes in chunks.items()}
+        self.new: dict[str, Any] = dict(self.old)
+        self.of_stage: dict[str, dict[str, Value]] = defaultdict(dict)  # `old`, by stage and slot.
+        for key, value in self.old.items():
+            name, _, slot = key.partition("/")
+            self.of_stage[name][slot] = value
+        self.scopes: dict[str, Scope] = {}  # Of the wrappers' chains that have run, by their lag.
+        self._moved: dict[str, Scope] = {}  # The same, once the verdict is in them.
+        self._proposed: dict[int, _Proposal] = {}  # Stages whose gate is still to come.
+
+    def propose(
+        self, place: int, stage: Stage, state: Mapping[str, Any], g: Grads, scope: Scope
+    ) -> None:
+        """The new state that a stage has made of `g`."""
+        name = self.plan.names[place]
+        self.new |= {f"{name}/{slot}": lift(value) for slot, value in state.items()}
+        if stage.gated:
+            self._proposed[place] = _Proposal(g.weight, g.present, scope)
+
+    def commit(self, stages: Sequence[Stage], g: Grads) -> None:
+        """Keep what stages have proposed, unless the gradient that it came from does not count."""
+        for place, (weight, present, scope) in self._proposed.items():
+            name = self.plan.names[place]
+            gate = g.gate if weight.node is g.weight.node else g.gate & (weight != 0)
+            counts, gate = gate, gate & scope.runs
+            by_leaf = gate if stages[place].every_leaf else gate & present
+            for slot, old in self.of_stage[name].items():
+                key = f"{name}/{slot}"
+                for_tree = key in self.plan.entries and old.node.extent is None
+                self.new[key] = where(gate if for_tree else by_leaf, self.new[key], old)
+            if self.plan.trees.get(name):
+                self.graph.commits[name] = gate.node, by_leaf.node
+            if scope.restarts is not None:
+                self._restart(place, stages[place], counts & scope.restarts)
+        for lag, (runs, restarts) in self.scopes.items():
+            self._moved[lag] = Scope(g.gate & runs, None if restarts is None else g.gate & restarts)
+        self._proposed.clear()
+        self.scopes.clear()
+
+    def _restart(self, place: int, stage: Stage, restarts: Value) -> None:
+        """Copies of the parameters are left, as their stages take them anew on a first step."""
+        plan, name = self.plan, self.plan.names[place]
+        if plan.trees.get(name):
+            raise ValueError(f"the state of {name} cannot be reset; pass reset_state=False")
+        setup = Setup(name, plan.layout, plan.layout.selected(place), [], plan.skips_missing)
+        for slot, kind in stage.init(setup).items() if self.of_stage[name] else ():
+            if slot in self.of_stage[name] and not isinstance(kind, CopyOfParams):
+                key = f"{name}/{slot}"
+                self.new[key] = where(restarts, getattr(kind, "start", 0), self.new[key])
+
+    def finish(self, g: Grads, held: bool) -> None:
+        plan, graph, old, new = self.plan, self.graph, self.old, self.new
+        scales = (old[plan.scale], new[plan.scale]) if plan.scale else (0, 0)
+        new |= outcomes.after_call(new, g, held, scales)
+        before, after = old[outcomes.STEP], new[outcomes.STEP]
+        for key, (runs, restarts) in self._moved.items():
+            lag = old[key] + (after - before) - runs
+            new[key] = lag if restarts is None else where(restarts, after, lag)
+        for key, entry in plan.entries.items():  # A reduction may be over other ranks' leaves too.
+            graph.entries[key] = ir.take(lift(new[key]).node, entry.extent or ())
+        for c in plan.chunks:
+            if (n := lift(new[c.name]).at(c.group)) is not old[c.name].at(c.group):
+                graph.chunks |= encoded(c, n, plan.layout, before)

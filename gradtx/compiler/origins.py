@@ -1,0 +1,24 @@
+"""Which stage each node comes from, for `explain`."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from gradtx.compiler.graph import Graph
+from gradtx.core.value import lift
+from gradtx_kernels import ir
+from gradtx_kernels.ir import Node
+
+
+def note_origin(
+    graph: Graph, stage: str, values: Iterable[Any], effects: Sequence[Node] = ()
+) -> None:
+    """A node belongs to the first stage that made it, and a measure to all that asked for it."""
+    origins = graph.origins
+    roots = [lift(value).nodes for value in values]
+    nodes = [n for r in roots for n in ([r] if isinstance(r, Node) else r.values())]
+    for n in ir.walk([*effects, *nodes], origins.__contains__):
+        origins.setdefault(n, [stage] if n.args else [])
+    for effect in effects:
+        reached = ir.walk(effect.args, lambda n: n.op == "measure" or n.per_element)
+        for n in (effect, *(n for n in reached if n.op == "measure")):
+            origins[n] = list(dict.fromkeys([*origins[n], stage]))
