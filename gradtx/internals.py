@@ -148,6 +148,11 @@ def is_new(value: Any) -> bool:
     return _ask(_is_new, value)
 
 
+def attributes_of(value: Any) -> tuple[str, ...]:
+    """The names in an object's `__dict__`, which Dynamo cannot list in torch 2.11."""
+    return _ask(_attributes, value)
+
+
 def closure_of(function: Any) -> tuple[Any, ...]:
     """Of a new function: one with its code and globals, its cells' values, and both defaults."""
     return _ask(_closure, function)
@@ -207,6 +212,12 @@ def _is_new(tracer: Any, variable: Any) -> bool:
     if isinstance(variable, variables.UserDefinedObjectVariable):
         return bool(variable.mutation_type) and tracer.output.side_effects.is_modified(variable)
     return isinstance(variable, variables.NestedUserFunctionVariable)
+
+
+def _attributes(tracer: Any, variable: Any) -> tuple[str, ...]:
+    deleted = torch._dynamo.variables.DeletedVariable
+    changed = tracer.output.side_effects.store_attr_mutations.get(variable, {})
+    return tuple(k for k, x in (vars(variable.value) | changed).items() if type(x) is not deleted)
 
 
 def _closure(tracer: Any, function: Any) -> tuple[Any, ...]:

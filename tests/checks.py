@@ -5,12 +5,17 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from torch.utils import _pytree as pytree
 
 ROOT = Path(__file__).parent.parent
 HALVES = [torch.float16, torch.bfloat16]
 DTYPES = [torch.float32, *HALVES, torch.float64]
+
+
+def not_in_oldest_torch(what):
+    return pytest.mark.skipif(torch.__version__ < "2.12", reason=f"torch 2.11 lacks {what}")
 
 
 def t(*values, dtype=torch.float32):

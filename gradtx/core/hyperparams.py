@@ -119,6 +119,9 @@ class Curve:
         value = self(torch.as_tensor(count, dtype=torch.float64, device="cpu"))
         return value if value.requires_grad or transformed() else value.tolist()
 
+    def __hash__(self) -> int:
+        return hash(tuple(vars(self).values()))  # Dynamo in torch 2.11 hashes one without fields.
+
     def __repr__(self) -> str:
         return f"{self.formula.__name__.strip('_')}_schedule{self.args}"
 

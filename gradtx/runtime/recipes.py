@@ -14,7 +14,7 @@ from torch import Tensor
 
 from gradtx.core.hyperparams import Curve
 from gradtx.core.state import State
-from gradtx.internals import at_compile_time, closure_of, is_new, untraced
+from gradtx.internals import at_compile_time, attributes_of, closure_of, is_new, untraced
 
 Recipe = Any  # A constant, or a tuple that starts with one of these:
 _TENSOR, _KEPT, _CALL, _CALL_ONCE = range(4)
@@ -75,7 +75,7 @@ def _in_view(value: Any) -> Sequence[Any] | None:
         return kind, *value
     if kind is Curve:
         return Curve, value.formula, value.args, value.knots
-    return value._recipe() if hasattr(kind, "_recipe") else None
+    return value._recipe() if kind is not FunctionType and hasattr(kind, "_recipe") else None
 
 
 def _out_of_view(value: Any) -> Sequence[Any] | None:
@@ -87,7 +87,7 @@ def _out_of_view(value: Any) -> Sequence[Any] | None:
     if isinstance(value, FunctionType) and is_new(value):
         return _function, *closure_of(value)
     if isinstance(value, State) or is_new(value):
-        return _object, type(value), dict(vars(value))
+        return _object, type(value), {name: getattr(value, name) for name in attributes_of(value)}
     return None
 
 

@@ -15,6 +15,7 @@ from hypothesis.stateful import (
 
 import gradtx as gx
 from tests.bridge.twins import PAIRS, assert_same_weights, net, through_a_file, train
+from tests.checks import not_in_oldest_torch
 from tests.properties import quick
 
 NAMES = [name for name, _ in net().named_parameters()]
@@ -113,6 +114,7 @@ class SideBySide(RuleBasedStateMachine):
             self.weights_agree()
 
 
+@not_in_oldest_torch("Adagrad's state for an added group")
 @pytest.mark.usefixtures("plain_torch")
 def test_any_history_gives_torchs_weights():
     run_state_machine_as_test(SideBySide, settings=quick(30, stateful_step_count=15))

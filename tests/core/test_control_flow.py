@@ -8,7 +8,7 @@ from torch._higher_order_ops import scan
 from torch.utils._pytree import tree_map
 
 import gradtx as gx
-from tests.checks import assert_close, t
+from tests.checks import assert_close, not_in_oldest_torch, t
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
@@ -72,6 +72,7 @@ def test_a_state_is_an_operand_of_cond(compiled):
         assert_close((new, gx.state_dict(after)), (expected[0], gx.state_dict(expected[1])))
 
 
+@not_in_oldest_torch("the message of an error in a loop's body")
 def test_a_window_is_refused():
     tx, w = gx.chain(gx.accumulate(2), gx.sgd(0.1)), t(1, 2)
     with pytest.raises(Exception, match="the host keeps the window's position"):

@@ -23,7 +23,7 @@ def blocks(page):
 def _run_page(page, folder):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
-        exec(compile("\n".join(blocks(page)), page.name, "exec"), {"__name__": "page"})
+        exec(compile("\n".join(blocks(page)), page.name, "exec"), {"__name__": "__main__"})
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from torch.func import functional_call
 
 import gradtx as gx
 from benchmarks.overlap import Deep, early_share, gradient_peak
-from tests.checks import assert_close, assert_same_bits
+from tests.checks import assert_close, assert_same_bits, not_in_oldest_torch
 from tests.core.test_grad_step import Net, batch, failing, guarded, in_turn
 from tests.ranks.pool import Pool, mine, on_ranks
 
@@ -75,6 +75,7 @@ def test_ddp_still_averages_an_optimizers_gradients():
     assert start - model.weight.item() == pytest.approx(2)
 
 
+@not_in_oldest_torch("the shapes of a profiled list of tensors")
 @pytest.mark.parametrize("scatter", [False, True])
 @on_ranks(2)
 def test_most_is_sent_during_backward_and_nothing_on_a_held_call(scatter):

@@ -25,7 +25,7 @@ FUSED = {
     "a constant": lambda g, b: b * 2,
 }
 UNFUSED = {
-    "erf": lambda g, b: torch.erf(g * b) + F.leaky_relu(g, negative_slope=0.5),
+    "erf": lambda g, b: torch.erf(g * b) + F.elu(g, alpha=0.5),
     "floored division": lambda g, b: torch.div(g, 0.4, rounding_mode="floor"),
     "a scalar's sine": lambda g, b: g * b.sin(),
 }

@@ -11,7 +11,7 @@ from torch.utils import _pytree as pytree
 import gradtx as gx
 from benchmarks.backward import peak
 from benchmarks.storage import adamw, nbytes
-from tests.checks import assert_close, assert_same_bits, copy_of
+from tests.checks import assert_close, assert_same_bits, copy_of, not_in_oldest_torch
 from tests.transforms.catalogue import CATALOGUE
 
 BF16, N = torch.bfloat16, 4096
@@ -196,12 +196,18 @@ def test_an_optimizer_resumes_and_hands_over_to_torch():
     )
 
 
-def test_vmap_and_compiling(fresh_compiler, monkeypatch):
+def test_compiling(fresh_compiler, monkeypatch):
+    monkeypatch.setenv("GRADTX_BACKEND", "torch")
+    tx = gx.chain(gx.store_moments(gx.sgd(2.0**-6, 0.5), 8), gx.master_weights(8))
+    compiled = torch.compile(tx.step, fullgraph=True, backend="aot_eager")
+    assert_same_bits(train(tx, step=compiled, donate=True), train(tx))
+
+
+@not_in_oldest_torch("vmap of a view as another dtype")
+def test_vmap(monkeypatch):
     monkeypatch.setenv("GRADTX_BACKEND", "torch")
     tx = gx.chain(gx.store_moments(gx.sgd(2.0**-6, 0.5), 8), gx.master_weights(8))
     expected = train(tx)
-    compiled = torch.compile(tx.step, fullgraph=True, backend="aot_eager")
-    assert_same_bits(train(tx, step=compiled, donate=True), expected)
     params = pytree.tree_map(lambda x: torch.stack([x.t(), x.t()]).transpose(-x.ndim, -1), tree(0))
     batch = train(
         tx,
