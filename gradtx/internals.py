@@ -158,9 +158,9 @@ def closure_of(function: Any) -> tuple[Any, ...]:
     return _ask(_closure, function)
 
 
-def in_control_flow() -> bool:
-    """Whether this is the body of `scan`, `cond` or another of torch's loops."""
-    return _ask(_in_control_flow, None)
+def control_flow() -> tuple[str, ...]:
+    """Which of `scan`, `cond` and torch's other loops this is the body of."""
+    return _ask(_control_flow, None)
 
 
 def make_returnable(value: Any, leaves: list[torch.Tensor]) -> None:
@@ -237,13 +237,13 @@ def _scopes(code: Any) -> dict[int, FunctionType]:
 
 def _make_returnable(tracer: Any, pair: Any) -> None:
     variable, leaves = pair.items
-    if _in_control_flow(tracer, None):  # At the body's end, Dynamo forgets new attributes.
+    if _control_flow(tracer, None):  # At the body's end, Dynamo forgets new attributes.
         vars(variable.value).update(tracer.output.side_effects.store_attr_mutations[variable])
         variable.as_proxy = leaves.as_proxy
 
 
-def _in_control_flow(tracer: Any, _: Any) -> bool:
+def _control_flow(tracer: Any, _: Any) -> tuple[str, ...]:
     graph, names = tracer.output.current_tracer, set[str]()
     while graph.parent:
         graph, names = graph.parent, names | {getattr(graph.source_target, "__name__", "")}
-    return bool(names & {"scan", "cond", "while_loop", "map_impl", "associative_scan"})
+    return tuple(names & {"scan", "cond", "while_loop", "map_impl", "associative_scan"})

@@ -13,10 +13,7 @@ from torch import Tensor
 
 from gradtx.core.plan import NUMBERS, Plan, plans
 from gradtx.core.state import SPENT, State
-from gradtx.internals import (
-    in_control_flow,
-    is_new,
-)
+from gradtx.internals import control_flow, is_new
 from gradtx.layout.match import Given, match_paths
 from gradtx.layout.paths import Tree
 from gradtx.layout.walk import by_path, filled, mapped
@@ -27,6 +24,7 @@ from gradtx.runtime.request import Request, without
 from gradtx_kernels.internals import transformed
 
 Flat = tuple[Sequence[str], Sequence[Any]]  # A tree's paths and leaves.
+_SCAN_DROPS_DERIVATIVES = torch.__version__ < "2.13"  # Those of a carry that starts without grad.
 
 
 def enter_compiled(
@@ -53,7 +51,7 @@ def enter_compiled(
 
         enter = partial(outside_graph, _traced)
     # torch differentiates a body after tracing it, which the operator would stop.
-    if looped := in_control_flow():
+    if looped := bool(control_flow()):
         _check_loopable(plan, flags[0])
     inputs = chain_inputs(transformation, looped or _is_tracked(state, flat, extra), flags[0])
     leaves, values, hyperparams = enter(
@@ -95,6 +93,8 @@ def _check_loopable(plan: Plan, donates: bool) -> None:
         )
     if donates:
         raise ValueError("scan and cond let nothing be overwritten; pass donate=False")
+    if _SCAN_DROPS_DERIVATIVES and "scan" in control_flow() and torch.is_grad_enabled():
+        raise ValueError("before torch 2.13, scan's derivatives are wrong; use torch.no_grad()")
 
 
 def _as_tensor(n: Any) -> Any:

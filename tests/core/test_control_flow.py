@@ -36,6 +36,7 @@ def train(over, tx, params, xs):
     return over(body, (params, tx.init(params)), xs)
 
 
+@torch.no_grad()
 def test_a_state_is_the_carry_of_scan(compiled):
     tx = gx.chain(gx.check_finite(), gx.sgd(gx.linear_schedule(0.1, 0.0, 4), momentum=0.9))
     params, xs = {"w": t(1, 2), "n": torch.tensor(1)}, t(1, torch.nan, 2, 3)
@@ -48,13 +49,20 @@ def test_a_state_is_the_carry_of_scan(compiled):
 
 @pytest.mark.sweep
 def test_scan_is_differentiated_by_the_rate(compiled):
+    """Or refused, where torch itself would get it wrong."""
+
     def final(over, w, rate):
         tx = gx.rmsprop(rate)
         # Not a bare sum: Inductor would keep its gradient's stride of 0 for the whole loop.
         return train(over, tx, {"w": w}, t(1, 2, 3).double())[0][0]["w"].square().sum()
 
     w, rate = t(1, 2).double(), torch.tensor(0.1).double().requires_grad_()
-    results = compiled(lambda w, rate: final(scan, w, rate))(w, rate), final(loop, w, rate)
+    scanned = compiled(lambda w, rate: final(scan, w, rate))
+    if torch.__version__ < "2.13":
+        with pytest.raises(Exception, match="scan's derivatives are wrong"):
+            scanned(w, rate)
+        return
+    results = scanned(w, rate), final(loop, w, rate)
     assert_close(*(torch.autograd.grad(result, rate) for result in results), rtol=1e-12)
 
 
