@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from gradtx.core.order import FRONT
-from gradtx.core.stage import Setup, Slot
+from gradtx.core.stage import Setup, Slot, Stage
 from gradtx.core.state import State
 from gradtx.distributed.dtensors import copy_like, whole
 from gradtx.layout.paths import Tree, natural
@@ -32,7 +32,9 @@ class Named(Custom):
 
 def nestable(inner: GradientTransformation, what: str) -> GradientTransformation:
     for stage in stages_of(inner, what):
-        if stage.role in FRONT or stage.adapts:
+        # What it would say of the parameters or the loss scale cannot leave a callback.
+        prepares = type(stage).prepare is not Stage.prepare
+        if stage.role in FRONT or stage.adapts or prepares:
             raise ValueError(
                 f"{stage.factory} acts on the whole call, and cannot be inside {what}; put it in "
                 "the outer chain"
@@ -57,7 +59,12 @@ class Nested(Named):
 
 
 def plain(tree: Tree) -> Tree:
-    return mapped(lambda _, x: x if x is None else whole(x).contiguous(), tree)
+    """At least float32, as `init` gets the parameters and `update` may get their masters."""
+    return mapped(lambda _, x: x if x is None else _wide(whole(x)).contiguous(), tree)
+
+
+def _wide(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
 def update_nested(
@@ -90,8 +97,7 @@ def _vector(tree: Tree) -> Tensor:
 
 
 def _init(inner: GradientTransformation, params: Tree) -> State:
-    vector = _vector(params)
-    return inner.init(vector.to(torch.promote_types(vector.dtype, torch.float32)))
+    return inner.init(_wide(_vector(params)))
 
 
 def _update(

@@ -170,3 +170,17 @@ def test_vmap(tx):
 def test_fullgraph(tx, fresh_compiler):
     step = torch.compile(tx.step, fullgraph=True, backend="aot_eager")
     assert_same_bits(train(step, tx, donate=True), train(tx.step, tx))
+
+
+def test_master_weights_give_the_run_of_float32_weights(tx, monkeypatch):
+    monkeypatch.setenv("GRADTX_BACKEND", "torch")
+
+    def widened(tree):
+        return {key: x.float() for key, x in tree.items()}
+
+    mastered = gx.chain(tx, gx.master_weights())
+    params, state = train(mastered.step, mastered)
+    expected = train(lambda g, *rest, **k: tx.step(widened(g), *rest, **k), tx, widened(tree(0)))[0]
+    assert_alike(
+        params | {"h": gx.state_dict(state)[f"{state._plan.names[-1]}/params/h"]}, expected
+    )

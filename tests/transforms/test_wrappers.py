@@ -199,6 +199,7 @@ def test_unpacking_and_keywords():
     [
         ("gx.MultiSteps(gx.check_finite(), 2)", "check_finite .* cannot be inside MultiSteps"),
         ("gx.flatten(gx.shard_reduce())", "shard_reduce .* cannot be inside flatten"),
+        ("gx.flatten(gx.master_weights())", "master_weights .* cannot be inside flatten"),
         ("gx.chain(gx.lookahead(gx.sgd(1), 2, 0.5), gx.clip(1))", "clip comes after lookahead"),
         ("gx.masked(gx.lookahead(gx.sgd(1), 2, 0.5), '')", "cannot be inside a mask"),
         ("gx.chain(gx.MultiSteps(gx.sgd(1), 2), gx.shard_reduce())", "differ from rank to rank"),
