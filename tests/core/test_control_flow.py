@@ -11,6 +11,7 @@ import gradtx as gx
 from tests.checks import assert_close, not_in_oldest_torch, t
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
+SCAN_DIFFERENTIATES = torch.__version__ >= "2.13"
 
 
 @pytest.fixture(params=[None, "aot_eager", pytest.param("inductor", marks=pytest.mark.sweep)])
@@ -36,7 +37,7 @@ def train(over, tx, params, xs):
     return over(body, (params, tx.init(params)), xs)
 
 
-@torch.no_grad()
+@torch.set_grad_enabled(SCAN_DIFFERENTIATES)
 def test_a_state_is_the_carry_of_scan(compiled):
     tx = gx.chain(gx.check_finite(), gx.sgd(gx.linear_schedule(0.1, 0.0, 4), momentum=0.9))
     params, xs = {"w": t(1, 2), "n": torch.tensor(1)}, t(1, torch.nan, 2, 3)
@@ -58,7 +59,7 @@ def test_scan_is_differentiated_by_the_rate(compiled):
 
     w, rate = t(1, 2).double(), torch.tensor(0.1).double().requires_grad_()
     scanned = compiled(lambda w, rate: final(scan, w, rate))
-    if torch.__version__ < "2.13":
+    if not SCAN_DIFFERENTIATES:
         with pytest.raises(Exception, match="scan's derivatives are wrong"):
             scanned(w, rate)
         return
