@@ -1,7 +1,7 @@
 """The state while a chain is traced. What stages return is kept only if the call counts."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from gradtx.compiler.graph import Graph
@@ -23,8 +23,9 @@ class Scope(NamedTuple):
 
 
 class _Proposal(NamedTuple):
-    """What a stage's new state depends on, beside the verdict."""
+    """A stage, and what its new state depends on beside the verdict."""
 
+    stage: Stage
     weight: Value
     present: Value
     scope: Scope
@@ -59,15 +60,15 @@ class GatedState:
         name = self.plan.names[place]
         self.new |= {f"{name}/{slot}": lift(value) for slot, value in state.items()}
         if stage.gated:
-            self._proposed[place] = _Proposal(g.weight, g.present, scope)
+            self._proposed[place] = _Proposal(stage, g.weight, g.present, scope)
 
-    def commit(self, stages: Sequence[Stage], g: Grads) -> None:
+    def commit(self, g: Grads) -> None:
         """Keep what stages have proposed, unless the gradient that it came from does not count."""
-        for place, (weight, present, scope) in self._proposed.items():
+        for place, (stage, weight, present, scope) in self._proposed.items():
             name = self.plan.names[place]
             gate = g.gate if weight.node is g.weight.node else g.gate & (weight != 0)
             counts, gate = gate, gate & scope.runs
-            by_leaf = gate if stages[place].every_leaf else gate & present
+            by_leaf = gate if stage.every_leaf else gate & present
             for slot, old in self.of_stage[name].items():
                 key = f"{name}/{slot}"
                 for_tree = key in self.plan.entries and old.node.extent is None
@@ -75,7 +76,7 @@ class GatedState:
             if self.plan.trees.get(name):
                 self.graph.commits[name] = gate.node, by_leaf.node
             if scope.restarts is not None:
-                self._restart(place, stages[place], counts & scope.restarts)
+                self._restart(place, stage, counts & scope.restarts)
         for lag, (runs, restarts) in self.scopes.items():
             self._moved[lag] = Scope(g.gate & runs, None if restarts is None else g.gate & restarts)
         self._proposed.clear()

@@ -102,7 +102,7 @@ class _Tracer:
             self._report(place, g)
             g = g.checked_again() if place == rechecked else g
             if stage.role is Role.WINDOW:
-                self.state.commit(self.stages, g)
+                self.state.commit(g)
             g = self._update(place, g)
             if stage.role is Role.WINDOW and kind.held:
                 return self._finish(g, None)
@@ -231,6 +231,6 @@ class _Tracer:
             if (finished := stage.finish(outcome, own, ctx)) is not own:
                 state.propose(place, stage, finished, g, Scope(g.moves))
                 note_origin(self.graph, ctx.name, finished.values())
-        state.commit(self.stages, g)
+        state.commit(g)
         state.finish(g, self.kind.held)
         return self.graph

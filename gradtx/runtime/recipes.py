@@ -75,6 +75,7 @@ def _in_view(value: Any) -> Sequence[Any] | None:
         return kind, *value
     if kind is Curve:
         return Curve, value.formula, value.args, value.knots
+    # Dynamo in torch 2.11 cannot call `hasattr` on the type of functions.
     return value._recipe() if kind is not FunctionType and hasattr(kind, "_recipe") else None
 
 
