@@ -14,7 +14,7 @@ from benchmarks import harness
 from benchmarks.storage import FORMATS, PEERS, adamw, peer
 from examples import finetune, train_lm
 
-WIDE, PLAIN = "float32 weights", "no master weights"
+WIDE, PLAIN = "float32 weights", "float32 moments, no copy"
 
 
 def final_loss(name, model, loss_fn, batches, tests, rate):

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch.utils._cxx_pytree  # Mirrors torch's pytree nodes in optree's NAMESPACE.
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack as outside_transforms
-from torch._subclasses.fake_tensor import fake_tensor_tls
+from torch._subclasses.fake_tensor import FakeTensor, fake_tensor_tls
 from torch.nn.utils.stateless import _reparametrize_module as reparametrize
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._python_dispatch import _disable_current_modes
@@ -46,6 +46,17 @@ def closures_allowed() -> Iterator[None]:
         fake_tensor_tls.allow_non_fake_inputs_override = before
 
 
+def is_fake(tensor: torch.Tensor) -> bool:
+    return type(tensor) is FakeTensor
+
+
+def require(holds: torch.Tensor, message: str) -> None:
+    """A check that a graph can hold, of all of `vmap`'s members. It does not wait for a GPU."""
+    holds = torch.func.debug_unwrap(holds)
+    with outside_transforms():
+        torch._assert_async(holds.all(), message)
+
+
 def flat_mesh(mesh: Any) -> Any:
     """Several dims of a mesh as one. torch makes the process group once and keeps it."""
     return mesh._flatten()
@@ -80,6 +91,27 @@ def step_is_watched(optimizer: torch.optim.Optimizer) -> bool:
 def called_by_dcp() -> bool:
     """Whether torch.distributed.checkpoint is the caller, and so all ranks make this call."""
     return _called_by(_DCP)
+
+
+def before_dcp_plans(edit: Callable[[dict[str, Any], Any], None]) -> None:
+    """If `dcp.load` is the caller, have it `edit` the entries to read, given the folder's keys.
+
+    It hands its planner to nothing that it loads into, so only the stack shows it.
+    """
+    frame = inspect.currentframe()
+    while frame and frame.f_code.co_name != "set_up_planner":
+        frame = frame.f_back
+    planner = frame and frame.f_locals.get("self")
+    if planner is None or not hasattr(planner, "allow_partial_load"):
+        return
+    plan = planner.create_local_plan
+
+    def edited() -> Any:
+        vars(planner).pop("create_local_plan", None)  # The planner may be used again.
+        edit(planner.state_dict, planner.metadata.state_dict_metadata)
+        return plan()
+
+    planner.create_local_plan = edited
 
 
 def called_by_grad_scaler() -> bool:

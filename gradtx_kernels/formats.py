@@ -47,7 +47,7 @@ class Bfloat16(Format):
     dtype: torch.dtype = torch.bfloat16
 
     def encode(self, x: Node, random: Word) -> tuple[Node, ...]:
-        return (cut_to_bfloat16(x, Word.bits(x, random.node.extent) + (random >> 16)),)
+        return (rounded_at_random(x, self.dtype, random),)
 
 
 @dataclass(frozen=True)
@@ -111,4 +111,18 @@ def _last_code(signed: Word) -> Word:
 
 def cut_to_bfloat16(x: Node, raised: Word) -> Node:
     """`raised` is the pattern of `x` and what rounds it, which may have carried a NaN away."""
-    return raised.where(ir.pointwise("eq", x, x), Word.bits(x, raised.node.extent)).upper_half()
+    return raised.where(ir.pointwise("eq", x, x), Word.bits(x, raised.node.extent)).upper_half(x)
+
+
+def rounded_at_random(x: Node, dtype: torch.dtype, random: Word) -> Node:
+    """One of the two nearest values of a half-precision dtype, with the derivative of `x`."""
+    elements = random.node.extent
+    if dtype == torch.bfloat16:
+        return cut_to_bfloat16(x, Word.bits(x, elements) + (random >> 16))
+    # float16's spacing follows the exponent only from 2**-14 on, so patterns cannot be cut.
+    octave = (Word.bits(x, elements) & 0x7F800000).max(113 << 23)
+    # `random` is signed here, and this factor makes it just less than half a spacing either way.
+    dither = ir.pointwise("mul", random.number(), (octave - ((42 << 23) + 0x1000)).from_bits())
+    # The last place of this float32 is one spacing, so adding it rounds to the nearest.
+    large = (octave + ((13 << 23) + 0x400000)).from_bits()
+    return ir.pointwise("sub", ir.pointwise("add", ir.pointwise("add", x, dither), large), large)

@@ -45,6 +45,13 @@ def readable(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor if plain and not (observed() or torch._C._is_tracing()) else None
 
 
+def values_of(tensor: torch.Tensor) -> Any:
+    """As a number, or nested lists under `vmap`. It waits for the device."""
+    plain = torch.func.debug_unwrap(tensor)
+    with torch._C._DisableFuncTorch():
+        return plain.tolist()
+
+
 def values_at_hand(tensor: torch.Tensor) -> Any:
     """A float64 array, with `vmap`'s dims first. None if on a device, differentiated or traced."""
     values = readable(tensor)

@@ -42,9 +42,9 @@ class Word:
         """The float32 that has this pattern."""
         return self._make("from_bits")
 
-    def upper_half(self) -> Node:
-        """The bfloat16 that has the upper half of this pattern."""
-        return self._make("upper_half")
+    def upper_half(self, unrounded: Node) -> Node:
+        """The bfloat16 that has the upper half of this pattern, and the derivative of a value."""
+        return self._make("upper_half", unrounded)
 
     def where(self, test: Node, other: Word) -> Word:
         return Word(ir.pointwise("where", test, self.node, other.node))

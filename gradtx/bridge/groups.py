@@ -12,7 +12,16 @@ from gradtx.bridge.keys import KEYS, OPTIONS, CannotHonour, check_options, no_st
 from gradtx.bridge.parameters import ParamGroups, identical, values_in
 from gradtx.bridge.targets import Target, find_targets, with_arrays
 from gradtx.core.chain import Chain
-from gradtx.core.hyperparams import NUMBER, Curve, check_value, scheduled
+from gradtx.core.hyperparams import (
+    NUMBER,
+    Curve,
+    check_value,
+    entries_of,
+    follows_schedule,
+    is_tree,
+    scheduled,
+    tensors_in,
+)
 from gradtx.core.plan import Plan
 
 _WATCHED = (*KEYS, *OPTIONS)
@@ -45,7 +54,7 @@ class Groups:
         self.scheduled = [
             (i, key)
             for i, key, targets in self._slots()
-            if any(callable(chain.declared[target.name][0]) for target in targets)
+            if any(follows_schedule(chain.declared[target.name][0]) for target in targets)
         ]
         self.fixed: Collection[str] = ()  # Set by `set_hyperparams` in a way that no key can say.
         places = {n: g.stages for g in layout.groups for leaf in g.leaves for n in leaf.names}
@@ -77,9 +86,10 @@ class Groups:
 
     def _value(self, target: Target, step: int) -> float:
         name, value = target.name, self.chain.declared[target.name][0]
-        if not callable(value):
+        if not follows_schedule(value):
             return target.shown
-        if isinstance(value, Curve) and self.chain.firsts[name] not in self.chain.schedules:
+        value = next(filter(callable, entries_of(value)))
+        if isinstance(value, Curve) and self.chain.forms[name].first not in self.chain.schedules:
             start, table = self._tables.get(name, (0, []))
             if not 0 <= step - start < len(table):
                 start, table = self._tables[name] = step, value(range(step, step + _AHEAD))
@@ -110,7 +120,7 @@ class Groups:
         numbers = list(self.numbers)
         for i, key, value in accepted:
             for target in self.targets[i].get(key, ()):
-                at, number = self.chain.firsts[target.name], target.pick(value) * target.share
+                at, number = self.chain.forms[target.name].first, target.pick(value) * target.share
                 if isinstance(numbers[at], np.ndarray):
                     numbers[at][target.leaves] = number
                 else:
@@ -128,10 +138,12 @@ class Groups:
             raise ValueError(f"{key} of group {i} must be {kind}, not {value}")
         for target in targets:
             declared, limit = self.chain.declared[target.name]
-            if callable(declared) or (not target.whole and isinstance(declared, Tensor)):
+            tensors = tensors_in(declared) if is_tree(declared) or not target.whole else ()
+            if follows_schedule(declared) or tensors:
+                kind = "schedule" if follows_schedule(declared) else "tensor"
                 raise CannotHonour(
                     f"{key} was set to {value}, but the chain has its own "
-                    f"{'schedule' if callable(declared) else 'tensor'} for {target.name}; leave "
+                    f"{kind} for {target.name}; leave "
                     "the key alone and drop the host's scheduler, or give the chain a number there"
                 )
             if target.name in self.fixed:
@@ -146,7 +158,7 @@ class Groups:
         found: dict[str, float] = {}
         for i, key, targets in self._slots():
             for target in () if key in self.shown[i] else targets:
-                values = np.atleast_1d(self.numbers[self.chain.firsts[target.name]])
+                values = np.atleast_1d(self.numbers[self.chain.forms[target.name].first])
                 if len(values) and (not uniform or (values == values[0]).all()):
                     found.setdefault(target.name, float(values[0]))
         return {name: value for name, value in found.items() if name not in self.fixed}

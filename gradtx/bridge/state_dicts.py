@@ -10,6 +10,7 @@ from gradtx.bridge.entries import SHARED, flattened, nested, paths_of
 from gradtx.bridge.keys import KEYS, OPTIONS
 from gradtx.bridge.parameters import Parameters, ParamGroups, names_by_id, unused
 from gradtx.bridge.training import Training
+from gradtx.checkpoint.folders import for_folders
 from gradtx.checkpoint.local import local_entries, rank_entry
 from gradtx.checkpoint.portable import state_dict
 from gradtx.checkpoint.schema import VERSION_KEY
@@ -27,6 +28,7 @@ def save(training: Training) -> dict[str, Any]:
         entries = state_dict(state)
     else:
         entries = {key: value.clone() for key, value in local_entries(state).items()} | mark
+    entries = for_folders(entries, ("param_names", *KEYS.keys() - {"lr"}))
     index, bare = dict(zip(chain(*parameters.names), count())), _bare_names(parameters)
     groups = []
     for group, names in zip(training.param_groups, parameters.names, strict=True):

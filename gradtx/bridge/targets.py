@@ -75,7 +75,7 @@ def _owners(
 
 def _with_shares(chain: Chain, numbers: Sequence[Any], targets: list[Target]) -> list[Target]:
     def values(target: Target) -> np.ndarray:
-        declared, number = chain.declared[target.name][0], numbers[chain.firsts[target.name]]
+        declared, number = chain.declared[target.name][0], numbers[chain.forms[target.name].first]
         if isinstance(number, np.ndarray):
             return number[target.leaves] if len(target.leaves) else abs(number).max(initial=0)[None]
         return np.array([] if callable(declared) else [float(declared)])

@@ -22,6 +22,7 @@ from gradtx.core.state import State, usable
 from gradtx.distributed.dtensors import form_of, local
 from gradtx.internals import called_by_grad_scaler
 from gradtx.layout.build import Options
+from gradtx.layout.holders import Holder, holders_in
 from gradtx.layout.match import Given, match_paths
 from gradtx.reporting.metrics import STUCK_AFTER
 from gradtx.reporting.report import report
@@ -152,7 +153,11 @@ class Training:
         """A state for the parameters as they are now, with all of the last one's that fits."""
         params = {name: p.detach() for name, p in self.parameters.trained.items()}
         dormant = [name for name in self.parameters.by_name if name not in params]
-        fresh = initialise(self.chain, params, self.options, dormant=dormant, skips_missing=True)
+        known = {} if self.parameters.model is None else holders_in(self.parameters.model)
+        holders = {n: known.get(id(p), Holder.UNKNOWN) for n, p in self.parameters.trained.items()}
+        fresh = initialise(
+            self.chain, params, self.options, dormant=dormant, holders=holders, skips_missing=True
+        )
         if self._outline is None:
             return fresh
         old = usable(self.state)
@@ -205,7 +210,7 @@ class Training:
         self.groups, self._loaded = groups, True
         for group, new in zip(self.param_groups, param_groups, strict=True):
             group.update(new)
-        # Saved groups are newer than the rates that older checkpoints also hold in their entries.
+        # Where both the saved groups and the entries have a value, the groups' holds.
         self._hand_over(self.param_groups if values is None else param_groups)
         groups.show(self.param_groups, self.steps(), groups.scheduled)
         self.mailbox = Mailbox()

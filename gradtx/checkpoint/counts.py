@@ -1,4 +1,4 @@
-"""Format 2's entries: a count for each leaf, where format 1 has one for the stage."""
+"""The entries of counts: one for a stage, and beside it one for each leaf if those may differ."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -12,9 +12,10 @@ from gradtx.core.state import State
 SEEN = "accumulate/seen"
 
 
-def is_leaf_count(key: str) -> bool:
-    parts = key.split("/", 2)
-    return len(parts) == 3 and parts[1] in ("count", "seen", "t")
+def is_leaf_count(key: str, keys: Collection[str]) -> bool:
+    """Unlike a moment, whatever its name, it stands beside an entry for its whole stage."""
+    *start, _ = key.split("/", 2)
+    return len(start) == 2 and "/".join(start) in keys
 
 
 def has_leaf_counts(plan: Plan) -> bool:
@@ -49,7 +50,8 @@ def restored_counts(
     counts = {}
     for key, paths in counted_paths(plan).items():
         stage = key.partition("/")[0]
-        shared = int(found.get(key, found.get(f"{stage}/open", 0)))  # Format 1 has no `seen`.
+        # Where a window did not count, every leaf has had a gradient if it is open.
+        shared = int(found.get(key, found.get(f"{stage}/open", 0)))
         default = 0 if any(f"{key}/{path}" in found for path in paths) else shared
         counts[key] = [
             0 if (stage, path) in restarted else int(found.get(f"{key}/{path}", default))

@@ -10,10 +10,11 @@ from gradtx.checkpoint import schema
 from gradtx.checkpoint.counts import restored_counts
 from gradtx.checkpoint.local import check_slices, leaf_views, without_rank
 from gradtx.checkpoint.matching import match
+from gradtx.checkpoint.migration import migrate
 from gradtx.checkpoint.narrow import converted, joined, values_of
 from gradtx.checkpoint.pieces import piece_of, users_pieces
 from gradtx.checkpoint.window import Window
-from gradtx.core.plan import Plan
+from gradtx.core.plan import POSITION, Plan
 from gradtx.core.state import SPENT, State, check_tensors
 from gradtx.distributed.agreement import together
 from gradtx.distributed.dtensors import copy_like, local
@@ -42,7 +43,7 @@ def load(
     ranks = topology.process_group if collective else None
     with together(ranks) as stages:
         check_tensors(state._plan, state._tensors)
-        saved, own = without_rank(state._plan, saved)
+        saved, own = without_rank(state._plan, migrate(saved))
         small = schema.small_entries(state)
         expected = _outline(state, small, own)
         stages.share(list(expected) if topology.pipeline else [])
@@ -62,9 +63,8 @@ def load(
     tensors |= _callbacks_tensors(state, found, own) | _memory(state, in_place)
     _fill_chunks(plan, tensors, found, own)
     loaded = State(state._chain, plan, {key: tensors[key] for key in plan.tensors}, position)
-    if schema.POSITION in found and not own:
+    if POSITION in found and not own:
         Window(loaded).share_out(loaded._tensors)
-    plan.compared = False
     return loaded
 
 

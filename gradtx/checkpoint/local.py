@@ -8,17 +8,20 @@ from torch import Tensor
 
 from gradtx.checkpoint import schema
 from gradtx.checkpoint.counts import leaf_counts
+from gradtx.checkpoint.folders import Marker
 from gradtx.checkpoint.narrow import part_names, pieces_of
 from gradtx.checkpoint.pieces import unreduced_trees
 from gradtx.core.plan import Chunks, Plan
 from gradtx.core.state import State
 from gradtx.distributed.dtensors import is_dtensor, is_foreign
+from gradtx.distributed.process_group import ProcessGroup
 from gradtx.layout import slices
 from gradtx.layout.layout import Group, Leaf
 from gradtx.layout.paths import listed
 from gradtx_kernels.torch_backend.formats import encode
 
 RANK = "rank"  # Marks entries that only this rank can use, where their own form does not say so.
+OWNER = "owner"  # The same for a portable checkpoint in which a user's state differs by rank.
 
 
 class LeafView(NamedTuple):
@@ -79,24 +82,21 @@ def local_entries(state: State) -> dict[str, Tensor]:
     return schema.small_entries(state) | leaf_counts(state) | moments
 
 
-class _Rank(Tensor):
+class _Rank(Marker):
     """Keeps torch.distributed.checkpoint from taking one rank's entries for those of all."""
-
-    __torch_function__ = torch.nn.Parameter.__torch_function__  # Operations give plain tensors.
 
     def __create_write_items__(self, *_: Any, **__: Any) -> NoReturn:
         raise ValueError(
-            "optimizer.state_dict() holds only this rank's share; give torch.distributed."
-            "checkpoint the optimizer itself, or what get_state_dict returns"
+            "this state holds only this rank's share; give torch.distributed.checkpoint the "
+            "optimizer itself, or what get_state_dict returns. If a transform before shard_reduce "
+            "has state that differs by rank, torch.save a file on each rank"
         )
 
     new_empty = __create_write_items__  # async_save would make a plain copy with it first.
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.clone().__reduce_ex__(protocol)
 
-    def __deepcopy__(self, _: Any) -> Tensor:
-        return self.clone().as_subclass(_Rank)
+def mark_of(ranks: ProcessGroup) -> Tensor:
+    return torch.tensor([ranks.rank, ranks.size], device="cpu").as_subclass(_Rank)
 
 
 def rank_entry(state: State) -> dict[str, Tensor]:
@@ -106,15 +106,14 @@ def rank_entry(state: State) -> dict[str, Tensor]:
     cut = topology.scatter or any(leaf.cuts for leaf in layout.leaves)
     ranks = topology.process_group
     if ranks and (cut or (state._plan.windowed and in_parts) or unreduced_trees(state)):
-        return {RANK: torch.tensor([ranks.rank, ranks.size], device="cpu").as_subclass(_Rank)}
+        return {RANK: mark_of(ranks)}
     return {}
 
 
 def without_rank(plan: Plan, saved: Any) -> tuple[Any, bool]:
-    """The entries less the mark, and whether they had one. Another rank's are refused."""
-    schema.version_of(saved)
+    """The entries less any mark, and whether they are `local_entries`. Refuses another rank's."""
     ranks, saved = plan.layout.topology.process_group, dict(saved)
-    mark = saved.pop(RANK, None)
+    is_local, mark = RANK in saved, saved.pop(RANK, saved.pop(OWNER, None))
     if mark is not None and (not ranks or mark.tolist() != [ranks.rank, ranks.size]):
         rank, size = mark.tolist()
         raise ValueError(
@@ -126,7 +125,7 @@ def without_rank(plan: Plan, saved: Any) -> tuple[Any, bool]:
             f"another rank saved {listed(foreign, 2)}, which hold only that rank's share; save and "
             "load one file on each rank, or use torch.distributed.checkpoint"
         )
-    return saved, mark is not None
+    return saved, is_local
 
 
 def check_slices(state: State, misfits: Collection[str]) -> None:

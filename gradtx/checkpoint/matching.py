@@ -55,10 +55,11 @@ class Match:
 
 def match(state: State, saved: Mapping[str, Any], expected: Outline, others: set[str]) -> Match:
     """`others` are the keys that other pipeline stages expect."""
-    version = schema.version_of(saved)
     saved = with_own_paths(saved, expected.keys() | others)
     saved = {key: value for key, value in saved.items() if key in expected or key not in others}
     saved = with_own_stages(saved, expected)
+    counts = {key: value for key, value in saved.items() if is_leaf_count(key, saved)}
+    saved = {key: value for key, value in saved.items() if key not in counts}
     hyperparams = {key: saved.pop(key) for key in list(saved) if key.startswith(overrides.PREFIX)}
     found, problems = overrides.placed(state, hyperparams)
 
@@ -70,15 +71,15 @@ def match(state: State, saved: Mapping[str, Any], expected: Outline, others: set
             misfits[key] = f"{key!r} is {why}"
         else:
             found[key] = value
-    counts = {key: saved.pop(key) for key in list(saved) if is_leaf_count(key)}
-    # Beside format 1 they are not the checkpoint's, but what a partial load has left untouched.
-    if version > 1:
-        by_stage = (x for x in counted_paths(state._plan).items() if x[0] in found)
-        wanted = [f"{key}/{path}" for key, paths in by_stage for path in paths]
-        missing += [key for key in wanted if key not in counts]
-        found |= counts
-    else:
-        found.pop(SEEN, None)
+    for key, paths in counted_paths(state._plan).items():
+        wanted = [f"{key}/{path}" for path in paths]
+        if key in found and any(own.startswith(f"{key}/") for own in counts):
+            missing += [own for own in wanted if own not in counts]
+        for own in (own for own in wanted if own in counts):
+            if why := _misfit(counts[own], (), torch.int64):
+                misfits[own] = f"{own!r} is {why}"
+            else:
+                found[own] = counts[own]
 
     missing, unknown = ([key for key in keys if _is_needed(key)] for keys in (missing, saved))
     for key in schema.ROWS if missing or unknown else ():  # They may be about other leaves.

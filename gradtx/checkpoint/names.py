@@ -15,7 +15,7 @@ def factory_of(stage: str) -> str:
     return re.sub(r"_\d+$", "", stage)
 
 
-def with_own_paths(saved: Mapping[Any, Any], keys: Collection[str]) -> dict[str, Any]:
+def with_own_paths(saved: Mapping[str, Any], keys: Collection[str]) -> dict[str, Any]:
     """Paths may have been saved with the prefixes of torch's wrappers."""
     ends = {key.partition("/")[2] for key in keys}
     # DDP's prefix is also a name that a submodule may have, and is left out only if all share it.
@@ -28,12 +28,12 @@ def with_own_paths(saved: Mapping[Any, Any], keys: Collection[str]) -> dict[str,
         new = stage + slash + next(known, end)
         return key if new in saved else new
 
-    return {respelled(str(key)): value for key, value in saved.items()}
+    return {respelled(key): value for key, value in saved.items()}
 
 
 def with_own_stages(saved: Mapping[str, Any], keys: Collection[str]) -> dict[str, Any]:
     """Repeats of a factory are numbered by their order, so they are told apart by their leaves."""
-    theirs = _ends_by_stage(key for key in saved if not is_leaf_count(key))
+    theirs = _ends_by_stage(key for key in saved if not is_leaf_count(key, saved))
     names = _paired(theirs, _ends_by_stage(keys))
     displaced = set(names.values()) - names.keys()
     names |= {name: f"{name} (saved)" for name in displaced}

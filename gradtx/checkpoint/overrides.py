@@ -17,7 +17,7 @@ from gradtx.core.state import State
 from gradtx.layout.paths import listed
 
 PREFIX = f"{OVERRIDES}/"
-_PLAIN = 1  # The tag where no stage of the kind is masked. The first release wrote no other.
+_PLAIN = 1  # A tag that names no mask, so the stage is known by its place among its kind.
 
 
 def _tag_of(masks: list[str]) -> int:

@@ -1,7 +1,6 @@
 """`state_dict` and `load_state_dict`: checkpoints that do not depend on chunks or on ranks."""
 
 import hashlib
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,7 +10,9 @@ from torch import Tensor
 from gradtx.checkpoint import schema
 from gradtx.checkpoint.batches import load_batch, saved_shape, stacked
 from gradtx.checkpoint.counts import leaf_counts
+from gradtx.checkpoint.folders import for_folders
 from gradtx.checkpoint.loading import load
+from gradtx.checkpoint.local import OWNER, mark_of
 from gradtx.checkpoint.narrow import pieces_of, ragged_pieces
 from gradtx.checkpoint.pieces import entry_of, local_parts, unreduced_trees, users_pieces
 from gradtx.checkpoint.window import Window
@@ -43,10 +44,9 @@ def state_dict(state: State, *, full: bool = False) -> dict[str, Tensor]:
     with together(topology.process_group):
         check_tensors(plan, tensors)
         pieces = {schema.spelled(plan, key): leaf for key, leaf in users_pieces(state).items()}
-    _warn_of_own_states(state)
     if plan.windowed:
         state = state._with(Window(state).totalled(tensors))
-    saved = {}
+    saved = _owner_entry(state)
     for key, entry in (schema.small_entries(state) | leaf_counts(state)).items():
         if key in pieces:
             saved[key] = entry_of(pieces[key], entry, topology, spread=False, full=full)
@@ -62,7 +62,8 @@ def state_dict(state: State, *, full: bool = False) -> dict[str, Tensor]:
         mine = {key: entry.cpu() for key, entry in saved.items()}
         for theirs in gather(topology.along([topology.pipeline]), mine):
             saved = theirs | saved
-    return {key: saved[key] for key in sorted(saved, key=_interest)}
+    saved = {key: saved[key] for key in sorted(saved, key=_interest)}
+    return saved if full else for_folders(saved)
 
 
 def _interest(key: str) -> tuple[bool, bool]:
@@ -92,17 +93,16 @@ def load_state_dict(state: Any, saved: Mapping[str, Tensor], *, strict: bool = T
     return load(state, saved, strict=strict)
 
 
-def _warn_of_own_states(state: State) -> None:
+def _owner_entry(state: State) -> dict[str, Tensor]:
+    """The mark, if data ranks differ in a stage's own tensors. All ranks agree on that."""
     plan, topology = state._plan, state._plan.layout.topology
-    for name in unreduced_trees(state):
-        digest = hashlib.sha256()
-        for key in plan.trees[name]:
-            values = state._tensors[f"{name}/{key}"].detach().cpu().contiguous()
-            digest.update(values.view(-1).view(torch.uint8).numpy().data)
-        if len(set(gather(topology.along(topology.data), digest.digest()))) > 1:
-            warnings.warn(
-                f"the state of {name} differs from rank to rank, as it comes before shard_reduce, "
-                "and a shared checkpoint keeps one rank's; put it after shard_reduce, or have "
-                "each rank save and load a file of its own",
-                stacklevel=4,
-            )
+    names = unreduced_trees(state)
+    if not topology.process_group or not (names or (topology.pipeline and topology.data)):
+        return {}
+    digest = hashlib.sha256()
+    for key in (f"{name}/{key}" for name in names for key in plan.trees[name]):
+        values = state._tensors[key].detach().cpu().contiguous()
+        digest.update(values.view(-1).view(torch.uint8).numpy().data)
+    differs = len(set(gather(topology.along(topology.data), digest.digest()))) > 1
+    anywhere = any(gather(topology.process_group, differs))
+    return {OWNER: mark_of(topology.process_group)} if anywhere else {}

@@ -2,21 +2,18 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from gradtx.checkpoint.counts import has_leaf_counts
 from gradtx.checkpoint.overrides import PREFIX, override_entries
 from gradtx.core import outcomes
-from gradtx.core.plan import NUMBERS, OVERRIDES, Plan
+from gradtx.core.plan import NUMBERS, OVERRIDES, POSITION, Plan
 from gradtx.core.state import State
 from gradtx.distributed.dtensors import whole
 
 VERSION, VERSION_KEY = 2, "format_version"
-POSITION = "accumulate/position"
 _UNSAVED = f"accumulate/{outcomes.OWN_FAULT}"
 RANKS_KEPT = 256  # A fixed length, so that the entry fits any number of ranks.
 
@@ -29,19 +26,6 @@ _JOINED = {
 ROWS = ("report/norms", "report/faults")  # They have a place for each leaf, and name none.
 
 Outline = dict[str, tuple[tuple[int, ...], torch.dtype]]
-
-
-def version_of(saved: Any) -> int:
-    version = saved.get(VERSION_KEY) if isinstance(saved, Mapping) else None
-    if not isinstance(version, Tensor) or version.numel() != 1:
-        raise ValueError(f"this is not a gradtx checkpoint: it has no {VERSION_KEY!r} entry")
-    if not 1 <= version.item() <= VERSION:
-        cure = "upgrade gradtx" if version.item() > VERSION else "it is damaged"
-        raise ValueError(
-            f"the checkpoint has format version {version.item()}, and this release reads up to "
-            f"{VERSION}; {cure}"
-        )
-    return int(version)
 
 
 def spelled(plan: Plan, key: str) -> str:
@@ -82,7 +66,7 @@ def leaf_starts(plan: Plan) -> dict[str, Tensor]:
 def small_entries(state: State) -> dict[str, Tensor]:
     """All that is not in chunks, with the largest of the leaves' counts. They may be views."""
     plan = state._plan
-    entries = {VERSION_KEY: torch.tensor(VERSION if has_leaf_counts(plan) else 1)}
+    entries = {VERSION_KEY: torch.tensor(VERSION)}
     for key, entry in plan.entries.items():
         value = state._read(key).detach().to(entry.dtype).reshape(entry.shape)
         entries[key] = pad(value.view(-1), (0, 1)).max() if entry.counts else value
@@ -96,8 +80,6 @@ def small_entries(state: State) -> dict[str, Tensor]:
     flags = pad((entries[outcomes.BAD_RANKS] > 0).int(), (0, RANKS_KEPT))
     flags, ranks = flags.sort(descending=True, stable=True)
     entries[outcomes.BAD_RANKS] = torch.where(flags > 0, ranks, -1)[:RANKS_KEPT].int()
-    if state._plan.windowed:
-        entries[POSITION] = torch.tensor(state._position)
     return entries | {spelled(plan, key): value for key, value in own_tensors(state).items()}
 
 

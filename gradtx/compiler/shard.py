@@ -181,9 +181,9 @@ class _Sharder:
         assert ranks is not None
         seats = tuple(range(ranks.size))
         mine = ir.vector((seat == ranks.rank for seat in seats), seats)
-        alike = [
-            ir.pointwise("mul", ir.node("input", attr=i), mine) for i in (FLUSHED, FINGERPRINT)
-        ]
+        digest, *args = args
+        inputs = (ir.node("input", attr=i) for i in (FLUSHED, FINGERPRINT))
+        alike = [ir.pointwise("mul", x, mine) for x in (*inputs, digest)]
         pairs = [(x, x.extent) for x in (*alike, *args)]
         sums = self.exchange_numbers("all_reduce", DriftCheck(ranks), pairs, True)[len(alike) :]
         self.results[n] = lambda result: sums[result.attr]

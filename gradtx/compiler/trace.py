@@ -6,20 +6,24 @@ from functools import partial
 from itertools import count
 from typing import Any
 
+from gradtx.compiler.digest import digest_of
 from gradtx.compiler.gating import GatedState, Scope
 from gradtx.compiler.graph import Graph, Kind
 from gradtx.compiler.measuring import recheck_place, report_places
 from gradtx.compiler.origins import note_origin
 from gradtx.core import outcomes
-from gradtx.core.chain import BY_LEAF, PRESENT, VALUE, WEIGHT, Chain
+from gradtx.core.chain import PRESENT, VALUE, WEIGHT, Chain, Form
 from gradtx.core.context import Context, as_stored
 from gradtx.core.grads import Grads, inverse
-from gradtx.core.hyperparams import join
+from gradtx.core.hyperparams import follows_schedule, join
 from gradtx.core.plan import Plan
+from gradtx.core.random import weight_bits
 from gradtx.core.stage import Outcome, Role, Stage, summing_place
 from gradtx.core.value import Operand, Value, lift, where
 from gradtx.core.wrapper import inner_chains, lag_slot
+from gradtx.layout.layout import Group
 from gradtx_kernels import ir
+from gradtx_kernels.formats import rounded_at_random
 from gradtx_kernels.ir import Elements
 
 
@@ -52,6 +56,7 @@ class _Tracer:
             not kind.held,
             self.state.old[outcomes.STEP],
             lift(1),
+            self._digest(),
             kind.streams,
         )
         self.reported = report_places(self.stages, bool(plan.layout.topology.data))
@@ -65,16 +70,31 @@ class _Tracer:
         for place, (name, stage) in enumerate(zip(self.plan.names, chain.stages, strict=True)):
             values, step = {}, chain.step_for(name, self.state.old.__getitem__)
             for key, (given, _) in stage.hyperparams.items():
-                form, first = chain.forms[f"{name}.{key}"], chain.firsts[f"{name}.{key}"]
-                if form == BY_LEAF:
-                    value = _input(first, tuple(x.number for x in self.plan.layout.reaching(place)))
-                else:
-                    value = join(form, map(_input, count(first)))
+                value = self._hyperparam(chain.forms[f"{name}.{key}"], place, step)
                 is_set, to = (Value(ir.node("override", attr=next(overrides))) for _ in range(2))
-                if not callable(given):
-                    value = where(is_set, to, value)
-                values[key] = value if isinstance(value, Value) else value(step)
+                values[key] = value if follows_schedule(given) else where(is_set, to, value)
             yield stage.bound(values)
+
+    def _hyperparam(self, form: Form, place: int, step: Value) -> Value:
+        if form.parts is None:
+            value = join(form.form, map(_input, count(form.first)))
+            return value if isinstance(value, Value) else value(step)
+        leaves = tuple(leaf.number for leaf in self.plan.layout.reaching(place))
+        value, chosen = _input(form.first, leaves), _input(form.first + 1, leaves)
+        for i, part in enumerate(form.parts, 1):
+            value = where(chosen == i, self._hyperparam(part, place, step), value)
+        return value
+
+    def _digest(self) -> Value:
+        """Of the step, and of the numbers of the stages that come after `shard_reduce`."""
+        if self.kind.held or not self.plan.layout.topology.data:
+            return lift(0)
+        roles = [stage.role for stage in self.stages]
+        numbers: list[Any] = [self.state.old[outcomes.STEP]]
+        for place in range(roles.index(Role.REDUCE), len(roles)):
+            numbers += [value for value, _ in self.stages[place].hyperparams.values()]
+            numbers += self.variants.get(place, (None, []))[1]
+        return digest_of(numbers)
 
     def _context(self, place: int) -> Context:
         ctx, layout = self.ctx, self.plan.layout
@@ -212,12 +232,20 @@ class _Tracer:
         updated = held = ctx.params + g.values
         for place, stage in enumerate(self.stages):
             held = stage.rounded(held, self._context(place))
-        rounded = ctx.per_group(lambda i, group: as_stored(Value(held.at(i)), group))
         mastered = {i for i in self.groups if ctx.params.at(i) is not stored.at(i)}
+        own = mastered | {i for i in self.groups if held.at(i) is not updated.at(i)}
+
+        def landed(i: int, group: Group) -> Value:
+            """Rounding to the nearest would lose every step below half of a weight's last place."""
+            if i in own or group.dtype == group.compute or not self.kind.steps:
+                return Value(held.at(i))
+            return Value(rounded_at_random(held.at(i), group.dtype, weight_bits(ctx, i)))
+
+        new = ctx.per_group(landed)
+        rounded = ctx.per_group(lambda i, group: as_stored(Value(new.at(i)), group))
         if self.kind.steps:
-            results = where(gate, held, stored)
+            results = where(gate, new, stored)
         else:
-            own = mastered | {i for i in self.groups if held.at(i) is not updated.at(i)}
             change = Value(g.values.on(self.groups) | (rounded - stored).on(own))
             results = where(gate, change, 0)
         self.graph.results = results.on(self.groups)

@@ -1,5 +1,6 @@
 """Differentially private gradients."""
 
+import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,8 +14,8 @@ from gradtx.core.order import FRONT
 from gradtx.core.random import normal
 from gradtx.core.stage import Count, How, Role, Setup, Slot, Stage, Values, hyperparam
 from gradtx.core.state import State
-from gradtx.layout.aliasing import identity
 from gradtx.layout.paths import Tree
+from gradtx.layout.ties import distinct_gradients
 from gradtx.layout.walk import by_path, filled
 from gradtx.optimizers.sgd import sgd
 from gradtx.transformation.chain import GradientTransformation, chain, of_stages
@@ -37,6 +38,12 @@ class PrivateAggregate(Stage):
     @property
     def whole(self) -> bool:
         return True
+
+    def arguments(self) -> list[str]:
+        """Chains are printed and logged. Ranks compare this text, for which a digest will do."""
+        digest = hashlib.sha256(repr(self.seed).encode()).hexdigest()[:4]
+        shown = super().arguments()
+        return [f"key=<secret {digest}>" if x.startswith("seed=") else x for x in shown]
 
     def check_place(self, before: Sequence[Stage], after: Sequence[Stage]) -> None:
         for stage in before:
@@ -71,14 +78,13 @@ class PrivateAggregate(Stage):
             raise ValueError(f"{self.factory} counts the examples itself; drop weight= and count=")
         layout, leaves = state._plan.layout, by_path(grads)
         # An example's norm takes a tied weight once, and no frozen one.
-        weights: dict[str, dict[Any, Any]] = {}
+        weights: dict[str, list[Any]] = {}
         for path, leaf in leaves.items():
             if leaf is not None and path not in layout.frozen:
-                copies = weights.setdefault(layout.aliases.get(path, path), {})
-                copies[path if layout.tied_grads == "sum" else identity(leaf)] = leaf
+                weights.setdefault(layout.aliases.get(path, path), []).append(leaf)
         examples = {}
         for path, copies in weights.items():
-            first, *rest = copies.values()
+            first, *rest = distinct_gradients(layout, path, copies)
             examples[path] = sum(rest, first)
             shape = layout.leaves[layout.owners[path]].shape if path in layout.owners else None
             if shape is not None and (first.ndim == 0 or first.shape[1:] != shape):
@@ -109,12 +115,18 @@ def differentially_private_aggregate(
 
     The chain's gradients have a leading axis of examples. The noise has the standard deviation
     `l2_norm_clip * noise_multiplier`. After `accumulate` or `shard_reduce` it is added once, as
-    for one big batch. It comes from a fast hash of `key`, not from a cryptographic generator.
+    for one big batch. It comes from a fast hash of `key`, which must be given and kept secret,
+    and not from a cryptographic generator.
 
     >>> tx = gx.contrib.differentially_private_aggregate(1.0, 0.0, key=0)
     >>> tx.update(torch.tensor([[3.0, 4.0], [0.0, 0.0]]), tx.init(torch.zeros(2)))[0]
     tensor([0.3000, 0.4000])
     """
+    if key is None and seed is None:
+        raise ValueError(
+            f"{PrivateAggregate.factory} needs a secret key, as noise that can be guessed gives no "
+            "privacy; pass key=secrets.randbits(64), the same on all ranks and when resuming"
+        )
     number = key_or_seed(PrivateAggregate.factory, key, seed)
     return of_stages(PrivateAggregate(l2_norm_clip, noise_multiplier, number))
 

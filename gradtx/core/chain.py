@@ -1,8 +1,11 @@
 """A sequence of stages, with the numbers that a program takes as inputs set apart."""
 
 import hashlib
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import count
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -12,6 +15,8 @@ from gradtx.core.hyperparams import (
     Limit,
     Schedule,
     compilable,
+    entries_of,
+    is_number,
     is_tree,
     split,
     tensors_in,
@@ -22,12 +27,24 @@ from gradtx.core.plan import Plan, stage_names
 from gradtx.core.stage import Stage
 from gradtx.core.wrapper import lag_keys
 from gradtx.layout.selectors import Scope
+from gradtx.layout.walk import mapped
 
 # The inputs that each call brings. Those of the chain count from 0, and rules' tensors follow them.
 VALUE, WEIGHT, PRESENT, FLUSHED, FINGERPRINT = range(-5, 0)
 _OPTIONAL = ("value", "grad", "value_fn")  # Code written for optax passes these to any chain.
 PARAMS = "params"  # The keyword under which a line search gets the caller's whole tree.
-BY_LEAF = "by leaf"  # The form of a hyperparameter that is a tree.
+
+
+class Form(NamedTuple):
+    """How a program computes a hyperparameter from the inputs that start at `first`.
+
+    A tree's first input has each leaf's number. Where some entries are schedules or tensors, its
+    second says which of these `parts` each leaf takes instead, from 1.
+    """
+
+    first: int
+    form: Any  # As from `split`.
+    parts: tuple["Form", ...] | None = None  # Only a tree has them.
 
 
 class Chain:
@@ -36,8 +53,7 @@ class Chain:
     def __init__(self, stages: Iterable[Stage]) -> None:
         self.stages = tuple(stages)
         self.declared: dict[str, tuple[Any, Limit]] = {}  # By "stage.name", in the chain's order.
-        self.forms: dict[str, Any] = {}
-        self.firsts: dict[str, int] = {}  # Each hyperparameter's first input.
+        self.forms: dict[str, Form] = {}
         self.schedules: dict[int, tuple[str, Schedule, Limit]] = {}  # Those that the host calls.
         inputs: list[Any] = []
         names = stage_names(self.stages)
@@ -45,13 +61,8 @@ class Chain:
         for stage_name, stage in zip(names, self.stages, strict=True):
             for key, (value, limit) in stage.hyperparams.items():
                 name = f"{stage_name}.{key}"
-                self.declared[name], self.firsts[name] = (value, limit), len(inputs)
-                if callable(value) and not compilable(value, limit):
-                    self.schedules[len(inputs)], self.forms[name] = (name, value, limit), ...
-                    inputs += [0.0, *tensors_in(value)]  # Its value, and then its arguments.
-                else:
-                    form = split(0.0 if is_tree(value) else value, inputs)
-                    self.forms[name] = BY_LEAF if is_tree(value) else form
+                self.declared[name] = value, limit
+                self.forms[name] = self._add(name, value, limit, inputs)
         self.tensors = {i: x for i, x in enumerate(inputs) if isinstance(x, Tensor)}
         self.numbers = tuple(0.0 if isinstance(x, Tensor) else float(x) for x in inputs)
         self.retraced = [place for place, stage in enumerate(self.stages) if stage.retraced]
@@ -60,9 +71,20 @@ class Chain:
         self.searches = any(stage.searches for stage in self.stages)
         self.ignored = tuple(k for k in _OPTIONAL if not any(s.takes(k) for s in self.stages))
         keys: Any = [stage.key() for stage in self.stages], self.forms, list(self.schedules)
-        keys += self.firsts, len(inputs)
-        self.key = hashlib.sha256(repr(keys).encode()).hexdigest()
+        self.key = hashlib.sha256(repr((keys, len(inputs))).encode()).hexdigest()
         self._bound: WeakKeyDictionary[Plan, tuple[Any, ...]] = WeakKeyDictionary()
+
+    def _add(self, name: str, value: Any, limit: Limit, inputs: list[Any]) -> Form:
+        first = len(inputs)
+        if is_tree(value):
+            parts = _parts(value)
+            inputs += [0.0, 0.0] if parts else [0.0]
+            return Form(first, ..., tuple(self._add(name, x, limit, inputs) for x in parts))
+        if callable(value) and not compilable(value, limit):
+            self.schedules[first] = name, value, limit
+            inputs += [0.0, *tensors_in(value)]  # Its value, and then its arguments.
+            return Form(first, ...)
+        return Form(first, split(value, inputs))
 
     def __reduce__(self) -> Any:
         return Chain, (self.stages,)
@@ -111,16 +133,41 @@ class Chain:
     def _resolved(self, plan: Plan) -> tuple[Any, ...]:
         numbers: list[Any] = list(self.numbers)
         scope: Scope | None = None
-        for name in (name for name, form in self.forms.items() if form == BY_LEAF):
+        for name, (first, *_) in (x for x in self.forms.items() if x[1].parts is not None):
             scope = scope or plan.layout.scope()
             leaves = plan.layout.reaching(plan.names.index(name.partition(".")[0]))
             names = [path for leaf in leaves for path in leaf.names]
-            values = scope.entries(self.declared[name][0], name, names)
+            choices = mapped(partial(_choice, count(1)), self.declared[name][0])
+            values = scope.entries(choices, name, names)
             for leaf in leaves:
+                if values[leaf.names[0]] is None:
+                    raise ValueError(f"{name} is None for {leaf.path!r}; give it a value")
                 if len({values[path] for path in leaf.names}) > 1:
                     raise ValueError(f"{name} differs between the tied names {leaf.names}")
-            numbers[self.firsts[name]] = np.array([values[x.names[0]] for x in leaves], dtype=float)
+            chosen = [values[leaf.names[0]] for leaf in leaves]
+            numbers[first] = np.array([x.number for x in chosen], dtype=float)
+            if self.forms[name].parts:
+                numbers[first + 1] = np.array([x.part for x in chosen], dtype=float)
         return tuple(numbers)
+
+
+def _parts(tree: Any) -> list[Any]:
+    return [entry for entry in entries_of(tree) if not is_number(entry)]
+
+
+@dataclass(frozen=True)
+class _Choice:
+    """A tree's entry: a number, or else one of its parts. Tied names must have the same."""
+
+    number: float
+    entry: int = 0  # Its id.
+    part: int = field(default=0, compare=False)
+
+
+def _choice(places: Iterator[int], _: str, entry: Any) -> _Choice | None:
+    if entry is None:
+        return None
+    return _Choice(float(entry)) if is_number(entry) else _Choice(0.0, id(entry), next(places))
 
 
 class TracedChain:

@@ -74,6 +74,7 @@ class Context:
     closes: bool  # Whether this call closes the window.
     step: Value  # The updates applied so far.
     scale: Value  # What the caller's gradients are scaled by.
+    digest: Value  # Of the numbers that all data ranks must have alike.
     streams: bool = False  # The gradients arrive one by one.
     reduced: bool = False  # Whether `shard_reduce` has come.
     name: str = ""
@@ -184,7 +185,8 @@ class Context:
         return self.per_group(of)
 
     def sum_over_data_ranks(self, *numbers: Value) -> list[Value]:
-        total = self.effect("number_sum", *(number.node for number in numbers), attr=None)
+        """The ranks also compare their `digest` on the way."""
+        total = self.effect("number_sum", *(x.node for x in (self.digest, *numbers)), attr=None)
         extents = enumerate(number.node.extent for number in numbers)
         return [Value(ir.node("result", total, attr=i, extent=extent)) for i, extent in extents]
 

@@ -85,6 +85,13 @@ class Grads:
         """Pre-reduced leaves hold other ranks' work, which this rank's weight says nothing of."""
         return self.items(self.weight) != 0
 
+    @property
+    def brought(self) -> Value:
+        """For each leaf: whether it has a gradient over any items. Always 1 where none can miss."""
+        return (
+            self.present if self.present.node.known else self.present & self.ctx.joined(self._live)
+        )
+
     def items(self, weight: Value) -> Value:
         """What turns each group's mean into a sum, if this rank has seen `weight` items."""
         ctx = self.ctx

@@ -1,24 +1,32 @@
-"""Hyperparameters: a float, a 0-d tensor, a schedule or a tree of floats."""
+"""Hyperparameters: a float, a 0-d tensor, a schedule or a tree of those."""
 
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from numbers import Integral, Real
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
+from gradtx.core.steps import at_step
 from gradtx.core.value import Value
 from gradtx.layout.aliasing import visible
-from gradtx.layout.walk import by_path
+from gradtx.layout.walk import by_path, mapped
 from gradtx_kernels.internals import observed, transformed
 from gradtx_kernels.norms import widest
 
 Schedule = Callable[[Any], Any]
 Hyperparam = float | Tensor | Schedule | Mapping[Any, Any] | Sequence[Any]
+
+
+_TUPLES_IN_TORCH = (": b1", ": eta_minus")  # Where torch.optim takes `betas` and `etas`.
+_OF_PARAMETERS = (("params",), ("parameters",), ("tree",))
+_BY_LEAF = (
+    "For a value for each leaf, pass a dict from globs, or the tree that your function makes of "
+    "the parameters"
+)
 
 
 class Limit(NamedTuple):
@@ -66,17 +74,41 @@ def check_value(what: str, value: Any, limit: Limit) -> None:
 
 
 def is_tree(value: Any) -> bool:
-    """Whether a hyperparameter gives each leaf its own number."""
+    """Whether a hyperparameter gives each leaf its own value."""
     return isinstance(value, Mapping | list | tuple)
 
 
 def check_hyperparam(what: str, value: Any, limit: Limit, by_leaf: bool) -> None:
     if is_tree(value) and by_leaf:
-        for path, number in by_path(value).items():
-            if number is not None:
-                check_number(f"{what}[{path!r}]", number, limit)
+        if what.endswith(_TUPLES_IN_TORCH) and _is_row_of_numbers(value):
+            raise TypeError(
+                f"{what} is one number, not {value}; pass each of torch's tuple as an argument of "
+                "its own. For a value for each leaf, pass a dict from their paths or places"
+            )
+        for path, entry in by_path(value).items():
+            if entry is not None:
+                check_hyperparam(f"{what}[{path!r}]", entry, limit, False)
     elif not callable(value):
         check_value(what, value, limit)
+    elif isinstance(value, FunctionType) and value.__code__.co_varnames[:1] in _OF_PARAMETERS:
+        raise TypeError(f"{what} is a function of the parameters, not of the step. {_BY_LEAF}")
+
+
+def _is_row_of_numbers(value: Any) -> bool:
+    return type(value) in (list, tuple) and len(value) > 1 and all(map(is_number, value))
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, Real)
+
+
+def entries_of(value: Any) -> list[Any]:
+    """Those of a tree, or else the hyperparameter itself."""
+    return [x for x in by_path(value).values() if x is not None] if is_tree(value) else [value]
+
+
+def follows_schedule(value: Any) -> bool:
+    return any(map(callable, entries_of(value)))
 
 
 def check_number(what: str, value: Any, limit: Limit) -> float:
@@ -155,7 +187,7 @@ def join(form: Any, inputs: Iterator[Any]) -> Any:
 
 def tensors_in(value: Any) -> list[Tensor]:
     inputs: list[Any] = []
-    split(value, inputs)
+    split(tuple(entries_of(value)), inputs)
     return [x for x in inputs if isinstance(x, Tensor)]
 
 
@@ -163,8 +195,8 @@ def with_tensors(value: Any, tensors: Iterator[Any]) -> Any:
     """A hyperparameter with the next of these in the place of each of its tensors."""
     if isinstance(value, Curve):
         return Curve(value.formula, with_tensors(value.args, tensors), value.knots)
-    if type(value) is tuple:
-        return tuple([with_tensors(item, tensors) for item in value])
+    if is_tree(value):
+        return mapped(lambda _, x: with_tensors(x, tensors), value)
     return next(tensors) if isinstance(value, Tensor) else value
 
 
@@ -182,38 +214,14 @@ def compilable(schedule: Schedule, limit: Limit) -> bool:
     return all(map(limit.holds, schedule(steps)))
 
 
-class _Float64(TorchFunctionMode):
-    """Arithmetic on a step as on Python's numbers: where integers give a fraction, it is wide.
-
-    torch would give the default dtype, or 0 for a negative power.
-    """
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        tensors = [x for x in args if isinstance(x, Tensor)]
-        if not tensors or any(x.dtype != torch.int64 for x in tensors):
-            return func(*args, **(kwargs or {}))
-        name = func.__name__.strip("_")
-        exponent = args[name == "pow"] if name in ("pow", "rpow") and len(args) == 2 else 0
-        if not isinstance(exponent, Tensor) and exponent >= 0:
-            result = func(*args, **(kwargs or {}))
-            if not (isinstance(result, Tensor) and result.is_floating_point()) or name in _CASTS:
-                return result
-        wide = [x.to(widest(x.device)) if isinstance(x, Tensor) else x for x in args]
-        return func(*wide, **(kwargs or {}))
-
-
-_CASTS = ("to", "float", "double", "half", "bfloat16", "type")
-
-
 def scheduled(name: str, schedule: Schedule, limit: Limit, step: Tensor) -> Any:
-    """A schedule's value at a float64 `step`. It gets an integer tensor of its own."""
-    # Indexing a table with a 0-d tensor reads it, which a trace cannot do.
-    traced = observed() and step.ndim == 0
-    count = (step[None] if traced else step).detach().long()
-    with nullcontext() if torch.compiler.is_dynamo_compiling() else _Float64():
-        value = schedule(count)
-    if traced and isinstance(value, Tensor):
-        value = value.reshape(())
+    """A schedule's value at a float64 `step`."""
+    try:
+        value = at_step(schedule, step)
+    except (AttributeError, TypeError) as error:
+        raise TypeError(
+            f"the schedule of {name} failed on the step, a 0-d integer tensor: {error}. {_BY_LEAF}"
+        ) from error
     if step.ndim == 0:  # Not so in the metrics of a batch of states.
         check_value(f"the schedule of {name}", value, limit)
     return value

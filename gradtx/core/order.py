@@ -56,10 +56,16 @@ def _faults(stages: Sequence[Stage], prereduced: bool) -> Iterator[str]:
         if before(places(Role.CHECK), Role.WINDOW) and before(places(Role.WINDOW), Role.UNSCALE):
             yield "check_finite could move the scale while scaled gradients wait in accumulate"
     if scale or (unscale and unscale.scale is not None):
-        for early, _ in before(places(Role.CLIP, Role.OPTIMIZER, Role.SPIKE), Role.UNSCALE):
+        for early, _ in before(
+            places(Role.CLIP, Role.OPTIMIZER, Role.SPIKE) + moments, Role.UNSCALE
+        ):
             yield f"{early} comes before unscale, and would see scaled gradients"
     for early, late in before(moments, Role.CHECK, Role.SPIKE):
         yield f"{early} comes before {late}, and would remember gradients that are then rejected"
+    for guard, fault in (Role.CHECK, "an inf"), (Role.SPIKE, "a spike"):
+        for stage in stages[: min(places(guard), default=0)]:
+            if guard in stage.hides:
+                yield f"{stage.factory} comes before {guard.value}, and would hide {fault} from it"
     for early, _ in before(moments + places(Role.SPIKE), Role.REDUCE):
         yield f"{early} comes before shard_reduce, and its state would differ from rank to rank"
     if prereduced:

@@ -19,6 +19,7 @@ from gradtx_kernels.packing import Packing
 
 NUMBERS = "numbers"  # All small state, in one tensor that a donated call writes in place.
 OVERRIDES = "hyperparams"  # For each hyperparameter: whether it was set, and to what.
+POSITION = "accumulate/position"  # The calls in the open window.
 plans: WeakValueDictionary[str, Plan] = WeakValueDictionary()
 _recent: deque[Plan] = deque(maxlen=16)  # So that a loop that calls `init` does not recompile.
 
@@ -100,7 +101,6 @@ class Plan:
         self.programs: dict[Any, Any] = {}
         self.repeats: dict[Any, Any] = {}
         self.guards: list[Any] = []
-        self.compared = False  # Whether ranks have compared parameters since a state was made.
         self.turns: list[int] | None = None  # The order of the leaves that ranks have agreed on.
         # The tensors that donation marks. States share all of a stage's tensors, or none.
         stages = {key.partition("/")[0]: key for key in self.tensors if "/" in key}
@@ -134,7 +134,7 @@ def make_plan(*parts: Any) -> Plan:
     mesh = topology.mesh is not None and id(topology.mesh)
     key = hashlib.sha256(repr((parts, mesh)).encode()).hexdigest()
     plan = plans.setdefault(key, Plan(*parts, key=key))  # type: ignore[misc]
-    plan.compared, plan.turns = False, None
+    plan.turns = None
     plan.repeats.clear()  # The choice of back end may have changed.
     if not topology.process_group and plan not in list(_recent):  # A group must be free to end.
         _recent.append(plan)

@@ -56,8 +56,13 @@ def rounding_bits(layout: Layout, i: int, seed: int, stream: str, count: Value) 
             x = (x ^ x >> 16) * factor
         return x ^ x >> 16
 
-    x = _index(layout.groups[i], i) * _MIXERS[0] + offset(0, "")
+    x = _index(layout.groups[i], i, _MIXERS[0], offset(0, ""))
     return (x ^ x >> 16) * _MIXERS[1] + offset(seed, stream)
+
+
+def weight_bits(ctx: Context, i: int) -> Word:
+    """The bits that round a group's new weights."""
+    return rounding_bits(ctx.layout, i, 0, "master_weights", ctx.step)
 
 
 def _by_leaf(values: Iterable[int], group: Group, i: int) -> Word:
@@ -71,15 +76,15 @@ def _keys(layout: Layout, i: int, seed: int, stream: str) -> tuple[Word, Word]:
     return _by_leaf(keys, group, i), _by_leaf((key >> 32 for key in keys), group, i)
 
 
-def _index(group: Group, i: int) -> Word:
-    """Each element's index in its whole leaf."""
+def _index(group: Group, i: int, times: int = 1, plus: Word | int = 0) -> Word:
+    """Each element's index in its whole leaf. What is alike for a leaf is multiplied only once."""
     starts = _by_leaf(group.starts, group, i).node
     position = Word(ir.node("position", attr=starts, extent=Elements(i)))
     firsts, jumps = zip(*map(_geometry, group.leaves), strict=True)
-    index = position + _by_leaf(firsts, group, i)
+    index = position * times + (_by_leaf(firsts, group, i) * times + plus)
     for k in range(max(map(len, jumps))):
         periods, lengths = zip(*(x[k] if k < len(x) else (1, 0) for x in jumps), strict=True)
-        index += position // _by_leaf(periods, group, i) * _by_leaf(lengths, group, i)
+        index += position // _by_leaf(periods, group, i) * (_by_leaf(lengths, group, i) * times)
     return index
 
 

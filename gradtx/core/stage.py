@@ -16,7 +16,7 @@ from gradtx.core.grads import Grads, Verdict
 from gradtx.core.hyperparams import Hyperparam, Limit, check_hyperparam, is_tree
 from gradtx.core.value import Operand, Value
 from gradtx.layout.layout import Group, Layout
-from gradtx.layout.selectors import Selector
+from gradtx.layout.selectors import Selector, as_it_is_now
 
 Values = Mapping[str, Any]  # A stage's state, by the names of its slots.
 
@@ -136,7 +136,8 @@ class Stage:
     searches: ClassVar[bool] = False  # Its callback evaluates the loss, and branches on that.
     adapts: ClassVar[bool] = False  # It has `trained` and `adapt`.
     retraced: ClassVar[bool] = False  # It has a `variant`.
-    rate_factor: ClassVar[str | None] = None  # A slot that multiplies the reported rate.
+    rate_factor: ClassVar[str | None] = None  # The slot or hyperparameter that it multiplies by.
+    hides: ClassVar[tuple[Role, ...]] = ()  # The guards that could not see a fault after it.
 
     masks: tuple[Selector, ...] = field(default=(), kw_only=True)
     storage: tuple[Storage, ...] = field(default=(), kw_only=True)  # The first that fits holds.
@@ -144,6 +145,9 @@ class Stage:
     def __post_init__(self) -> None:
         for name, (value, limit) in self.hyperparams.items():
             check_hyperparam(f"{self.factory}: {name}", value, limit, not self.whole)
+        values = {name: value for name, (value, _) in self.hyperparams.items()}
+        if any(map(is_tree, values.values())):
+            vars(self).update(vars(self.bound(as_it_is_now(values))))
 
     @property
     def whole(self) -> bool:

@@ -6,16 +6,19 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from gradtx.core.chain import Chain, TracedChain
-from gradtx.core.plan import NUMBERS, Plan
+from gradtx.core.plan import NUMBERS, POSITION, Plan
 from gradtx.core.stage import Stage
 from gradtx.core.views import state_view
 from gradtx.display.page import Page
 from gradtx.internals import MappingKey, accept_as_operand, make_returnable, register_pytree_node
 from gradtx.lazy import with_dynamo
+from gradtx_kernels.internals import observed, values_of
+from gradtx_kernels.tensors import PLAIN
 
 # Donation marks the tensor objects that it uses up. Every state that holds one is then refused.
 SPENT = "_gradtx_spent"
@@ -52,6 +55,11 @@ class State:
     def _next(self, flush: Any) -> tuple[bool, bool, int]:
         """Whether the next call is held or closes its window early, and the position after it."""
         plan, position = self._plan, self._position + 1
+        if position < 1:
+            raise ValueError(
+                "this state was mixed from states at different places in their windows; choose "
+                "whole states, and the same one for all members of a batch"
+            )
         # Branches, for the compiler to guard.
         if flush and plan.every and plan.layout.topology.data and position != plan.every:
             return False, True, 0
@@ -60,8 +68,8 @@ class State:
         return True, False, position if plan.every else 0
 
     def _spent(self) -> bool:
-        for key in self._plan.marked:
-            if SPENT in getattr(self._tensors[key], "__dict__", ()):
+        for key in self._plan.marked:  # noqa: SIM110  # A small step would notice a generator.
+            if hasattr(self._tensors[key], SPENT):
                 return True
         return False
 
@@ -113,7 +121,7 @@ def usable(state: Any) -> State:
     """Refuse what is not a state, or has been donated."""
     if not isinstance(state, State):
         raise TypeError(f"expected the State from tx.init(params), not {type(state).__name__}")
-    if not torch.compiler.is_dynamo_compiling() and state._spent():
+    if state._spent():
         raise RuntimeError(
             "this state was used up by a call with donate=True, or shares buffers with one that "
             "was; use the state that the call returned. If the call was interrupted, its "
@@ -167,7 +175,22 @@ def _flatten_with_keys(state: State) -> tuple[list[tuple[Any, Tensor]], _Context
 
 def _unflatten(leaves: Iterable[Tensor], context: _Context) -> State:
     tensors = dict(zip(context.plan.tensors, leaves, strict=True))
-    return State(context.chain, context.plan, tensors, context.position)
+    return State(context.chain, context.plan, tensors, _position(tensors[NUMBERS], context))
+
+
+def _position(numbers: Any, context: _Context) -> int:
+    """`tree_map` takes the context from its first state, and the numbers perhaps from another.
+
+    So they decide, wherever they can be read. -1 stands for a mixture.
+    """
+    plan = context.plan
+    if plan.every in (None, 1) or observed() or not isinstance(numbers, Tensor):
+        return context.position
+    plain, (shape, *_) = torch.func.debug_unwrap(numbers), plan.tensors[NUMBERS]
+    if type(plain) not in PLAIN or plain.is_meta or numbers.shape[-1:] != shape:
+        return context.position
+    found = set(np.ravel(values_of(numbers[..., plan.entries[POSITION].offset])).tolist())
+    return int(found.pop()) if len(found) == 1 and 0 <= min(found) < (plan.every or 1) else -1
 
 
 register_pytree_node(

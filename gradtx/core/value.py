@@ -42,13 +42,12 @@ class Value:
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Value:
-        name = "method_where" if func is Tensor.where else func.__name__.strip("_")
-        return _function(name, func)(*args, **(kwargs or {}))
+        return FUSED[function_name(func)](*args, **(kwargs or {}))
 
     def __getattr__(self, name: str) -> Callable[..., Value]:
-        if name.startswith("_"):
+        if name not in FUSED:
             raise AttributeError(name)
-        return partial(_function(name, getattr(Tensor, name, None)), self)
+        return partial(FUSED[name], self)
 
     def __bool__(self) -> bool:
         raise TypeError("an elementwise rule cannot branch on an element; use torch.where")
@@ -184,30 +183,21 @@ def _clamp(input: Any, min: Operand | None = None, max: Operand | None = None) -
     return input if max is None else minimum(input, max)
 
 
-def _extreme(name: str, function: Callable[..., Value]) -> Callable[..., Value]:
-    def of_two(input: Operand, other: Any = None, **options: Any) -> Value:
-        if options or not isinstance(other, Value | Tensor):
-            raise _not_elementwise(name)
-        return function(input, other)
-
-    return of_two
-
-
-def _divide(input: Operand, other: Operand, *, rounding_mode: str | None = None) -> Value:
-    if rounding_mode is None:
-        return apply("div", input, other)
-    return _unfused(torch.div, input, other, rounding_mode=rounding_mode)
+def function_name(function: Any) -> str:
+    """Its key in `FUSED`. The method `where` takes its condition second."""
+    return "method_where" if function is Tensor.where else function.__name__.strip("_")
 
 
 def _primitive(op: str) -> Callable[..., Value]:
     return lambda input, *other, **named: apply(op, input, *other, *named.values())
 
 
-_FUSED: dict[str, Callable[..., Value]] = {
+# torch's functions, as far as kernels have them.
+FUSED: dict[str, Callable[..., Value]] = {
     **{op: _primitive(op) for op in ir.POINTWISE},
-    **dict.fromkeys(("div", "truediv", "true_divide"), _divide),
+    **dict.fromkeys(("div", "truediv", "true_divide"), _primitive("div")),
     **dict.fromkeys(("clamp", "clip"), _clamp),
-    **dict.fromkeys(("float", "double", "clone"), lift),
+    "clone": lift,
     "add": lambda input, other, *, alpha=1: input + lift(other) * alpha,
     "sub": lambda input, other, *, alpha=1: input - lift(other) * alpha,
     "addcmul": lambda input, tensor1, tensor2, *, value=1: input + lift(value) * tensor1 * tensor2,
@@ -225,52 +215,10 @@ _FUSED: dict[str, Callable[..., Value]] = {
     "square": lambda input: input * input,
     "rsqrt": lambda input: 1 / input.sqrt(),
     "reciprocal": lambda input: 1 / input,
-    "sign": lambda input: where(input > 0, 1, where(input < 0, -1, input * 0)),
+    "sign": lambda input: where(input > 0, 1, where(input < 0, -1, input * 0)),  # NaN stays.
     "relu": lambda input, inplace=False: where(input <= 0, 0, input),
     "maximum": maximum,
     "minimum": minimum,
-    "max": _extreme("max", maximum),
-    "min": _extreme("min", minimum),
     "zeros_like": lambda input: lift(0),
     "ones_like": lambda input: lift(1),
 }
-
-
-@dataclass(frozen=True)
-class TorchCall:
-    """One of torch's pointwise functions that the kernels do not have."""
-
-    function: Callable[..., Tensor]
-    names: tuple[str | None, ...]  # Of the operands. None is by position.
-    options: tuple[tuple[str, Any], ...]
-
-    def __call__(self, *operands: Tensor) -> Tensor:
-        pairs = list(zip(self.names, operands, strict=True))
-        named = {name: operand for name, operand in pairs if name} | dict(self.options)
-        return self.function(*(operand for name, operand in pairs if not name), **named)
-
-
-def _unfused(function: Callable[..., Tensor], *args: Operand, **named: Any) -> Value:
-    operands = {name: v for name, v in named.items() if isinstance(v, Value | Tensor)}
-    options = tuple((name, v) for name, v in named.items() if name not in operands)
-    call = TorchCall(function, (*[None] * len(args), *operands), options)
-    return apply("call", *args, *operands.values(), attr=call)
-
-
-def _function(name: str, function: Any) -> Callable[..., Value]:
-    if name in _FUSED:
-        return _FUSED[name]
-    packet: Any = getattr(torch.ops.aten, name, None)
-    tags = (
-        [tag for one in packet.overloads() for tag in getattr(packet, one).tags] if packet else []
-    )
-    if torch.Tag.pointwise not in tags or name.endswith("_"):
-        raise _not_elementwise(name)
-    return partial(_unfused, function or packet)
-
-
-def _not_elementwise(name: str) -> TypeError:
-    return TypeError(
-        f"`{name}` is not an elementwise function without side effects; write a rule that "
-        "needs shapes, reductions or random numbers as a GradientTransformation"
-    )

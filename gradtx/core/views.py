@@ -4,8 +4,6 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import torch
-
 from gradtx.core import outcomes
 from gradtx.core.members import batch_shape, member_names, settings
 from gradtx.core.plan import NUMBERS, OVERRIDES, Plan, stage_names
@@ -47,7 +45,6 @@ def state_view(
     if elements and not batch_shape(plan, tensors):
         each = sum(memory[name] for name in plan.names) / elements
         notes.append(f"Its stages hold {each:.3g} bytes a parameter.")
-    notes += _lost_steps(plan)
     if spent:
         notes.append("It has been donated, and cannot be used again.")
     groups = [
@@ -72,18 +69,6 @@ def state_view(
         if visible(tensors[NUMBERS]):
             tables = [_members(plan, tensors, declared, shape), tables[-1]]
     return Page(title, notes, tables, "bad" if spent else "plain")
-
-
-def _lost_steps(plan: Plan) -> list[str]:
-    masters = {i for i, name in enumerate(plan.names) if name.startswith("master_weights")}
-    groups = plan.layout.groups
-    plain = {g.dtype for g in groups if g.dtype != g.compute and masters.isdisjoint(g.stages)}
-    less = ", or with extra_bits=16, 8 or 0 to keep less"
-    return [
-        f"Plain {name_of(dtype)} weights lose small steps. Add gx.master_weights()"
-        f"{less * (dtype == torch.bfloat16)}."
-        for dtype in sorted(plain, key=str)
-    ]
 
 
 def _members(

@@ -6,26 +6,42 @@ from collections.abc import Collection, Iterable, Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from torch.nn.parallel import DistributedDataParallel
 
 from gradtx.distributed.process_group import ProcessGroup, has_peers
 from gradtx.distributed.topology import Topology
 from gradtx_kernels.mailbox import Mailbox
 
-_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 _PRIME = 16_777_213  # So that float32 holds a fingerprint.
+_ROUNDING = 1e-9  # Ranks on other hardware may differ in the last bits of a schedule.
 
 
-def fingerprint(tensors: Sequence[Tensor]) -> Tensor:
+def fingerprint(flats: Sequence[Tensor]) -> Tensor:
     """A positive number that changes with the tensors' bits. It does not wait for the device."""
-    total = torch.zeros((), dtype=torch.int64, device=tensors[0].device)
-    for tensor in (tensor.detach() for tensor in tensors if tensor.numel()):
-        values = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
-        bits = values.view(_INTEGERS[values.itemsize])
-        # A narrow sum needs no copy, but it wraps round to 0 for many a constant tensor.
-        for part in bits.sum(dtype=bits.dtype), bits.amax():
-            total = (total * 31 + part.to(total.device)) % _PRIME
-    return total + 1
+    device = flats[0].device
+    sums = torch.stack([_word_sum(flat.detach()).to(device) for flat in flats])
+    places = torch.arange(1, 1 + len(flats), device=device) * 7919 % _PRIME
+    return (sums % _PRIME * places % _PRIME).sum() % _PRIME + 1
+
+
+def _word_sum(flat: Tensor) -> Tensor:
+    """In words of 64 bits, whose sum needs no copy and does not wrap to 0 for a constant tensor."""
+    if not flat.numel():
+        return flat.new_zeros((), dtype=torch.int64)
+    octets = flat.resolve_conj().contiguous().view(torch.uint8)
+    if len(octets) % 8 or octets.storage_offset() % 8:
+        octets = pad(octets, (0, -len(octets) % 8)).clone()
+    return octets.view(torch.int64).sum()
+
+
+def refuse_unknown_peers(topology: Topology, what: str) -> None:
+    """Other ranks may be replicas under DDP, or may each train a model of their own."""
+    if has_peers() and topology.process_group is None and topology.mesh is None:
+        raise ValueError(
+            f"{what}, so replicas under DDP would drift apart. Use gx.shard_reduce in place of "
+            "DDP, or pass init the mesh= of the ranks that train this model, if only this one"
+        )
 
 
 class Replicas:
@@ -57,7 +73,8 @@ class Replicas:
 
 
 class DriftCheck:
-    """An all-reduce of a row that starts with each rank's flush flag, then each's fingerprint."""
+    """An all-reduce of a row that starts with three numbers of each rank: whether it has flushed,
+    the fingerprint of its parameters, and the digest of its hyperparameters."""
 
     def __init__(self, ranks: ProcessGroup) -> None:
         self.ranks, self.mailbox = ranks, Mailbox()
@@ -65,17 +82,27 @@ class DriftCheck:
     def __call__(self, row: Tensor) -> None:
         ranks, size = self.ranks, self.ranks.size
         ranks.all_reduce([row])
-        heard = self.mailbox.exchange(row, 2 * size) or []
+        heard = self.mailbox.exchange(row, 3 * size) or []
         early = [rank for rank, flag in zip(ranks.ranks, heard[:size], strict=False) if flag]
         if 0 < len(early) < size:
             raise RuntimeError(
                 f"only the ranks {early} closed this window with flush=True, so they are no longer "
                 "in step with the others; pass it on all ranks in the same call"
             )
-        prints = {x: rank for rank, x in zip(ranks.ranks, heard[size:], strict=False) if x}
+        prints = {
+            x: rank for rank, x in zip(ranks.ranks, heard[size : 2 * size], strict=False) if x
+        }
         if len(prints) > 1:
             a, b, *_ = sorted(prints.values())
             raise RuntimeError(
                 f"the data ranks {a} and {b} hold different parameters; seed or load them alike, "
-                "or broadcast rank 0's before the first step"
+                "or broadcast rank 0's"
             )
+        digests = dict(zip(ranks.ranks, heard[2 * size :], strict=False))
+        for rank, digest in digests.items():
+            if abs(digest - digests[ranks.ranks[0]]) > _ROUNDING:
+                raise RuntimeError(
+                    f"the data ranks {ranks.ranks[0]} and {rank} have different hyperparameters, "
+                    "such as the learning rate, or step counts; set, schedule and load them alike "
+                    "on all ranks"
+                )

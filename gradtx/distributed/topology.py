@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from gradtx.distributed.dtensors import ranks_of
-from gradtx.distributed.process_group import ProcessGroup
+from gradtx.distributed.process_group import ProcessGroup, has_peers
 from gradtx.internals import flat_mesh
 
 WORLD = "world"  # The only dim where there is no mesh.
@@ -49,6 +49,7 @@ class Topology:
     data: tuple[str, ...] = ()  # The dims of more than one rank that `shard_reduce` averages over.
     scatter: bool = False
     pipeline: str | None = None
+    started_alone: bool = False  # The chain has a `shard_reduce`, and there were no other ranks.
     process_groups: dict[tuple[str, ...], ProcessGroup | None] = field(
         default_factory=dict, repr=False
     )
@@ -84,8 +85,9 @@ class Topology:
         data = tuple(d for d, n in sizes.items() if n > 1 and (dims is None or d in dims))
         if pipeline in data:
             raise ValueError(f"shard_reduce cannot average over the pipeline dim {pipeline!r}")
+        alone = reduce is not None and not has_peers()
         return Topology(
-            process_group, mesh, sizes, coordinates, data, scatter and bool(data), pipeline
+            process_group, mesh, sizes, coordinates, data, scatter and bool(data), pipeline, alone
         )
 
     def require(self, dim: str, what: str) -> None:

@@ -1,13 +1,13 @@
 """Which tensors share memory."""
 
 from collections.abc import Hashable, Sequence
-from types import SimpleNamespace
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from gradtx.distributed.dtensors import is_dtensor, local
+from gradtx.internals import is_fake
 from gradtx_kernels.internals import transformed
 from gradtx_kernels.tensors import PLAIN
 
@@ -33,6 +33,9 @@ def identity(tensor: Tensor) -> Hashable:
     if tensor.numel() == 0:
         return object()
     seen_as, tensor = tensor.shape, torch.func.debug_unwrap(tensor)
+    if is_fake(tensor) and tensor.layout == torch.strided:  # It has no address, but a storage.
+        view = tensor.storage_offset(), tensor.shape, tensor.stride()
+        return id(tensor.untyped_storage()), str(view)
     if type(tensor) not in PLAIN or tensor.layout != torch.strided or tensor.is_meta:
         return id(tensor)
     strides = tuple(s for s, n in zip(tensor.stride(), tensor.shape, strict=True) if n > 1)
@@ -44,16 +47,29 @@ def first_overlap(written: Sequence[Tensor], read: Sequence[Tensor] = ()) -> tup
     tensors = [*written, *read]
     starts = np.array(list(map(Tensor.data_ptr, tensors)), dtype=np.int64)
     ends = starts + np.array(list(map(_extent, tensors)), dtype=np.int64)
+    places = np.flatnonzero((ends > starts) & (starts != 0))
+    if not _first_meeting(starts[places], ends[places], places, len(written)):
+        return None
+    # Interleaved views, such as two columns of a matrix, need not really overlap.
+    runs = [_runs(tensors[place]) for place in places]
+    counts = [len(run) for run, _ in runs]
+    starts = np.concatenate([run for run, _ in runs])
+    ends = starts + np.repeat([nbytes for _, nbytes in runs], counts)
+    return _first_meeting(starts, ends, np.repeat(places, counts), len(written))
+
+
+def _first_meeting(
+    starts: np.ndarray, ends: np.ndarray, owners: np.ndarray, written: int
+) -> tuple[int, int] | None:
+    """The owners of two ranges that meet, of which one is among the first `written`."""
     order = np.argsort(starts, kind="stable")
-    order = order[(ends > starts)[order] & (starts[order] != 0)]
-    starts, ends, writes = starts[order], ends[order], order < len(written)
+    starts, ends, owners = starts[order], ends[order], owners[order]
+    writes = owners < written
     reach = np.maximum.accumulate(ends)[:-1]
     written_reach = np.maximum.accumulate(ends * writes)[:-1]
-    for b in 1 + np.flatnonzero(starts[1:] < np.where(writes[1:], reach, written_reach)):
-        for a in np.flatnonzero((ends[:b] > starts[b]) & (writes[:b] | writes[b])):
-            # Interleaved views, such as two column blocks of a matrix, do not really overlap.
-            if np.shares_memory(_outline(tensors[order[a]]), _outline(tensors[order[b]])):
-                return int(min(order[a], order[b])), int(max(order[a], order[b]))
+    for b in 1 + np.flatnonzero(starts[1:] < np.where(writes[1:], reach, written_reach))[:1]:
+        a = np.flatnonzero((ends[:b] > starts[b]) & (writes[:b] | writes[b]))[0]
+        return int(min(owners[a], owners[b])), int(max(owners[a], owners[b]))
     return None
 
 
@@ -64,13 +80,14 @@ def _extent(tensor: Tensor) -> int:
     return (1 + last) * tensor.itemsize
 
 
-def _outline(tensor: Tensor) -> np.ndarray:
-    """An array over the tensor's addresses. It is never read, so they may be a GPU's."""
-    interface = {
-        "version": 3,
-        "data": (tensor.data_ptr(), True),
-        "shape": tuple(tensor.shape),
-        "strides": tuple(stride * tensor.itemsize for stride in tensor.stride()),
-        "typestr": f"|V{tensor.itemsize}",
-    }
-    return np.asarray(SimpleNamespace(__array_interface__=interface))
+def _runs(tensor: Tensor) -> tuple[np.ndarray, int]:
+    """The addresses of the stretches of memory that a view takes up, and their one length."""
+    starts, length = np.array([0]), 1
+    for stride, n in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if stride <= length:
+            length += (n - 1) * stride
+        else:
+            starts = np.add.outer(np.arange(n) * stride, starts).ravel()
+    if (np.diff(starts) < length).any():  # A view that overlaps itself is not two that overlap.
+        starts, length = np.unique(np.add.outer(starts, np.arange(length))), 1
+    return tensor.data_ptr() + starts * tensor.itemsize, length * tensor.itemsize

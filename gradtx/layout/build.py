@@ -13,6 +13,7 @@ from gradtx.distributed.agreement import locate_pieces, require_same, together
 from gradtx.distributed.dtensors import form_of, local
 from gradtx.distributed.topology import Topology
 from gradtx.layout.aliasing import identity
+from gradtx.layout.holders import Holder
 from gradtx.layout.layout import CHUNK_BYTES, Group, Layout, Leaf
 from gradtx.layout.paths import Tree, flatten, listed, paths_of
 from gradtx.layout.placements import (
@@ -55,6 +56,7 @@ class Request:
     chunk_bytes: int | None
     span: int  # Leaves and ZeRO's slices start at multiples of it.
     dormant: Sequence[str]  # Of parameters that are not in the tree, but may come to be.
+    holders: Mapping[str, Holder]
 
 
 def build_layout(params: Tree, request: Request, topology: Topology) -> Layout:
@@ -71,7 +73,7 @@ def build_layout(params: Tree, request: Request, topology: Topology) -> Layout:
 
     with together(process_group) as step:
         stage_of = _stages(holdings)
-        scope = Scope(params, list(tensors), [*stage_of, *request.dormant])
+        scope = Scope(params, list(tensors), [*stage_of, *request.dormant], request.holders)
         ties = checked_ties(options.ties, list(stage_of))
         everything = weights(
             stage_of, [*ties, *(t for _, found in holdings.values() for t in found)]
@@ -125,6 +127,8 @@ def build_layout(params: Tree, request: Request, topology: Topology) -> Layout:
         paths=tuple(numbers),
         known=tuple(scope.everywhere),
         untied=() if options.find_ties else tuple(alike),
+        requires_grad=survey.requires_grad,
+        holders=dict(request.holders),
         tied_grads=options.tied_grads,
         topology=topology,
         home=next((device for device in devices if device.type != "cpu"), torch.device("cpu")),
@@ -190,6 +194,11 @@ class _Survey:
     ) -> None:
         self.tensors, self.topology, options = tensors, topology, request.options
         self.frozen = set() if options.frozen is None else scope.select(options.frozen, "frozen")
+        self.requires_grad = {
+            path: x.requires_grad
+            for path, x in tensors.items()
+            if isinstance(x, torch.nn.Parameter) and path not in self.frozen
+        }
         self.frozen |= {path for path, tensor in tensors.items() if _born_frozen(tensor)}
         self.masks = {
             name: set(tensors).intersection(

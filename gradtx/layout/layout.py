@@ -16,6 +16,7 @@ from torch import Tensor
 from gradtx.distributed.dtensors import DTensorForm
 from gradtx.distributed.process_group import IN_FLIGHT
 from gradtx.distributed.topology import Topology
+from gradtx.layout.holders import Holder
 from gradtx.layout.paths import Tree, unwrapped
 from gradtx.layout.placements import Sharding
 from gradtx.layout.selectors import Scope
@@ -132,6 +133,8 @@ class Layout:
     paths: tuple[str, ...]  # Of the trained weights on all pipeline stages.
     known: tuple[str, ...]  # All the names that selectors may use.
     untied: tuple[tuple[str, ...], ...]  # Names that held one tensor, which made no tie of them.
+    requires_grad: dict[str, bool]  # Of the `nn.Parameter`s for which that said whether they train.
+    holders: dict[str, Holder]  # Of a `gx.Optimizer`'s parameters.
     tied_grads: str
     topology: Topology
     home: torch.device  # Where the scalars live.
@@ -211,7 +214,7 @@ class Layout:
                 leaf.names, (leaf.whole if leaf.form else leaf.shape, self.groups[i].dtype)
             )
         stand_ins = {p: torch.empty(s, dtype=d, device="meta") for p, (s, d) in outlines.items()}
-        return Scope(filled(self.skeleton, stand_ins), list(outlines), self.known)
+        return Scope(filled(self.skeleton, stand_ins), list(outlines), self.known, self.holders)
 
     @cached_property
     def spans(self) -> list[slice]:

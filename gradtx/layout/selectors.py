@@ -2,7 +2,7 @@
 
 import fnmatch
 import re
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -10,10 +10,18 @@ from typing import Any
 import numpy as np
 import torch
 
+from gradtx.layout.holders import Holder
 from gradtx.layout.paths import DDP, WRAPPERS, Tree, listed, nearest, prefixes, unwrapped
-from gradtx.layout.walk import by_path
+from gradtx.layout.walk import by_path, mapped
 
 Selector = str | Sequence[str] | Callable[[Tree], Tree] | Tree
+
+
+def as_it_is_now(tree: Any) -> Any:
+    """A copy of a selector's or a hyperparameter's containers, which their owner may change."""
+    if isinstance(tree, set):
+        return set(tree)
+    return mapped(lambda _, x: x, dict(tree) if isinstance(tree, Mapping) else tree)
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +47,7 @@ class Scope:
     params: Tree
     paths: Sequence[str]  # Of this rank's tensors.
     everywhere: Sequence[str]  # Over all pipeline stages, with those that may come to be trained.
+    holders: Mapping[str, Holder]
 
     def select(self, selector: Selector, what: str) -> set[str]:
         if isinstance(selector, Labelled):

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from itertools import combinations
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -35,6 +36,24 @@ def refuse_untied(layout: Layout, params: Tree) -> None:
                     f"cannot donate: init found one tensor under {a!r} and {b!r}, which with "
                     "find_ties=False are two weights; clone one before init, or pass donate=False"
                 )
+
+
+def distinct_gradients(
+    layout: Layout, path: str, found: Sequence[Tensor], held: Iterable[Any] = ()
+) -> list[Tensor]:
+    """Those of a tied weight's gradients that are to be added up. `held` are its `.grad`s."""
+    if len(found) < 2 or layout.tied_grads == "sum":
+        return list(found)
+    distinct = {identity(value): value for value in found}
+    ambiguous = len(distinct) < len(found) and layout.tied_grads == "auto"
+    if ambiguous and not any(grad is not None and identity(grad) in distinct for grad in held):
+        raise ValueError(
+            f"the tied names {layout.leaves[layout.owners[path]].names} hold the very same "
+            "gradient. From .grad that is one gradient seen twice, and from torch.func.grad of "
+            'a + b it is two equal parts; say which with tx.init(params, tied_grads="once") or '
+            'tied_grads="sum"'
+        )
+    return list(distinct.values())
 
 
 def refuse_overlaps(tensors: Mapping[str, Tensor], trained: set[str]) -> None:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from gradtx.core.context import Context
 from gradtx.core.hyperparams import NON_NEGATIVE, POSITIVE, Hyperparam, check_count
+from gradtx.core.stage import Role
 from gradtx.core.value import Value, maximum
 from gradtx.layout.selectors import Selector
 from gradtx.transformation.chain import GradientTransformation, chain
@@ -93,7 +94,8 @@ def _clip_block(g: Value, *, threshold: Value, ctx: Context) -> Value:
 
 def clip_by_block_rms(threshold: Hyperparam) -> GradientTransformation:
     """Scale down each leaf whose RMS is above `threshold`."""
-    return rule_stage("clip_by_block_rms", _clip_block, {"threshold": (threshold, POSITIVE)})
+    hyper = POSITIVE.on(threshold=threshold)
+    return rule_stage("clip_by_block_rms", _clip_block, hyper, hides=(Role.SPIKE,))
 
 
 def _param_block(g: Value, *, param: Value, min_scale: Value, ctx: Context) -> Value:

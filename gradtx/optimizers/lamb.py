@@ -2,6 +2,7 @@
 
 from gradtx.core.context import Context
 from gradtx.core.hyperparams import NON_NEGATIVE, Hyperparam
+from gradtx.core.stage import Role
 from gradtx.core.value import Value, maximum, where
 from gradtx.layout.selectors import Selector
 from gradtx.optimizers.adam import scale_by_adam
@@ -22,10 +23,8 @@ def scale_by_trust_ratio(
     min_norm: Hyperparam = 0.0, trust_coefficient: Hyperparam = 1.0, eps: Hyperparam = 0.0
 ) -> GradientTransformation:
     """Multiply each leaf by `trust_coefficient * |param| / (|g| + eps)`, unless a norm is zero."""
-    hyper = {"min_norm": min_norm, "trust_coefficient": trust_coefficient, "eps": eps}
-    return rule_stage(
-        "scale_by_trust_ratio", _trust, {k: (v, NON_NEGATIVE) for k, v in hyper.items()}
-    )
+    hyper = NON_NEGATIVE.on(min_norm=min_norm, trust_coefficient=trust_coefficient, eps=eps)
+    return rule_stage("scale_by_trust_ratio", _trust, hyper, hides=(Role.SPIKE,))
 
 
 def lamb(

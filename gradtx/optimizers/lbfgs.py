@@ -97,7 +97,7 @@ class ScaleByLbfgs(Stage):
         # The memory is a ring. Selections keep its position on the device, and let vmap batch it.
         ring = torch.arange(self.memory_size, device=count.device)
         newest, curvature = ring == (count - 1) % self.memory_size, dot(y, s)
-        weights = torch.where(newest, quotient(torch.ones_like(curvature), curvature), weights)
+        weights = torch.where(newest, _finite(quotient(1, curvature), 0), weights)
         memories = [
             torch.where(newest[:, None], row, kept(field, self.memory_size))
             for field, row in zip(_MEMORIES, (s, y), strict=True)
@@ -105,7 +105,7 @@ class ScaleByLbfgs(Stage):
         gamma: Any = 1.0
         if self.scale_init_precond:
             change, first = dot(y, y), dot(g, g).detach().rsqrt().clamp(max=1)
-            later = torch.where(change > 0, quotient(curvature, change), 1)
+            later = torch.where(change > 0, _finite(quotient(curvature, change), 1), 1)
             gamma = torch.where(count > 0, later, first)
         by_age = (ring + count) % self.memory_size
         direction = _two_loops(g, memories[0][by_age], memories[1][by_age], weights[by_age], gamma)
@@ -115,6 +115,11 @@ class ScaleByLbfgs(Stage):
             new.update(zip((f"{field}/{x.path}" for x in leaves), split(vectors), strict=True))
         pairs = zip(leaves, split(direction), strict=True)
         return [[leaf.form.piece_of(d) if leaf.form else d for leaf, d in pairs]], new
+
+
+def _finite(x: Tensor, otherwise: float) -> Tensor:
+    """Near a minimum at 0 the curvature gets so small that dividing by it overflows."""
+    return x.where(~x.isinf(), otherwise)
 
 
 def _two_loops(g: Tensor, steps: Tensor, changes: Tensor, weights: Tensor, gamma: Any) -> Tensor:

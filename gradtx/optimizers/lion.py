@@ -40,7 +40,7 @@ def scale_by_lion(
         raise ValueError(f'scale_by_lion: mode must be "hard", "smooth" or "refined", not {mode!r}')
     hyper = {"b1": (b1, FRACTION), "b2": (b2, FRACTION)}
     # A tensor among the options has to be found again on every call.
-    kind = RetracedRule if isinstance(smooth_beta, Tensor) else Elementwise
+    kind = RetracedRule if mode == "smooth" and isinstance(smooth_beta, Tensor) else Elementwise
     options = {"mode": mode, "smooth_beta": smooth_beta}
     return of_stages(
         kind(

@@ -10,10 +10,12 @@ import torch
 from torch import Tensor
 
 from gradtx.internals import NAMESPACE
+from gradtx.layout.holders import Holder, is_torchs
 from gradtx.layout.layout import Layout, Leaf
-from gradtx.layout.paths import Tree
+from gradtx.layout.paths import Tree, listed, prefixes
 from gradtx.layout.selectors import OfScope, Scope, Selector
 from gradtx.layout.walk import by_path
+from gradtx.transforms.axes import torch_axes
 
 
 class MuonDimensionNumbers(NamedTuple):
@@ -78,9 +80,25 @@ class Labels(OfScope):
                 return False
             if path in given:
                 return given[path].numbers is not None
-            return ndim == 2 or (ndim > 2 and (self.layout == "torch" or chosen is not None))
+            kernels = chosen is not None or is_torchs(path, self.layout, scope.holders)
+            return ndim == 2 or (ndim > 2 and kernels)
 
         return {path: "muon" if takes(path) else "adam" for path in scope.paths}
+
+
+def refuse_embeddings(layout: Layout, leaves: Sequence[Leaf], numbers: Any) -> None:
+    """Muon does not suit one, whose rows are looked up and not multiplied."""
+    tables = [x.path for x in leaves if layout.holders.get(x.names[0]) is Holder.EMBEDDING]
+    given = _given(layout.scope(), numbers) if tables else {}
+    if tables := [path for path in tables if path not in given]:
+        holding = {prefix for path in tables for prefix in prefixes(path)}
+        rest = (x.path for x in leaves if x.path not in tables)
+        widest = ((p, [q for q in prefixes(p) if q not in holding][-1]) for p in rest)
+        globs = list(dict.fromkeys(p if p == q else f"{q}.*" for p, q in widest))
+        raise ValueError(
+            f"muon would orthogonalise the embedding {listed(tables)}, which it does not suit; "
+            f"pass matrices={globs} to give that to AdamW, and leave any output head out too"
+        )
 
 
 class Stack(NamedTuple):
@@ -118,22 +136,28 @@ def stacks(
     given = {} if numbers is None else _given(layout.scope(), numbers)
     found = {}
     for leaf in leaves:
-        own = {_stack(leaf, given.get(name, _Entry(None)).numbers, reading) for name in leaf.names}
+        entries = (given.get(name, _Entry(None)).numbers for name in leaf.names)
+        own = {_stack(leaf, x or _default(layout, leaf, reading)) for x in entries}
         if len(own) > 1:
             raise ValueError(f"the tied names {leaf.names} have different dimension numbers")
         found[leaf.number] = own.pop()
     return found
 
 
-def _stack(leaf: Leaf, numbers: MuonDimensionNumbers | None, reading: str | None) -> Stack:
-    shape, dims = leaf.whole, len(leaf.whole)
-    if dims < 2 or (dims > 2 and numbers is None and reading != "torch"):
+def _default(layout: Layout, leaf: Leaf, reading: str | None) -> MuonDimensionNumbers:
+    dims = len(leaf.whole)
+    axes = torch_axes(layout, leaf, reading) if dims > 1 else None
+    if dims != 2 and not axes:
         cure = 'pass layout="torch" or dimension numbers, or ' if dims > 2 else ""
         raise ValueError(
-            f"muon cannot take {leaf.path!r}: its shape {shape} is not a matrix; {cure}leave it out"
+            f"muon cannot take {leaf.path!r}: its shape {leaf.whole} is not a matrix; {cure}leave "
+            "it out"
         )
-    if numbers is None:
-        numbers = MuonDimensionNumbers(*((range(1, dims), 0) if reading == "torch" else (0, 1)))
+    return MuonDimensionNumbers(*(axes or (0, 1)))
+
+
+def _stack(leaf: Leaf, numbers: MuonDimensionNumbers) -> Stack:
+    shape, dims = leaf.whole, len(leaf.whole)
     sides = [side if isinstance(side, Sequence) else [side] for side in numbers]
     inputs, outputs = ([a % dims for a in side if -dims <= a < dims] for side in sides)
     if len({*inputs, *outputs}) < len(sides[0]) + len(sides[1]):

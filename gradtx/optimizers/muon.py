@@ -13,12 +13,12 @@ from gradtx.core.grads import Grads
 from gradtx.core.hyperparams import BELOW_ONE, FINITE, Hyperparam, check_count, check_number
 from gradtx.core.stage import PerElement, Role, Setup, Slot, Stage, Values
 from gradtx.layout.layout import Leaf
-from gradtx.layout.selectors import Selector
+from gradtx.layout.selectors import Selector, as_it_is_now
 from gradtx.optimizers.adam import scale_by_adam
-from gradtx.optimizers.matrices import Labels, checked_numbers, stacks
+from gradtx.optimizers.matrices import Labels, checked_numbers, refuse_embeddings, stacks
 from gradtx.optimizers.newton_schulz import PRECONDITIONINGS, Orthogonalize
 from gradtx.transformation.chain import GradientTransformation, chain, of_stages
-from gradtx.transforms.axes import check_layout, warn_of_layout
+from gradtx.transforms.axes import check_layout
 from gradtx.transforms.masking import partition
 from gradtx.transforms.momentum import average, look_ahead
 from gradtx.transforms.rules import rule_stage
@@ -53,10 +53,12 @@ class ScaleByShape(Stage):
     consistent_rms: float | None
     layout: str | None
     dimension_numbers: Any
+    selected: bool  # The caller has said which leaves are matrices.
 
     def init(self, setup: Setup) -> Mapping[str, Slot]:
-        if self.layout is None and self.dimension_numbers is None:
-            warn_of_layout(self, setup, "muon", "which Muon does not suit; matrices= leaves it out")
+        if not self.selected:
+            leaves = [leaf for group in setup.groups.values() for leaf in group.leaves]
+            refuse_embeddings(setup.layout, leaves, self.dimension_numbers)
         return {}
 
     def update(self, g: Grads, state: Values, ctx: Context) -> tuple[Grads, Values]:
@@ -148,16 +150,18 @@ def muon(
 
     Args:
         layout: `"torch"` reads a weight as (out, in, ...), so a convolution's kernel is a matrix
-            too. `"optax"` reads a matrix as (in, out), and gives kernels to AdamW. That is the
-            default, with a warning on a module's weights.
+            too. `"optax"` reads a matrix as (in, out), and gives kernels to AdamW. By default
+            the parameters of a `gx.Optimizer` and leaves named `weight` are torch's, and others
+            optax's.
         matrices: A selector of the leaves that Muon may take, which as a rule leaves out
-            embeddings and the head. Vectors go to AdamW in any case.
+            embeddings and the head. Vectors go to AdamW in any case. A `gx.Optimizer` needs it if
+            its module has an embedding.
         muon_weight_dimension_numbers: A tree of `MuonDimensionNumbers`, a dict from globs to them,
             or a function from the parameters to either. `None` gives a leaf to AdamW, and one
             without an entry follows `layout`.
 
     >>> model = torch.nn.Sequential(torch.nn.Embedding(9, 4), torch.nn.Linear(4, 8))
-    >>> state = gx.muon(0.02, layout="torch", matrices="1.*").init(gx.params(model))
+    >>> state = gx.muon(0.02, matrices="1.*").init(gx.params(model))
     >>> [key for key in gx.state_dict(state) if key.startswith("scale_by_muon/mu")]
     ['scale_by_muon/mu/1.weight']
     """
@@ -173,14 +177,15 @@ def muon(
             weight_dimension_numbers=muon_weight_dimension_numbers,
             layout=layout,
         ),
-        of_stages(ScaleByShape(consistent_rms, layout, numbers)),
+        of_stages(ScaleByShape(consistent_rms, layout, numbers, matrices is not None)),
         add_decayed_weights(weight_decay, weight_decay_mask),
     )
     others = chain(
         scale_by_adam(adam_b1, adam_b2, eps, adam_eps_root, nesterov=nesterov),
         add_decayed_weights(adam_weight_decay),
     )
-    rate, labels = scale_by_learning_rate(learning_rate), Labels(layout, numbers, matrices)
+    rate = scale_by_learning_rate(learning_rate)
+    labels = Labels(layout, numbers, as_it_is_now(matrices))
     if adam_learning_rate is None:  # One rate, which set_hyperparams and schedulers can move.
         return chain(partition({"muon": orthogonal, "adam": others}, labels), rate)
     others = chain(others, scale_by_learning_rate(adam_learning_rate))

@@ -17,6 +17,7 @@ _VANISHED = 2.0**-52  # A squared norm up to this gives no step.
 @dataclass(frozen=True, eq=False, repr=False)
 class Polyak(Stage):
     factory, role, needs_value, whole = "scale_by_polyak", Role.OPTIMIZER, True, True
+    hides = (Role.SPIKE,)
 
     f_min: Any = hyperparam(FINITE)
     max_learning_rate: Any = hyperparam(BOUND)

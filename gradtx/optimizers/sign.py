@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from gradtx.core.hyperparams import Hyperparam
+from gradtx.core.stage import Role
 from gradtx.transformation.chain import GradientTransformation, chain
 from gradtx.transforms.momentum import ema
 from gradtx.transforms.rules import rule_stage
@@ -17,7 +18,7 @@ def _sign(g: Tensor) -> Tensor:
 
 def scale_by_sign() -> GradientTransformation:
     """-1, 0 or 1 for each element."""
-    return rule_stage("scale_by_sign", _sign, {})
+    return rule_stage("scale_by_sign", _sign, {}, hides=(Role.CHECK, Role.SPIKE))
 
 
 def sign_sgd(learning_rate: Hyperparam) -> GradientTransformation:

@@ -38,6 +38,7 @@ class Facts:
     _rejection: Rejection | None = None
     _dynamic: bool = False
     _window: tuple[int, int | None] = field(default=(0, None))
+    _usual_norm: float | None = None
 
     def scalars(self) -> dict[str, float]:
         """The fields that are numbers and not `None`, for TensorBoard or W&B."""

@@ -9,6 +9,7 @@ from torch import Tensor
 from gradtx.core import outcomes
 from gradtx.core.stage import Role, first_with
 from gradtx.core.state import State, state_of
+from gradtx.core.wrapper import enclosing
 from gradtx.transformation.tuning import current
 
 STUCK_AFTER = 10
@@ -52,11 +53,21 @@ def metrics(state: State) -> dict[str, Tensor]:
 
 
 def _learning_rate(state: State, missing: Tensor) -> Tensor:
-    """The first, times the factors of stages that reach all its leaves."""
-    plan = state._plan
+    """The first, times the other factors that all its leaves' updates are multiplied by."""
+    plan, stages, around = state._plan, state._stages, enclosing(state._stages)
     name, rate = next(iter(current(state, "learning_rate").items()), (None, missing))
-    groups = plan.layout.selected(plan.names.index(name)).keys() if name else set()
-    for place, stage in enumerate(state._stages):
-        if stage.rate_factor and groups <= plan.layout.selected(place).keys():
-            rate = rate * state._read(f"{plan.names[place]}/{stage.rate_factor}").detach()
+    if name is None:
+        return rate.clone()
+    first = start = plan.names.index(name)
+    # An earlier factor counts only if nothing, such as Adam, stands between it and the rate.
+    while start and stages[start].rate_factor and stages[start - 1].rate_factor:
+        start -= 1
+    groups = plan.layout.selected(first).keys()
+    for place in range(start, len(stages)):
+        own, factor = plan.names[place], stages[place].rate_factor
+        always = around[place] == around[first][: len(around[place])]
+        if factor and place != first and always and groups <= plan.layout.selected(place).keys():
+            is_slot = f"{own}/{factor}" in plan.entries
+            value = state._read(f"{own}/{factor}") if is_slot else current(state, factor)[own]
+            rate = rate * value.detach().abs()
     return rate.clone()

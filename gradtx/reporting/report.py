@@ -15,6 +15,7 @@ from gradtx.reporting import views, words
 from gradtx.reporting.facts import Facts, Offender, Rejection
 from gradtx.reporting.metrics import dynamic_scale, metrics
 from gradtx.transformation.tuning import current
+from gradtx.transforms.spikes import USUAL_NORM
 
 
 @dataclass(frozen=True, repr=False)
@@ -31,7 +32,8 @@ class Report(Facts):
         grad_norm: The latest measured, unscaled and before clipping. `None` until then.
         leaf_norms: The same, by path.
         loss_scale: The current scale, if the chain has one.
-        learning_rate: The rate of the next update. The first, if the chain has several.
+        learning_rate: The rate of the next update, times any `scale`, `scale_by_schedule` or
+            `reduce_on_plateau` that multiplies it. The first, if leaves have several.
         offenders: Of the latest rejection: each bad leaf's `path`, `nans` and `infs`.
         bad_ranks: Of the latest rejection: the ranks whose own gradient was bad. Empty in a chain
             that does not communicate.
@@ -91,6 +93,7 @@ def report(state: State) -> Report:
         else None,
         _dynamic=dynamic_scale(state) is not None,
         _window=_window(state),
+        _usual_norm=found.get(USUAL_NORM),
     )
 
 

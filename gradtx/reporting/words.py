@@ -58,7 +58,7 @@ def _last_call(report: Facts) -> str:
 
 def _cause(report: Facts, rejection: Rejection) -> str:
     if rejection.reason == "spike":
-        return "its norm was a spike, far above the recent ones"
+        return _spike(report)
     if rejection.reason == "declined":
         return "should_skip_update_fn said so"
     offenders = worst(report)
@@ -70,6 +70,17 @@ def _cause(report: Facts, rejection: Rejection) -> str:
     rest = len(offenders) - _NAMED
     more = f" and {counted(rest, 'more leaf', 'more leaves')}" if rest > 0 else ""
     return f"the gradient was not finite in {named}{more}"
+
+
+def _spike(report: Facts) -> str:
+    """The report has the norms of the last gradient alone."""
+    if report.reason != "spike" or report.grad_norm is None or not report._usual_norm:
+        return "its norm was a spike, far above the recent ones"
+    path, norm = max(report.leaf_norms.items(), key=lambda pair: pair[1])
+    return (
+        f"its norm of {number(report.grad_norm)} was a spike, where {number(report._usual_norm)} "
+        f"is usual, and was largest in {path or 'its tensor'} ({number(norm)})"
+    )
 
 
 def _faults(offender: Offender) -> str:

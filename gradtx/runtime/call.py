@@ -11,13 +11,14 @@ from gradtx.core.chain import PARAMS
 from gradtx.distributed.dtensors import DTensorForm, local
 from gradtx.layout.layout import Layout
 from gradtx.layout.match import Given, firsts
+from gradtx.runtime.changes import refuse_parted
 from gradtx.runtime.custom_op import through_op
 from gradtx.runtime.growth import watch
 from gradtx.runtime.inputs import GRADIENT, PARAMETER, read, warn_of_partial
 from gradtx.runtime.repeat import remember
 from gradtx.runtime.request import Request, without
 from gradtx.runtime.run import run
-from gradtx_kernels.internals import observed, transformed
+from gradtx_kernels.internals import differentiating, observed
 
 
 def call(request: Request, like: Given | None) -> tuple[Sequence[Any], dict[str, Tensor]]:
@@ -44,8 +45,10 @@ def call(request: Request, like: Given | None) -> tuple[Sequence[Any], dict[str,
 
 def _checked(request: Request) -> tuple[Sequence[Tensor], dict[str, Tensor]]:
     layout, given = request.plan.layout, request.params
-    request.check_keywords()
+    request.check()
     params = given and read(layout, given, PARAMETER)
+    if given and given.match.shared:
+        refuse_parted(layout, given)
     grads = read(layout, request.grads, GRADIENT, given)
     tracked = request.is_tracked(grads, params)
     if request.chain.searches:
@@ -55,7 +58,7 @@ def _checked(request: Request) -> tuple[Sequence[Tensor], dict[str, Tensor]]:
     result = run(request, grads, params, tracked)
     if params and not tracked:
         remember(request, grads, params)
-    if tracked and not (observed() or transformed()):
+    if tracked and not (observed() or differentiating()):
         watch(request, *result)
     return result
 

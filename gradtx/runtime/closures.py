@@ -5,11 +5,21 @@ gradient and deaf to change. It reads them here, which makes them inputs and gua
 """
 
 import dis
+import inspect
 import sys
+from argparse import Namespace
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
-from types import CellType, CodeType, FunctionType, MethodType
+from types import (
+    CellType,
+    CodeType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    SimpleNamespace,
+)
 from typing import Any
 
 import optree
@@ -48,7 +58,7 @@ class Closures:
 
     def __init__(self, chain: Chain) -> None:
         self.tensors: list[Place] = []
-        self.others: list[Place] = []  # Numbers and functions.
+        self.others: list[Place] = []  # Constants and functions.
         self._seen: set[int] = set()
         for stage in chain.stages:
             for name, value in vars(stage).items():
@@ -73,6 +83,8 @@ class Closures:
                 self._follow(_then(place, True, names[0]), names[1:])
             elif isinstance(method := getattr(type(value), names[0], None), FunctionType):
                 self._function(method, place)
+            elif isinstance(method, property):
+                self._function(method.fget, place)
             elif names[0] in ("get", "items", "values"):
                 self._open(value, place)
         elif isinstance(value, Tensor):
@@ -86,8 +98,9 @@ class Closures:
             return
         self._seen.add(id(value))
         ways: Any = ()
-        if type(value) in (list, tuple, dict):
-            ways = [(False, key) for key in (value if type(value) is dict else range(len(value)))]
+        if type(value) in (list, tuple, dict, OrderedDict, defaultdict):
+            keys = value if isinstance(value, dict) else range(len(value))
+            ways = [(False, key) for key in keys]
         elif isinstance(value, torch.nn.Module):
             own = (*value.named_parameters(recurse=False), *value.named_buffers(recurse=False))
             ways = [(True, name) for name, _ in (*own, *value.named_children())]
@@ -101,6 +114,8 @@ class Closures:
             self._function(value)
         elif callable(value) and not isinstance(value, type):
             self._function(type(value).__call__, place)
+        elif _is_record(value):  # It is passed on whole, so any attribute may be read.
+            ways = [(True, name) for name in dir(value) if name[:2] != "__" and _holds(value, name)]
         for way in ways:
             self._follow(_then(place, *way))
 
@@ -129,7 +144,13 @@ def _is_users(function: FunctionType) -> bool:
 
 
 def _is_guarded(value: Any) -> bool:
-    return type(value) in (bool, int, float) or (type(value) is FunctionType and _is_users(value))
+    constant = value is None or type(value) in (bool, int, float, str)
+    return constant or (type(value) is FunctionType and _is_users(value))
+
+
+def _is_record(value: Any) -> bool:
+    kind = type(value)
+    return kind in (SimpleNamespace, Namespace) or kind.__module__.split(".")[0] not in _LIBRARIES
 
 
 def _holds(value: Any, name: str) -> bool:
@@ -137,7 +158,11 @@ def _holds(value: Any, name: str) -> bool:
     if isinstance(value, torch.nn.Module) and not hasattr(type(value), name):
         return hasattr(value, name)
     library = getattr(value, "__package__", None) and value.__package__.split(".")[0] in _LIBRARIES
-    return not library and name in (*getattr(value, "__dict__", ()), *getattr(value, "_fields", ()))
+    if name in (*getattr(value, "__dict__", ()), *getattr(value, "_fields", ())):
+        return not library
+    on_class = inspect.getattr_static(value, name, _holds)
+    is_data = isinstance(on_class, MemberDescriptorType) or not hasattr(on_class, "__get__")
+    return is_data and hasattr(value, name)
 
 
 def _then(place: Place, is_attribute: bool, key: Any) -> Place:

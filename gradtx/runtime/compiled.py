@@ -11,14 +11,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradtx.core.plan import NUMBERS, Plan, plans
+from gradtx.core.plan import Plan, plans
 from gradtx.core.state import SPENT, State
-from gradtx.internals import control_flow, is_new
+from gradtx.internals import control_flow
 from gradtx.layout.match import Given, match_paths
 from gradtx.layout.paths import Tree
 from gradtx.layout.walk import by_path, filled, mapped
 from gradtx.lazy import allow_in_graph
 from gradtx.runtime.call import call
+from gradtx.runtime.changes import refuse_moved_window
 from gradtx.runtime.compiled_chain import Inputs, chain_after, chain_inputs, resolved
 from gradtx.runtime.request import Request, without
 from gradtx_kernels.internals import transformed
@@ -60,10 +61,11 @@ def enter_compiled(
         [state._tensors[key] for key in plan.tensors],
         flat,
         (*flags, looped),
+        None if extra.get("flush") else not flags[1],
         {key: _as_tensor(v) if key in numbers else v for key, v in extra.items()},
     )
-    if flags[0] and not is_new(state._tensors[NUMBERS]):
-        setattr(state._tensors[NUMBERS], SPENT, True)
+    for key in plan.marked if flags[0] else ():
+        setattr(state._tensors[key], SPENT, True)
     results = dict(zip(form or given or (), leaves, strict=True))
     for name, first in plan.layout.aliases.items():  # Dynamo does not know that they are one.
         if name in results and first in results and not looped:
@@ -109,6 +111,7 @@ def _traced(
     state: Sequence[Tensor],
     trees: Sequence[Flat | None],
     flags: tuple[bool, bool, bool, bool],
+    due: bool | None,  # Whether the window's count is taken to close it. None under `flush=`.
     extra: dict[str, Any],
 ) -> tuple[list[Any], list[Tensor], list[Tensor]]:
     """Only what a graph can hold comes in: chain and plan by key, and trees as lists."""
@@ -118,6 +121,8 @@ def _traced(
     )
     assert grads
     old = dict(zip(plan.tensors, state, strict=True))
+    if due is not None:
+        refuse_moved_window(plan, old, due)
     with resolved(inputs, state[0]) as (chain, tensors, functional):
         request = Request(
             chain, plan, old, chain.numbers_for(plan), tensors, grads, params, like is None,

@@ -112,7 +112,7 @@ def _run(site: _Site, reads: list[Tensor], own: list[Tensor]) -> tuple[Sequence[
         chain=chain, state=state, tensors=tensors, grads=grads, params=params,
         extra=site.keywords.unflatten(leaves),
     )  # fmt: skip
-    request.check_keywords()
+    request.check()
     given = read(layout, grads, GRADIENT), params and read(layout, params, PARAMETER)
     if not (site.differentiable and (chain.schedules or chain.retraced or site.request.plan.trees)):
         return run(request, *given, False)

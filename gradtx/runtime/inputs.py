@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from gradtx.distributed.dtensors import form_of, is_dtensor, local
-from gradtx.layout.aliasing import first_overlap, identity, visible
+from gradtx.layout.aliasing import first_overlap, visible
 from gradtx.layout.layout import Group, Layout, Leaf
 from gradtx.layout.match import Given, firsts
+from gradtx.layout.ties import distinct_gradients
 from gradtx_kernels.internals import any_requires_grad, lookalike_test, observed, transformed
 from gradtx_kernels.tensors import PLAIN, arranged
 
@@ -155,8 +156,8 @@ def _gradient(
                 f"the {what} {leaf.names[0]!r} is {value.dtype}, and its parameter is "
                 f"{group.dtype}; cast it"
             )
-    if len(found) > 1 and layout.tied_grads != "sum":
-        found = _distinct(layout, leaf, found, owners)
+    held = (p.grad for p in owners if isinstance(p, Tensor) and p.is_leaf)
+    found = distinct_gradients(layout, leaf.names[0], found, held)
     parts = []
     for value in found:
         if value.layout != torch.strided or (leaf.form and form_of(value) != leaf.form):
@@ -173,20 +174,6 @@ def _gradient(
         copies = torch.stack([(part == parts[0]).all() for part in parts[1:]]).all()
         return torch.where(copies, parts[0], total)
     return total
-
-
-def _distinct(layout: Layout, leaf: Leaf, found: list[Tensor], owners: list[Any]) -> list[Tensor]:
-    distinct = {identity(value): value for value in found}
-    if len(distinct) < len(found) and layout.tied_grads == "auto" and not observed():
-        held = [p.grad for p in owners if isinstance(p, Tensor) and p.is_leaf]
-        if not any(grad is not None and identity(grad) in distinct for grad in held):
-            warnings.warn(
-                f"the tied names {leaf.names} hold the very same gradient, which counts once. "
-                "That is right for .grad, but torch.func.grad of a tied a + b needs the sum: say "
-                'which with tx.init(params, tied_grads="once") or tied_grads="sum"',
-                stacklevel=2,
-            )
-    return list(distinct.values())
 
 
 def warn_of_partial(layout: Layout, grads: Given) -> None:

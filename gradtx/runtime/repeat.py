@@ -8,6 +8,7 @@ from torch import Tensor
 
 from gradtx.core.chain import Chain
 from gradtx.core.state import State
+from gradtx.distributed.process_group import has_peers
 from gradtx.layout.match import Given
 from gradtx.layout.paths import Tree, flatten
 from gradtx.runtime.execution import Execution
@@ -60,6 +61,7 @@ def repeated(
     if (
         not known.fits(*tensors.values(), *grads, *params)
         or (known.may_track and torch.is_grad_enabled() and any(p.grad_fn for p in params))
+        or (plan.layout.topology.started_alone and has_peers())
         or observed()
         or transformed()
         or dispatch.capturing(plan.layout.home)

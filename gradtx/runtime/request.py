@@ -14,6 +14,7 @@ from gradtx.core.hyperparams import ANY, NON_NEGATIVE, check_value
 from gradtx.core.plan import Plan
 from gradtx.layout.match import Given
 from gradtx.layout.paths import flatten
+from gradtx.runtime.changes import refuse_new_peers
 from gradtx.runtime.inputs import Leaves
 from gradtx_kernels.internals import any_requires_grad, observed, transformed
 
@@ -43,7 +44,9 @@ class Request(NamedTuple):
             return None
         return next((name for name in ("weight", "count") if extra.get(name) is not None), None)
 
-    def check_keywords(self) -> None:
+    def check(self) -> None:
+        """All but the leaves' own forms."""
+        refuse_new_peers(self.plan.layout)
         extra = self.extra
         for keyword in extra.keys() - {"weight", "count", "flush"}:
             if not any(stage.takes(keyword) for stage in self.chain.stages):

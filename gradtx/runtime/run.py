@@ -1,6 +1,5 @@
 """Running a call's program, on the kernels if they can take it and otherwise on plain torch."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -16,6 +15,7 @@ from gradtx.core.plan import NUMBERS, Plan
 from gradtx.core.state import check_tensors
 from gradtx.distributed.drift import fingerprint
 from gradtx.runtime.capture import captured_replay, check_capturable
+from gradtx.runtime.changes import refuse_parted
 from gradtx.runtime.execution import Execution
 from gradtx.runtime.inputs import GRADIENT, PARAMETER, Leaves, check_writable, piece_of, read
 from gradtx.runtime.intake import Intake
@@ -52,10 +52,10 @@ class _Differentiated(Exception):
 def _start_again(request: Request) -> None:
     if not (request.donates or request.intake or request.plan.layout.topology.process_group):
         raise _Differentiated
-    warnings.warn(
-        "a rule or transform closes over a tensor that requires grad, and no gradient reaches it "
-        "through a step that donates or spans ranks; pass donate=False, or detach the tensor",
-        stacklevel=2,
+    raise ValueError(
+        "a rule or transform closes over a tensor that requires grad, and no derivative could "
+        "reach it through a step that donates, spans ranks or runs during backward; detach the "
+        "tensor, or use grad_and_value and then step with donate=False"
     )
 
 
@@ -63,8 +63,9 @@ def begin(request: Request) -> Intake | None:
     """For a call whose gradients are still to come. None if it has to wait for them all."""
     layout = request.plan.layout
     assert request.params and request.turns is not None
-    request.check_keywords()
+    request.check()
     grads, params = read(layout, request.grads, GRADIENT), read(layout, request.params, PARAMETER)
+    refuse_parted(layout, request.params)
     if request.is_tracked(grads, params) or not request.compiled(grads)[0].intake:
         return None
     with suppress(_Differentiated):
@@ -102,7 +103,8 @@ def _prepared(
     if request.donates and request.steps and (originals := _originals(request, params)):
         check_writable(layout, [originals.get(i, x) for i, x in enumerate(tensors)], grads.tensors)
     if FINGERPRINT in program.inputs:
-        inputs[FINGERPRINT] = 0.0 if plan.compared else _fingerprint(plan, tensors)
+        done = request.held or request.intake  # An intake has compared them before backward.
+        inputs[FINGERPRINT] = 0.0 if done else _fingerprint(plan, tensors)
     execution = Execution(
         plan, program, request.state, grads.tensors, tensors, request.numbers, inputs, request.extra
     )
@@ -116,7 +118,7 @@ def _run(
     request: Request, grads: Leaves, params: Leaves | None, tracked: bool
 ) -> tuple[Sequence[Tensor], dict[str, Tensor]]:
     execution, backend, tracked = _prepared(request, grads, params, tracked)
-    plan, program, tensors = request.plan, execution.program, execution.params
+    plan, tensors = request.plan, execution.params
     writes = request.donates and request.steps
     if request.intake:
         _resume(request.intake, execution)
@@ -125,7 +127,6 @@ def _run(
             check_writable(plan.layout, tensors, grads.tensors)
         with torch.set_grad_enabled(tracked and torch.is_grad_enabled()):
             run_on_torch(execution, functional=tracked)
-    plan.compared |= FINGERPRINT in program.inputs
     results = execution.results()
     if not (request.held or tracked) and (originals := _originals(request, params)):
         with torch.no_grad():
@@ -142,10 +143,9 @@ def _run(
 def _fingerprint(plan: Plan, params: Sequence[Tensor]) -> Any:
     """Of the parameters that all data ranks must hold alike. 0 stands for none."""
     layout = plan.layout
-    groups = zip(layout.groups, layout.spans, strict=True)
-    alike = [
-        x for g, span in groups if g.sharding.reduce == layout.topology.data for x in params[span]
-    ]
+    triples = zip(layout.leaves, layout.group_of, params, strict=False)
+    data = layout.topology.data
+    alike = [leaf.flat(x) for leaf, i, x in triples if layout.groups[i].sharding.reduce == data]
     return fingerprint(alike) if alike else 0.0
 
 

@@ -1,6 +1,5 @@
 """A schedule's arguments: numbers, or tensors that may be batched and differentiated."""
 
-import warnings
 from typing import Any
 
 import torch
@@ -20,15 +19,6 @@ def check(limit: Limit = FINITE, **values: Any) -> None:
 def surely(condition: Any) -> bool:
     """What is asked of a tensor is left to the formula, as it may differ within a batch."""
     return not isinstance(condition, Tensor) and bool(condition)
-
-
-def warn_if_stuck(name: str, stuck: Any, meant_to_move: Any) -> None:
-    if surely(stuck) and surely(meant_to_move):
-        warnings.warn(
-            f"{name} stays at its init_value for ever, as in optax, since it has no steps or no "
-            "rate to move by; give it some, or use constant_schedule",
-            stacklevel=3,
-        )
 
 
 def ratio(a: Tensor, b: Tensor, defined: Tensor) -> Tensor:

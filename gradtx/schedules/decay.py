@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from gradtx.core.hyperparams import POSITIVE, Curve, Schedule
-from gradtx.schedules.arguments import Scalar, check, raised, ratio, warn_if_stuck
+from gradtx.schedules.arguments import Scalar, check, raised, ratio, surely
 
 
 def _constant(t: Tensor, value: Tensor) -> Tensor:
@@ -19,12 +19,16 @@ def constant_schedule(value: Scalar) -> Schedule:
     return Curve(_constant, (value,))
 
 
-def _remaining(t: Tensor, steps: Tensor, begin: Tensor) -> Tensor:
-    return 1 - ratio((t - begin.clamp(min=0)).clamp(min=0).clamp(max=steps), steps, steps > 0)
+def _remaining(t: Tensor, start: Tensor, end: Tensor, steps: Tensor, begin: Tensor) -> Tensor:
+    """A rise of no steps is over when it begins. A fall of none never begins, as in optax."""
+    since = t - begin.clamp(min=0)
+    done = ratio(since.clamp(min=0).clamp(max=steps), steps, steps > 0)
+    return torch.where((steps <= 0) & (abs(end) > abs(start)) & (since >= 0), 0, 1 - done)
 
 
 def linear(t: Tensor, start: Tensor, end: Tensor, steps: Tensor, begin: Tensor) -> Tensor:
-    return torch.where(steps > 0, end + (start - end) * _remaining(t, steps, begin), start)
+    left = _remaining(t, start, end, steps, begin)
+    return torch.where((steps <= 0) & (left == 1), start, end + (start - end) * left)
 
 
 def linear_schedule(
@@ -32,18 +36,19 @@ def linear_schedule(
 ) -> Schedule:
     """A straight line from `init_value` to `end_value`, which then holds.
 
+    With no `transition_steps`, a rise away from 0 happens at once, and a fall never does.
+
     >>> [gx.linear_schedule(1.0, 0.0, 4)(step) for step in (0, 1, 9)]
     [1.0, 0.75, 0.0]
     """
     check(init_value=init_value, end_value=end_value, transition_steps=transition_steps)
-    warn_if_stuck("linear_schedule", transition_steps <= 0, init_value != end_value)
     return Curve(linear, (init_value, end_value, transition_steps, transition_begin))
 
 
 def _polynomial(
     t: Tensor, start: Tensor, end: Tensor, power: Tensor, steps: Tensor, begin: Tensor
 ) -> Tensor:
-    return end + (start - end) * raised(_remaining(t, steps, begin), power)
+    return end + (start - end) * raised(_remaining(t, start, end, steps, begin), power)
 
 
 def polynomial_schedule(
@@ -60,7 +65,6 @@ def polynomial_schedule(
     check(
         init_value=init_value, end_value=end_value, power=power, transition_steps=transition_steps
     )
-    warn_if_stuck("polynomial_schedule", transition_steps <= 0, init_value != end_value)
     return Curve(_polynomial, (init_value, end_value, power, transition_steps, transition_begin))
 
 
@@ -78,7 +82,8 @@ def _exponential(
     value = start * rate ** (power.floor() if shape == "stairs" else power)
     if end is None:
         return value
-    return torch.where(moves, torch.where(rate < 1, value.maximum(end), value.minimum(end)), start)
+    stuck = torch.where((rate > 1) & (t >= begin), end, start)
+    return torch.where(moves, torch.where(rate < 1, value.maximum(end), value.minimum(end)), stuck)
 
 
 def exponential_decay(
@@ -91,7 +96,10 @@ def exponential_decay(
 ) -> Schedule:
     """`init_value * decay_rate ** (step / transition_steps)`, stopping at `end_value`."""
     check(init_value=init_value, transition_steps=transition_steps, decay_rate=decay_rate)
-    warn_if_stuck("exponential_decay", (transition_steps <= 0) | (decay_rate == 0), decay_rate != 1)
+    if surely(decay_rate == 0):
+        raise ValueError("decay_rate must not be 0; to hold a value, use constant_schedule")
+    if surely(transition_steps <= 0) and surely(decay_rate > 1) and end_value is None:
+        raise ValueError("a rise needs transition_steps above 0, or an end_value to jump to")
     shape, begin = "stairs" if staircase else "smooth", transition_begin * (transition_begin > 0)
     # A negative rate changes sign from one stair to the next.
     knots = (begin + 1, begin + transition_steps)

@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from gradtx.core.hyperparams import Curve, Schedule, as_scalar
+from gradtx.core.steps import at_step
 from gradtx.schedules.arguments import Scalar
 
 
 def _at(schedule: Schedule, t: Tensor) -> Tensor:
     """A user's function gets whole steps."""
-    return schedule(t) if isinstance(schedule, Curve) else as_scalar(schedule(t.long()), t.device)
+    return schedule(t) if isinstance(schedule, Curve) else as_scalar(at_step(schedule, t), t.device)
 
 
 def _knots(schedule: Schedule, start: Scalar) -> list[Any]:

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from gradtx.core.hyperparams import Curve, Schedule
-from gradtx.schedules.arguments import Scalar, check, ratio, surely, warn_if_stuck
+from gradtx.schedules.arguments import Scalar, check, ratio, surely
 from gradtx.schedules.decay import cosine, exponential_decay, linear
 from gradtx.schedules.joining import join_schedules
 
@@ -21,7 +21,6 @@ def warmup_constant_schedule(
     init_value: Scalar, peak_value: Scalar, warmup_steps: Scalar
 ) -> Schedule:
     """A linear rise to `peak_value`, which then holds."""
-    warn_if_stuck("warmup_constant_schedule", warmup_steps <= 0, init_value != peak_value)
     return _rise(init_value, peak_value, warmup_steps)
 
 

@@ -22,8 +22,9 @@ _CHECKPOINTING = (
 )
 
 
-# Given the scaled loss, the function's result and the weights, it may run backward and say so.
-Backward = Callable[[Tensor, Any, dict[str, Tensor]], bool]
+# Given the scaled loss, the function's result, the weights and whether the loss may be a constant,
+# it may run backward and say so.
+Backward = Callable[[Tensor, Any, dict[str, Tensor], bool], bool]
 
 
 def scaled(loss: Tensor, state: State) -> Tensor:
@@ -67,7 +68,7 @@ def grad_and_value(
     >>> gx.grad_and_value(lambda p: p["w"] ** 2, gx.sgd(0.1).init(params))(params)
     ({'w': tensor(6.)}, tensor(9.))
     """
-    return differentiator(fn, state, has_aux, module, create_graph, None)
+    return differentiator(fn, state, has_aux, module, create_graph, None, False)
 
 
 def differentiator(
@@ -77,8 +78,10 @@ def differentiator(
     module: torch.nn.Module | None,
     create_graph: bool | None,
     backward: Backward | None,
+    may_be_constant: bool,
 ) -> Callable[..., tuple[Tree, Any]]:
     layout = usable(state)._plan.layout
+    may_be_constant = may_be_constant or layout.topology.process_group is not None  # An idle rank.
 
     def differentiate(params: Tree, *args: Any, **kwargs: Any) -> tuple[Tree, Any]:
         leaves = by_path(params)
@@ -106,14 +109,14 @@ def differentiator(
             return scaled(loss_of(result, has_aux), state), result
 
         if torch.compiler.is_dynamo_compiling() or transformed():
-            grads, result = _with_func(weights, forward, installed, create_graph)
+            grads, result = _with_func(weights, forward, installed, create_graph, may_be_constant)
         elif gathers_its_own(module, weights):
             grads, result = _with_fsdp(own_parameters(module, weights), forward)
         else:
             if create_graph:
                 keep_quiet(state._tensors)
             grads, result = _with_autograd(
-                weights, forward, installed, create_graph, module is None, backward
+                weights, forward, installed, create_graph, module is None, backward, may_be_constant
             )
         return filled(params, grads), result
 
@@ -130,6 +133,16 @@ def loss_of(result: Any, has_aux: bool) -> Tensor:
             f"the loss must be a 0-d tensor, not {found}; return more with has_aux=True"
         )
     return loss
+
+
+def refuse_unused(loss: Tensor, may_be_constant: bool) -> None:
+    """For a loss that depends on none of the parameters that its function was given."""
+    if loss.requires_grad or not may_be_constant:
+        raise ValueError(
+            "the loss depends on none of the parameters that its function was given, so nothing "
+            "would train; compute it with torch.func.functional_call(model, params, x), not with "
+            "model(x). For a batch with no items, pass weight=0 to grad_step"
+        )
 
 
 def _detached(tree: Any) -> Any:
@@ -153,11 +166,18 @@ def _with_fsdp(params: dict[str, Tensor], forward: Any) -> tuple[dict[str, Any],
 
 
 def _with_func(
-    weights: dict[str, Tensor], forward: Any, installed: Any, create_graph: bool | None
+    weights: dict[str, Tensor],
+    forward: Any,
+    installed: Any,
+    create_graph: bool | None,
+    may_be_constant: bool,
 ) -> tuple[dict[str, Any], Any]:
     def objective(weights: dict[str, Tensor]) -> Any:
         with installed(weights):
-            return forward(weights)
+            loss, result = forward(weights)
+        if weights and not loss.requires_grad:
+            refuse_unused(loss, may_be_constant)
+        return loss, result
 
     grads, result = torch.func.grad(objective, has_aux=True)(weights)
     # Only an enclosing transform asks for a graph by itself.
@@ -172,6 +192,7 @@ def _with_autograd(
     create_graph: bool | None,
     guard: bool,
     backward: Backward | None,
+    may_be_constant: bool,
 ) -> tuple[dict[str, Any], Any]:
     for name, weight in weights.items():
         if create_graph is None and weight.grad_fn is not None:
@@ -191,7 +212,7 @@ def _with_autograd(
                 else nullcontext()
             ):
                 loss, result = forward(inputs)
-            if backward and backward(loss, result, inputs):
+            if backward and backward(loss, result, inputs, may_be_constant):
                 return {}, _detached(result)
             grads: Any = [None] * len(inputs)
             if inputs and loss.requires_grad:
@@ -200,4 +221,6 @@ def _with_autograd(
                 )
     if any(grad is None for grad in grads):
         _refuse_reentrant(loss)
+        if all(grad is None for grad in grads):
+            refuse_unused(loss, may_be_constant)
     return dict(zip(inputs, grads, strict=True)), result if create_graph else _detached(result)

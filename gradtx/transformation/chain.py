@@ -21,9 +21,9 @@ from gradtx.layout.match import match_tree
 from gradtx.layout.paths import Tree
 from gradtx.layout.placements import Placements
 from gradtx.layout.selectors import Selector
-from gradtx.layout.ties import refuse_untied
 from gradtx.layout.walk import by_path
 from gradtx.runtime.call import call
+from gradtx.runtime.changes import refuse_changes
 from gradtx.runtime.compiled import enter_compiled
 from gradtx.runtime.compiled_chain import chains, example_of
 from gradtx.runtime.recipes import called
@@ -109,7 +109,7 @@ class GradientTransformation:
             find_ties: Whether names that hold the same tensor are one weight. With `False` they
                 only start equal, as in JAX, and cannot be donated until a pure step parts them.
             tied_grads: What two tied names with the same gradient mean: `"once"` or `"sum"`.
-                `"auto"` is once, with a warning unless it is the parameter's `.grad`.
+                `"auto"` is once if it is the parameter's `.grad`, and otherwise an error.
             mesh: The `DeviceMesh` that `placements`, `pipeline` and `shard_reduce` speak of.
             placements: For plain tensors, `{selector: {dim: Shard(n) | Partial()}}`.
             pipeline: The mesh dim along which ranks hold different leaves.
@@ -189,8 +189,7 @@ class GradientTransformation:
     ) -> tuple[Tree, State]:
         """`like` is the tree that updates take the form of. None asks for new parameters."""
         plan = usable(state)._plan
-        if plan.layout.untied and donate and like is None:
-            refuse_untied(plan.layout, params)
+        refuse_changes(plan.layout, params, donate and like is None)
         held, flushed, position = state._next(extra.get("flush"))
         if torch.compiler.is_dynamo_compiling():
             trees, flags = (grads, params, like), (bool(donate), held, flushed)

@@ -78,11 +78,15 @@ class Custom(Stage):
         return {"state": Tensors(optree.tree_map(_stored, state, namespace=NAMESPACE))}
 
     def update(self, g: Grads, state: Values, ctx: Context) -> tuple[Grads, Values]:
-        inputs = [g.values, ctx.params] if ctx.has_params else [g.values]
+        # The function may not be linear, so it gets true gradients wherever it stands.
+        scaled = g.scale.node.known != 1
+        true = (g * (1 / g.scale) if scaled else g).values
+        inputs = [true, ctx.params] if ctx.has_params else [true]
         (updates,) = ctx.callback(
             partial(self._run, ctx), "it is a function of whole trees", inputs
         )
-        return g.with_values(updates), state
+        # Times 0 an overflow is NaN, so the check still lowers the scale.
+        return g.with_values(updates * g.scale + g.values * 0 if scaled else updates), state
 
     def _run(self, ctx: Context, given: Arguments) -> tuple[Any, Mapping[str, Tensor]]:
         layout, name = ctx.layout, ctx.name

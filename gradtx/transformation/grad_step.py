@@ -12,11 +12,11 @@ from gradtx.core.stage import How
 from gradtx.core.state import State, usable
 from gradtx.layout.match import match_tree
 from gradtx.layout.paths import Tree
-from gradtx.layout.ties import refuse_untied
 from gradtx.runtime.backward import obstacle, streamed, survey
 from gradtx.runtime.call import call
+from gradtx.runtime.changes import refuse_changes
 from gradtx.runtime.request import Request
-from gradtx.transformation.autograd import differentiator, loss_of
+from gradtx.transformation.autograd import differentiator, loss_of, refuse_unused
 from gradtx_kernels.internals import observed, transformed
 
 
@@ -35,7 +35,10 @@ def grad_step(
         trained = stage.trained(trained)
     eager = not (observed() or transformed())
     stream = _Stream(tx._chain, state, params, has_aux, how) if eager else None
-    grads, result = differentiator(fn, state, has_aux, module, None, stream)(trained, *args)
+    items = [n for n in (extra.get("weight"), extra.get("count")) if n is not None]
+    may_be_empty = any(isinstance(n, Tensor) or n == 0 for n in items)
+    differentiate = differentiator(fn, state, has_aux, module, None, stream, may_be_empty)
+    grads, result = differentiate(trained, *args)
     if stream and stream.rest:
         return *stream.finish(stream.rest), result
     loss = loss_of(result, has_aux)
@@ -60,17 +63,20 @@ class _Stream:
         self.has_aux, self.how = has_aux, how
         self.held, self.flushed, self.position = state._next(how.extra.get("flush"))
 
-    def __call__(self, loss: Tensor, result: Any, weights: dict[str, Tensor]) -> bool:
+    def __call__(
+        self, loss: Tensor, result: Any, weights: dict[str, Tensor], may_be_constant: bool
+    ) -> bool:
         chain, plan, donate = self.chain, self.state._plan, bool(self.how.donate)
         layout, names = plan.layout, [leaf.names[0] for leaf in plan.layout.leaves]
         if obstacle(chain, plan) or weights.keys() != set(names):
             return False
-        if layout.untied and donate:
-            refuse_untied(layout, self.params)
+        refuse_changes(layout, self.params, donate)
         leaves = [weights[name] for name in names]
         turns, hides = survey(loss, leaves)
         if hides:
             return False
+        if turns and all(turn is None for turn in turns):
+            refuse_unused(loss, may_be_constant)
         given = match_tree(layout, self.params)
         request = Request(
             chain, plan, self.state._tensors, chain.numbers_for(plan), chain.tensors, given, given,

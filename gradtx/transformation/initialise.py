@@ -1,6 +1,6 @@
 """`init`: from a chain and parameters to the first state."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import torch
@@ -14,6 +14,7 @@ from gradtx.distributed.agreement import require_same, together
 from gradtx.distributed.dtensors import is_dtensor
 from gradtx.distributed.topology import Topology, process_group_for
 from gradtx.layout.build import Options, Request, build_layout
+from gradtx.layout.holders import Holder
 from gradtx.layout.layout import Layout
 from gradtx.layout.match import match_tree
 from gradtx.layout.paths import Tree, flatten
@@ -31,6 +32,7 @@ def initialise(
     options: Options,
     *,
     dormant: Sequence[str] = (),
+    holders: Mapping[str, Holder] | None = None,
     skips_missing: bool = False,
 ) -> State:
     stages, mesh, tied_grads = chain.stages, options.mesh, options.tied_grads
@@ -63,7 +65,8 @@ def initialise(
     masks = {name: stage.masks for name, stage in zip(names, stages, strict=True)}
     chunk_bytes = reducer and reducer.bucket_bytes
     span = SPAN if any(s.bits == 8 for stage in stages for s in stage.storage) else 1
-    layout = build_layout(params, Request(options, masks, chunk_bytes, span, dormant), topology)
+    request = Request(options, masks, chunk_bytes, span, dormant, holders or {})
+    layout = build_layout(params, request, topology)
     return first_state(chain, layout, params, skips_missing)
 
 
@@ -80,7 +83,7 @@ def first_state(chain: Chain, layout: Layout, params: Tree, skips_missing: bool 
         check_order(stages, prereduced=any(group.sharding.prereduced for group in layout.groups))
         given = match_tree(layout, params)
         pieces = [piece_of(layout, i, given, PARAMETER) for i in range(len(layout.leaves))]
-        slots = Slots(layout, pieces if tracked else list(map(_detached, pieces)), skips_missing)
+        slots = Slots(layout, pieces if tracked else [x.detach() for x in pieces], skips_missing)
         reduction = stages.index(reducer) if reducer else len(stages)
         for place, stage in enumerate(stages):
             slots.add(place, names[place], stage, reduced=place > reduction)
@@ -104,8 +107,3 @@ def first_state(chain: Chain, layout: Layout, params: Tree, skips_missing: bool 
     with together(process_group):
         chain.numbers_for(plan, made_it=True)
     return State(chain, plan, tensors, 0)
-
-
-def _detached(x: torch.Tensor) -> torch.Tensor:
-    """A `Parameter` stays one, which tells a stage that it is a module's."""
-    return torch.nn.Parameter(x, False) if isinstance(x, torch.nn.Parameter) else x.detach()

@@ -2,7 +2,6 @@
 
 import dataclasses
 import re
-import warnings
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
@@ -25,8 +24,8 @@ from gradtx.core.stage import (
     Stage,
     Tensors,
 )
+from gradtx.distributed.drift import refuse_unknown_peers
 from gradtx.distributed.dtensors import DTensorForm, form_of, local
-from gradtx.distributed.process_group import has_peers
 from gradtx.layout import slices
 from gradtx.layout.layout import Layout, Leaf
 from gradtx.layout.paths import flatten, paths_of
@@ -113,12 +112,7 @@ class Slots:
     def _carry_value(self, name: str) -> None:
         if self.window and f"{self.window}/value" not in self.entries:
             self._number(f"{self.window}/value", Number())
-        if has_peers() and not self.layout.topology.process_group:
-            warnings.warn(
-                f"{name} sees only this rank's value=, so replicas under DDP would drift apart; "
-                "pass the mean of all ranks' losses, or use gx.shard_reduce in place of DDP",
-                stacklevel=2,
-            )
+        refuse_unknown_peers(self.layout.topology, f"{name} sees only this rank's value=")
 
     def _number(self, key: str, slot: Number, extent: tuple[int, ...] | None = None) -> None:
         shape = slot.shape if extent is None else (len(extent),)

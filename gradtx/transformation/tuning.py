@@ -12,7 +12,8 @@ from gradtx.core.hyperparams import (
     Limit,
     as_scalar,
     check_value,
-    is_tree,
+    entries_of,
+    follows_schedule,
     join,
     scheduled,
     split,
@@ -21,7 +22,6 @@ from gradtx.core.plan import OVERRIDES
 from gradtx.core.state import State, optimizer_of, usable
 from gradtx.layout.aliasing import visible
 from gradtx.layout.paths import listed
-from gradtx.layout.walk import by_path
 from gradtx_kernels.internals import observed, transformed
 
 
@@ -60,7 +60,7 @@ def settable(chain: Chain, name: str, value: Any, batch: tuple[int, ...] = ()) -
         )
     if len(found) > 1:
         raise ValueError(f"{name!r} is ambiguous; use one of {listed(found)}")
-    if callable(chain.declared[found[0]][0]):
+    if follows_schedule(chain.declared[found[0]][0]):
         raise ValueError(f"{name!r} follows a schedule; give the chain a number to set it by hand")
     limit = chain.declared[found[0]][1]
     if batch and isinstance(value, Tensor) and value.ndim:
@@ -94,19 +94,24 @@ def current(state: State, name: str, latest: bool = False) -> dict[str, Tensor]:
     With `latest`, a schedule gives the value of the last one.
     Of one that differs by leaf, it is the first in the tree that was given.
     """
-    home, overrides, values = state._plan.layout.home, state._tensors[OVERRIDES], {}
-    for i, (key, (value, _)) in enumerate(state._chain.declared.items()):
-        stage, _, own = key.partition(".")
-        if own == name and not is_tree(value) and overrides.ndim > 1:
-            value = _after_vmap(value, overrides.shape[:-1])
-        if own == name and callable(value):
-            step = (state._chain.step_for(key, state._read) - int(latest)).clamp(min=0)
-            values[stage] = as_scalar(scheduled(key, value, NUMBER, step), home)
-        elif own == name:
-            value = _first(value) if is_tree(value) else value
-            is_set, to = overrides[..., 2 * i], overrides[..., 2 * i + 1]
-            values[stage] = torch.where(is_set != 0, to, as_scalar(value, home))
-    return {stage: value.detach() for stage, value in values.items()}
+    return {
+        key.partition(".")[0]: evaluated(state, key, [*entries_of(given), math.nan][0], latest)
+        for key, (given, _) in state._chain.declared.items()
+        if key.partition(".")[2] == name
+    }
+
+
+def evaluated(state: State, key: str, value: Any, latest: bool = False) -> Tensor:
+    """What a hyperparameter's value, or an entry of its tree, comes to in this state."""
+    home, overrides = state._plan.layout.home, state._tensors[OVERRIDES]
+    if overrides.ndim > 1:
+        value = _after_vmap(value, overrides.shape[:-1])
+    if callable(value):
+        step = (state._chain.step_for(key, state._read) - int(latest)).clamp(min=0)
+        return as_scalar(scheduled(key, value, NUMBER, step), home).detach()
+    at = 2 * list(state._chain.declared).index(key)
+    is_set, to = overrides[..., at], overrides[..., at + 1]
+    return torch.where(is_set != 0, to, as_scalar(value, home)).detach()
 
 
 def _after_vmap(value: Any, batch: torch.Size) -> Any:
@@ -121,7 +126,3 @@ def _after_vmap(value: Any, batch: torch.Size) -> Any:
 
     inputs: list[Any] = []
     return join(split(value, inputs), map(plain, inputs))
-
-
-def _first(tree: Any) -> float:
-    return [*(x for x in by_path(tree).values() if x is not None), math.nan][0]

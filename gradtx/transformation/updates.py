@@ -15,6 +15,9 @@ from gradtx_kernels.internals import transformed
 def apply_updates(params: Tree, updates: Tree) -> Tree:
     """Add updates to parameters. Each keeps its dtype, and tied names stay one tensor.
 
+    It is a plain addition, which rounds to the nearest. For half-precision parameters use
+    `tx.step`, or put `master_weights` in the chain.
+
     >>> gx.apply_updates({"w": torch.ones(2)}, {"w": torch.tensor([0.5, -1.0])})
     {'w': tensor([1.5000, 0.0000])}
     """

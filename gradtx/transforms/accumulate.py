@@ -26,7 +26,7 @@ class Accumulate(Stage):
 
     def init(self, setup: Setup) -> Mapping[str, Slot]:
         slots: dict[str, Slot] = {"sum": PerElement(least_bits=32), "weight": Number(shape=(1,))}
-        slots["open"] = Number(0, torch.bool)
+        slots |= {"open": Number(0, torch.bool), "position": Number(0, torch.int64)}
         return slots | ({"seen": Count()} if setup.skips_missing else {})
 
     def update(self, g: Grads, state: Values, ctx: Context) -> tuple[Grads, Values]:
@@ -34,7 +34,7 @@ class Accumulate(Stage):
         total = ctx.written(where(g.present, old + g.times(g.items(g.weight)).values, old), old)
         weight = state["weight"] + where(g.ok, g.weight, 0)
         # For each leaf, the calls that have brought it a gradient.
-        seen = {"seen": state["seen"] + (g.present & g.ok)} if "seen" in state else {}
+        seen = {"seen": state["seen"] + (g.brought & g.ok)} if "seen" in state else {}
         # Only where a later stage needs the loss does the window have a slot for it.
         loss = {"value": state["value"] + g.summed_value} if "value" in state else {}
         # A window of sums over ranks no longer shows whose gradient was bad.
@@ -44,13 +44,15 @@ class Accumulate(Stage):
             else {}
         )
         if not ctx.closes:
-            return g, {"sum": total, "weight": weight, "open": 1} | seen | loss | fault
+            position = state["position"] + 1 if self.every else 0
+            held = {"sum": total, "weight": weight, "open": 1, "position": position}
+            return g, held | seen | loss | fault
         g = replace(g, earlier_fault=state[OWN_FAULT]) if fault else g
         present = seen["seen"] > 0 if seen else lift(1)
         mean = g.with_values(total).times(inverse(g.items(weight)))
         mean = replace(mean, value=loss["value"] * inverse(weight)) if loss else mean
         emptied = {"sum": where(present, 0, old)} | dict.fromkeys(
-            ("weight", "open", *seen, *loss, *fault), 0
+            ("weight", "open", "position", *seen, *loss, *fault), 0
         )
         return replace(mean, weight=weight, ok=lift(1), present=present), emptied
 

@@ -1,22 +1,9 @@
 """Which of a weight's axes are its inputs: optax holds (in, out), and torch (out, in, ...)."""
 
-import gc
-import re
-import warnings
-from collections.abc import Iterable
-from weakref import WeakSet
+from collections.abc import Sequence
 
-from torch import Tensor, nn
-
-from gradtx.core.stage import Setup, Stage
-from gradtx.distributed.dtensors import local
-from gradtx.layout.aliasing import identity
-from gradtx.layout.layout import Leaf
-from gradtx.layout.paths import listed
-
-_WEIGHT = re.compile(r"(^|[._])weight(_[^.]*)?$")
-_EMBEDDING = re.compile(r"(^|[._])(emb|embed|embeddings?|embed_tokens|wte|wpe)\.weight$")
-_warned: WeakSet[Stage] = WeakSet()
+from gradtx.layout.holders import Holder, is_stack, is_torchs
+from gradtx.layout.layout import Layout, Leaf
 
 
 def check_layout(factory: str, layout: str | None) -> str | None:
@@ -25,38 +12,30 @@ def check_layout(factory: str, layout: str | None) -> str | None:
     return layout
 
 
-def warn_of_layout(stage: Stage, setup: Setup, factory: str, embeddings: str) -> None:
-    """Once for a stage that was given no layout, if its leaves are a module's weights.
+def torch_axes(layout: Layout, leaf: Leaf, reading: str | None) -> tuple[Sequence[int], int] | None:
+    """The axes of a leaf's inputs, and that of its outputs. None if it is read as optax's.
 
-    `embeddings` finishes a sentence about any among them.
+    `reading` is the caller's `layout=`. The leaf has at least two dims.
     """
-    leaves = (leaf for group in setup.groups.values() for leaf in group.leaves)
-    weights = [
-        (leaf, piece)
-        for leaf, piece in zip(leaves, setup.params, strict=True)
-        if len(leaf.whole) > 1
-        # Only gx.Optimizer skips missing gradients, and its parameters may have no names.
-        and (setup.skips_missing or isinstance(piece, nn.Parameter) or _WEIGHT.search(leaf.path))
-    ]
-    if weights and stage not in _warned:
-        tables = _embeddings(weights)
-        warnings.warn(
-            f"{factory} reads a matrix as (in, out), as optax does, but a module holds its weights "
-            f'as (out, in), such as {weights[0][0].path!r}; pass layout="torch", or layout="optax" '
-            "to keep this reading"
-            + (f". Among them is the embedding {listed(tables)}, {embeddings}" if tables else ""),
-            stacklevel=2,
+    path = next((name for name in leaf.names if is_torchs(name, reading, layout.holders)), None)
+    if path is None:
+        return None
+    dims, holder = len(leaf.whole), layout.holders.get(path, Holder.UNKNOWN)
+    if holder is Holder.TRANSPOSED:
+        return [0, *range(2, dims)], 1
+    if holder is Holder.UNKNOWN and dims == 2:
+        _refuse_transposed(layout, leaf, path)
+    return ([2], 1) if dims == 3 and is_stack(path, layout.holders) else (range(1, dims), 0)
+
+
+def _refuse_transposed(layout: Layout, leaf: Leaf, path: str) -> None:
+    """A bias has an entry for each output, so it shows a weight that is not torch's way round."""
+    rows, columns = leaf.whole
+    bias = path.removesuffix("weight") + "bias"
+    shape = layout.leaves[layout.owners[bias]].whole if bias in layout.owners else None
+    if rows != columns and (shape or (layout.frozen.get(bias) or [()])[0]) == (columns,):
+        raise ValueError(
+            f"{path!r} has the shape {leaf.whole} and its bias {columns} entries, so it is "
+            "(in, out) as in transformers' Conv1D, and not torch's (out, in); pass "
+            'layout="optax" for such weights, or give gx.Optimizer the module'
         )
-        _warned.add(stage)
-
-
-def _embeddings(weights: Iterable[tuple[Leaf, Tensor]]) -> list[str]:
-    """A tensor does not know its module, so this looks among the live ones, and then at names."""
-    kinds = nn.Embedding, nn.EmbeddingBag
-    modules = (x for x in gc.get_objects() if issubclass(type(x), kinds))
-    tables = {identity(local(p)) for x in modules for p in x.parameters(recurse=False)}
-    return [
-        leaf.path
-        for leaf, piece in weights
-        if identity(piece) in tables or any(map(_EMBEDDING.search, leaf.names))
-    ]

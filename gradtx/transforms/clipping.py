@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -23,10 +24,11 @@ from gradtx.core.stage import (
     hyperparam,
 )
 from gradtx.core.value import maximum, where
-from gradtx.layout.layout import Leaf
+from gradtx.layout.layout import Layout, Leaf
+from gradtx.layout.selectors import as_it_is_now
 from gradtx.transformation.chain import GradientTransformation, of_stages
 from gradtx.transformation.norm import check_ord
-from gradtx.transforms.axes import check_layout, warn_of_layout
+from gradtx.transforms.axes import check_layout, torch_axes
 from gradtx.transforms.leafwise import admit_leaves
 from gradtx.transforms.rules import rule_stage
 
@@ -34,6 +36,7 @@ from gradtx.transforms.rules import rule_stage
 @dataclass(frozen=True, eq=False, repr=False)
 class ClipByGlobalNorm(Stage):
     factory, role, measures = "clip_by_global_norm", Role.CLIP, True
+    hides = (Role.SPIKE,)
 
     max_norm: Any = hyperparam(BOUND)
     ord: float = 2.0
@@ -64,30 +67,15 @@ def _clip(g: Tensor, *, max_delta: Tensor) -> Tensor:
 
 
 def clip(max_delta: Hyperparam) -> GradientTransformation:
-    """Clamp each element to `[-max_delta, max_delta]`. It hides inf from a later check."""
-    return rule_stage("clip", _clip, {"max_delta": (max_delta, BOUND)}, role=Role.CLIP)
-
-
-def _unit_axes(
-    shape: Sequence[int], axis: int | Sequence[int] | None, layout: str | None
-) -> Sequence[int]:
-    if axis is not None:
-        axes = [axis] if isinstance(axis, int) else axis
-        if not all(-len(shape) <= a < len(shape) for a in axes):
-            raise ValueError(f"it has no axis {axis}; mask it out")
-        return axes
-    if sum(n != 1 for n in shape) <= 1:
-        return range(len(shape))
-    if layout == "torch":
-        return range(1, len(shape))
-    if len(shape) > 5:
-        raise ValueError(f"it has {len(shape)} dims; pass axis=")
-    return [0] if len(shape) <= 3 else range(len(shape) - 1)
+    """Clamp each element to `[-max_delta, max_delta]`."""
+    hyper, hides = BOUND.on(max_delta=max_delta), (Role.CHECK, Role.SPIKE)
+    return rule_stage("clip", _clip, hyper, role=Role.CLIP, hides=hides)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class AdaptiveGradClip(Stage):
     factory, role, needs_params = "adaptive_grad_clip", Role.CLIP, True
+    hides = (Role.SPIKE,)
 
     clipping: Any = hyperparam(NON_NEGATIVE)
     eps: Any = hyperparam(NON_NEGATIVE)
@@ -95,14 +83,26 @@ class AdaptiveGradClip(Stage):
     layout: str | None = None
 
     def init(self, setup: Setup) -> Mapping[str, Slot]:
-        admit_leaves(setup, lambda shape: _unit_axes(shape, self.axis, self.layout))
-        if self.axis is None and self.layout is None:
-            warn_of_layout(self, setup, self.factory, 'whose rows layout="torch" clips one by one')
+        admit_leaves(setup, partial(self._unit_axes, setup.layout))
         return {}
 
+    def _unit_axes(self, layout: Layout, leaf: Leaf) -> Sequence[int]:
+        shape = leaf.whole
+        if self.axis is not None:
+            axes = [self.axis] if isinstance(self.axis, int) else self.axis
+            if not all(-len(shape) <= a < len(shape) for a in axes):
+                raise ValueError(f"it has no axis {self.axis}; mask it out")
+            return axes
+        if sum(n != 1 for n in shape) <= 1:
+            return range(len(shape))
+        if found := torch_axes(layout, leaf, self.layout):
+            return found[0]
+        if len(shape) > 5:
+            raise ValueError(f"it has {len(shape)} dims; pass axis=")
+        return [0] if len(shape) <= 3 else range(len(shape) - 1)
+
     def update(self, g: Grads, state: Values, ctx: Context) -> tuple[Grads, Values]:
-        def axes(leaf: Leaf) -> Sequence[int]:
-            return _unit_axes(leaf.whole, self.axis, self.layout)
+        axes = partial(self._unit_axes, ctx.layout)
 
         # In units of RMS, which unlike a norm stays in the range of its elements.
         root = ctx.per_leaf(lambda leaf: math.prod(leaf.whole[a] or 1 for a in axes(leaf)) ** 0.5)
@@ -123,7 +123,8 @@ def adaptive_grad_clip(
 
     A unit is the weights of one output, or those along `axis`; a vector is one unit. With
     `layout="torch"` outputs are the first axis, as in `nn.Linear` and convolutions. With `"optax"`
-    they are the last. That is the default, with a warning on a module's weights.
+    they are the last. By default the parameters of a `gx.Optimizer` and leaves named `weight` are
+    torch's, and others optax's.
     """
     layout = check_layout("adaptive_grad_clip", layout)
-    return of_stages(AdaptiveGradClip(clipping, eps, axis, layout))
+    return of_stages(AdaptiveGradClip(clipping, eps, as_it_is_now(axis), layout))

@@ -8,20 +8,24 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from gradtx.core.context import Arguments, Context
 from gradtx.core.hyperparams import NUMBER, Hyperparam
 from gradtx.core.stage import Role, Setup, Slot
+from gradtx.core.steps import hashed, unhashed
 from gradtx.core.value import Value, apply
 from gradtx.transformation.chain import GradientTransformation, of_stages
 from gradtx.transformation.custom import factory_name
 from gradtx.transforms.rules import Elementwise, argument, starts
+from gradtx.transforms.symbols import UNFUSED, AnyReal, Symbol, unwrapped
 from gradtx_kernels import ir
 from gradtx_kernels.internals import observed
 from gradtx_kernels.kernel import Step, lower
+from gradtx_kernels.torch_backend.shortcuts import root
 from gradtx_kernels.torch_backend.steps import Evaluator
 
-_NEEDS_NUMBERS = "it needs the value of a hyperparameter or of the count; use tensor operations"
+_NEEDS_NUMBERS = "it needs the value of a hyperparameter or of the count, or a dtype"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -35,16 +39,26 @@ class RetracedRule(Elementwise):
 
     def init(self, setup: Setup) -> Mapping[str, Slot]:
         # A trial, so that a faulty rule fails here and not in the middle of a step.
-        roots, two = self.sample(), torch.ones(2, device="cpu")
-        for result in _on_torch(roots, [two] * (2 + len(self.moments)), two.dtype):
-            if result.ndim and result.shape != two.shape:
-                raise TypeError(f"the rule of {self.factory} is not an elementwise function")
+        self.sample()
         if self.variant()[0] is _NEEDS_NUMBERS:
             warnings.warn(f"{setup.name} will not be fused, as {_NEEDS_NUMBERS}", stacklevel=2)
         return super().init(setup)
 
     def sample(self) -> list[ir.Node]:
-        return self.trial(lambda _: torch.full((), 0.5, dtype=torch.float64, device="cpu"))
+        half = torch.full((), 0.5, dtype=torch.float64, device="cpu")
+        return self.trial(lambda _: half.clone(), partial(self._on_symbols, torch.float32))
+
+    def _on_symbols(
+        self, real: Any, elements: Sequence[Value], keywords: Mapping[str, Any]
+    ) -> Sequence[Any]:
+        def symbol(x: Any) -> Any:
+            return Symbol(x, real) if isinstance(x, Value) else x
+
+        given = {name: symbol(x) for name, x in keywords.items()}
+        return list(map(unwrapped, self.call(list(map(symbol, elements)), given)))
+
+    def _traced(self, number: Callable[[str], Any]) -> list[ir.Node]:
+        return self.trial(number, partial(self._on_symbols, AnyReal()))
 
     @cached_property
     def _traceable(self) -> bool:
@@ -56,13 +70,15 @@ class RetracedRule(Elementwise):
         ramp = torch.tensor([0.75, -1.25], dtype=torch.float64, device="cpu")
         given: dict[Any, Tensor] = {i: ramp * (1 + i) for i in range(2 + len(self.moments))}
         given |= {name: ramp.new_full((), value) for name, value in samples.items()}
-        trials = self.trial(argument), self.trial(lambda name: given[name].clone())
+        trials = self._traced(argument), self._traced(lambda name: given[name].clone())
         pairs = zip(*(_on_torch(roots, given, ramp.dtype) for roots in trials), strict=True)
         return all(torch.allclose(a, b, equal_nan=True) for a, b in pairs)
 
     def variant(self) -> tuple[Hashable, Sequence[Tensor]]:
         try:
-            roots = self.trial(argument)
+            roots = self._traced(argument)
+            if missing := next((n.attr for n in ir.walk(roots) if n.op == UNFUSED), None):
+                return f"no kernel has {missing}", ()
             if not observed() and not self._traceable:
                 return _NEEDS_NUMBERS, ()
         except Exception:  # A rule that is at fault fails again, on real numbers.
@@ -76,8 +92,6 @@ class RetracedRule(Elementwise):
             return ir.node("captured", attr=len(tensors) - 1)
 
         nodes = ir.rewrite(roots, numbered)
-        if call := next((n.attr for n in nodes if n.op == "call"), None):
-            return f"no kernel has {call.function.__name__}", ()
         return tuple(nodes[root] for root in roots), tensors
 
     def results(
@@ -100,16 +114,29 @@ class RetracedRule(Elementwise):
         return [found[root] for root in roots]
 
     def _run(self, names: list[str], given: Arguments) -> tuple[Any, dict[str, Tensor]]:
-        results, roots = [], None
+        results = []
         for i, leaves in enumerate(zip(*given.leaves, strict=True)):
-            if roots is None or any(number.ndim for number in given.numbers):
-                numbers = {
-                    k: x[i] if x.ndim else x for k, x in zip(names, given.numbers, strict=True)
-                }
-                roots = self.trial(numbers.__getitem__)
-            values = _on_torch(roots, leaves, leaves[0].dtype)
-            results.append([value.expand(leaves[0].shape) for value in values])
+            pairs = zip(names, given.numbers, strict=True)
+            keywords = {name: hashed(x[i] if x.ndim else x) for name, x in pairs}
+            keywords |= {"param": leaves[-1]} if self.needs_params else {}
+            with _FlatRootAtZero():
+                values = self.call(leaves[: 1 + len(self.moments)], keywords)
+            results.append([_like(leaves[0], value) for value in values])
         return [[leaf[i] for leaf in results] for i in range(1 + len(self.moments))], {}
+
+
+class _FlatRootAtZero(TorchFunctionMode):
+    """The square root has the slope at 0 that it has in a fused rule."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_root = func in (torch.sqrt, Tensor.sqrt) and not kwargs
+        return root(*args) if is_root else func(*args, **(kwargs or {}))
+
+
+def _like(leaf: Tensor, value: Any) -> Tensor:
+    if not isinstance(value, Tensor):
+        return torch.full_like(leaf, value)
+    return unhashed(value).to(leaf).expand(leaf.shape)
 
 
 def _on_torch(roots: list[ir.Node], leaves: Any, dtype: torch.dtype) -> list[Tensor]:

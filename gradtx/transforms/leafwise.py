@@ -21,8 +21,8 @@ from gradtx.transforms.rules import Hyperparams, Rule
 Shapes = Callable[..., dict[str, tuple[int, ...]]]
 
 
-def admit_leaves(setup: Setup, admit: Callable[[tuple[int, ...]], Any] = lambda _: None) -> None:
-    """For a stage that needs whole leaves. `admit` raises for a shape that it cannot work on."""
+def admit_leaves(setup: Setup, admit: Callable[[Leaf], Any] = lambda _: None) -> None:
+    """For a stage that needs whole leaves. `admit` raises for one that it cannot work on."""
     for leaf in (leaf for group in setup.groups.values() for leaf in group.leaves):
         if leaf.cuts:
             raise ValueError(
@@ -30,7 +30,7 @@ def admit_leaves(setup: Setup, admit: Callable[[tuple[int, ...]], Any] = lambda 
                 "one; make it a DTensor, or give it another transform"
             )
         try:
-            admit(leaf.whole)
+            admit(leaf)
         except ValueError as error:
             raise ValueError(f"{setup.name} cannot take {leaf.path!r}: {error}") from None
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
 
 from gradtx.layout.paths import Tree
-from gradtx.layout.selectors import Labelled, Selector
+from gradtx.layout.selectors import Labelled, Selector, as_it_is_now
 from gradtx.transformation.chain import GradientTransformation, chain, of_stages, stages_of
 from gradtx.transformation.custom import Custom
 
@@ -24,6 +24,7 @@ def masked(
     >>> tx.update(tree, tx.init(tree))[0]
     {'fc.weight': tensor([10.]), 'fc.bias': tensor([1.])}
     """
+    mask = as_it_is_now(mask)
     stages = [stage.within(mask) for stage in stages_of(inner, "masked")]
     if mask_compatible_extra_args:
         stages = [replace(s, masks_keywords=True) if isinstance(s, Custom) else s for s in stages]
@@ -46,10 +47,11 @@ def partition(
     >>> tx.update(tree, tx.init(tree))[0]
     {'a': tensor([-1.]), 'b': tensor([-0.1000])}
     """
+    labels = as_it_is_now(param_labels)
     parts = (
         masked(
             of_stages(*stages_of(transform, "partition")),
-            Labelled(param_labels, label, tuple(transforms)),
+            Labelled(labels, label, tuple(transforms)),
             mask_compatible_extra_args=mask_compatible_extra_args,
         )
         for label, transform in transforms.items()

@@ -18,6 +18,7 @@ from gradtx.transforms.rules import rule_stage
 @dataclass(frozen=True, eq=False, repr=False)
 class NormalizeByUpdateNorm(Stage):
     factory, role, measures = "normalize_by_update_norm", Role.OPTIMIZER, True
+    hides = (Role.SPIKE,)
 
     scale_factor: Any = hyperparam(FINITE)
     eps: Any = hyperparam(NON_NEGATIVE)

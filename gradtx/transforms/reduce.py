@@ -30,7 +30,7 @@ class ShardReduce(Stage):
             return g, state
         # The total comes first, so that what is sent is a mean and cannot overflow.
         loss = [g.summed_value] if g.value.node.known is None else []
-        total, holders, *loss = ctx.sum_over_data_ranks(g.weight, g.present, *loss)
+        total, holders, *loss = ctx.sum_over_data_ranks(g.weight, g.brought, *loss)
         g = replace(g, value=loss[0] * inverse(total)) if loss else g
         present = g.present if g.present.node.extent is None else holders > 0
         share = g.times(g.items(g.weight) * inverse(total)).values

@@ -38,6 +38,8 @@ class Rule(Stage):
 
     # The power of the gradient that its moments add up, if huge elements could overflow them.
     power: float = field(default=0, kw_only=True)
+    rate_factor: str | None = field(default=None, kw_only=True)  # type: ignore[misc]
+    hides: tuple[Role, ...] = field(default=(), kw_only=True)  # type: ignore[misc]
 
     @cached_property
     def wants(self) -> set[str]:
@@ -119,15 +121,15 @@ class Elementwise(Rule):
             refuse_complex(setup)
         return super().init(setup)
 
-    def trial(self, number: Callable[[str], Any]) -> list[ir.Node]:
+    def trial(self, number: Callable[[str], Any], call: Callable[..., Any]) -> list[ir.Node]:
         """The rule's results, on stand-ins for the elements that are named by their place."""
         elements = [argument(i, ir.Elements(-1)) for i in range(2 + len(self.moments))]
         keywords = {name: number(name) for name in (*self.given, *self.wants & {"count"})}
         keywords |= dict.fromkeys(self.wants & {"param"}, elements[-1])
-        return [lift(result).node for result in self.call(elements[:-1], keywords)]
+        return [lift(result).node for result in call(elements[:-1], keywords)]
 
     def sample(self) -> list[ir.Node]:
-        return self.trial(argument)
+        return self.trial(argument, self.call)
 
 
 def refuse_complex(setup: Setup) -> None:
@@ -176,6 +178,8 @@ def rule_stage(
     role: Role = Role.OPTIMIZER,
     power: float = 0,
     storage: tuple[Storage, ...] = (),
+    rate_factor: str | None = None,
+    hides: tuple[Role, ...] = (),
     **options: Any,
 ) -> GradientTransformation:
     """One of gradtx's own rules. One that takes `ctx` can reduce over leaves."""
@@ -190,5 +194,7 @@ def rule_stage(
             starts(factory, moments),
             power=power,
             storage=storage,
+            rate_factor=rate_factor,
+            hides=hides,
         )
     )

@@ -16,12 +16,14 @@ def _scale(g: Tensor, *, step_size: Tensor) -> Tensor:
 
 def scale(step_size: Hyperparam) -> GradientTransformation:
     """Multiply by `step_size`."""
-    return rule_stage("scale", _scale, {"step_size": (step_size, FINITE)}, role=Role.OTHER)
+    hyper = FINITE.on(step_size=step_size)
+    return rule_stage("scale", _scale, hyper, role=Role.OTHER, rate_factor="step_size")
 
 
 def scale_by_schedule(step_size_fn: Schedule) -> GradientTransformation:
     """Multiply by a function of the number of updates applied so far."""
-    return rule_stage("scale_by_schedule", _scale, {"step_size": (step_size_fn, FINITE)})
+    hyper = FINITE.on(step_size=step_size_fn)
+    return rule_stage("scale_by_schedule", _scale, hyper, rate_factor="step_size")
 
 
 def _descend(g: Tensor, *, learning_rate: Tensor) -> Tensor:
@@ -39,7 +41,8 @@ def scale_by_learning_rate(
     if learning_rate is None:
         return identity()
     hyper = {"learning_rate": (learning_rate, NON_NEGATIVE)}
-    return rule_stage("scale_by_learning_rate", _descend if flip_sign else _ascend, hyper)
+    rule = _descend if flip_sign else _ascend
+    return rule_stage("scale_by_learning_rate", rule, hyper, rate_factor="learning_rate")
 
 
 def _decay(g: Tensor, *, param: Tensor, weight_decay: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from gradtx.core.context import Context
-from gradtx.core.grads import Grads
+from gradtx.core.grads import Grads, inverse
 from gradtx.core.hyperparams import (
     BELOW_ONE,
     POSITIVE,
@@ -24,8 +24,11 @@ from gradtx.core.stage import (
     Values,
     hyperparam,
 )
-from gradtx.core.value import maximum, where
+from gradtx.core.value import maximum, minimum, where
 from gradtx.transformation.chain import GradientTransformation, of_stages
+
+USUAL_NORM = "skip_spikes/typical"
+_FURTHEST_BELOW = 1e-6  # So that one vanishing norm cannot make the usual ones look like spikes.
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -45,25 +48,31 @@ class SkipSpikes(Stage):
         norm, typical, seen = g.norm().detach(), state["typical"], state["seen"]
         counts = g.gate & (norm < math.inf) & (norm > 0)
         high = (seen >= self.warmup) & (norm > self.factor * typical)
-        spike = counts & high & (state["in_a_row"] < self.patience)
-        # A plain mean at first. A high norm that outlasts our patience is the new normal.
-        rate = where(high, 1, maximum(1 - self.decay.detach(), 1 / (seen + 1)))
-        accepted = counts & ~spike
+        # Above 0 it counts skips. Below, it counts the steps for which a new level is on trial.
+        streak, accepted = state["in_a_row"], counts & ~(high & (state["in_a_row"] < self.patience))
+        spike = counts & ~accepted
+        # A norm that outlasts our patience is the new level, unless the old one comes back.
+        restarts = high | (seen == 0) | ((streak < 0) & (norm * self.factor < typical))
+        # The mean is geometric, so that an outlier moves it little. At first it is a plain one.
+        rate = maximum(1 - self.decay.detach(), 1 / (seen + 1))
+        moved = typical * maximum(norm * inverse(typical), _FURTHEST_BELOW) ** rate
+        after_accepting = where(high, -self.warmup, where(restarts, 0, minimum(streak + 1, 0)))
         return g.skip_unless(~spike, "spike"), {
-            "typical": where(accepted, typical + rate * (norm - typical), typical),
+            "typical": where(accepted, where(restarts, norm, moved), typical),
             "seen": seen + accepted,
-            "in_a_row": where(accepted, 0, state["in_a_row"] + spike),
+            "in_a_row": where(accepted, after_accepting, where(spike, streak.relu() + 1, streak)),
         }
 
 
 def skip_spikes(
     factor: Hyperparam = 10.0, *, decay: Hyperparam = 0.95, warmup: int = 10, patience: int = 3
 ) -> GradientTransformation:
-    """Skip a step whose finite norm is more than `factor` times the recent average.
+    """Skip a step whose finite norm is more than `factor` times the usual one.
 
-    The average forgets at the rate `1 - decay`, and nothing is skipped until it holds `warmup`
-    norms. After `patience` skips in a row the next high norm is applied and becomes the average,
-    so a lasting change cannot lock training out. Put it before clipping, which hides spikes.
+    That is a geometric mean of recent norms, which forgets at the rate `1 - decay`. Nothing is
+    skipped until it holds `warmup` norms. After `patience` skips in a row the next high norm is
+    applied and becomes the usual one, so a lasting change cannot lock training out. If the norm
+    falls back within `warmup` steps, so does the usual one. It must come before any clip.
 
     >>> tx = gx.chain(gx.skip_spikes(warmup=2), gx.sgd(0.1))
     >>> state = tx.init(torch.zeros(1))

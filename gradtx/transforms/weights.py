@@ -11,7 +11,7 @@ from gradtx.core.hyperparams import (
     FRACTION,
     Hyperparam,
 )
-from gradtx.core.random import rounding_bits
+from gradtx.core.random import weight_bits
 from gradtx.core.stage import CopyOfParams, Outcome, Setup, Slot, Stage, Values, hyperparam
 from gradtx.core.value import Value, where
 from gradtx.layout.layout import Group
@@ -45,9 +45,12 @@ class MasterWeights(Stage):
 class SplitWeights(Stage):
     """A weight is the upper half of a float32's pattern, and the state some of the lower half."""
 
-    factory, linear, needs_params, narrow = "master_weights", True, True, True
-
+    factory, linear, needs_params = "master_weights", True, True
     extra_bits: int
+
+    @property
+    def narrow(self) -> bool:
+        return self.extra_bits > 0
 
     def structure(self) -> Any:
         return super().structure(), self.extra_bits
@@ -74,7 +77,7 @@ class SplitWeights(Stage):
         x, dropped = params.at(i), 16 - self.extra_bits
         bits = Word.bits(x, Elements(i))
         if dropped:
-            bits += rounding_bits(ctx.layout, i, 0, ctx.name, ctx.step) >> (32 - dropped)
+            bits += weight_bits(ctx, i) >> (32 - dropped)
         nearest = (bits + 0x8000) & ~0xFFFF if self.extra_bits else bits
         return cut_to_bfloat16(x, nearest), (bits - nearest).node
 
@@ -93,13 +96,15 @@ def _halves(groups: Mapping[int, Group]) -> list[int]:
 
 
 def master_weights(extra_bits: int | None = None) -> GradientTransformation:
-    """Keep float32 copies of half-precision parameters, so that small steps add up.
+    """Keep float32 copies of half-precision parameters, so that steps add up without noise.
 
-    Every stage sees the copies, wherever this one stands, and the parameters are the copies
-    rounded. A parameter that has been set from outside takes the place of its copy.
+    Without it `step` rounds them stochastically. With it, every stage sees the copies, wherever
+    this one stands, and the parameters are the copies rounded. A parameter that has been set from
+    outside takes the place of its copy.
 
     For bfloat16 parameters, `extra_bits` keeps less than a copy: with 16 the exact remainder, with
-    8 a stochastically rounded one, and with 0 nothing, as the weight itself is rounded so.
+    8 a stochastically rounded one. With 0 it keeps nothing, and only has `update` round as `step`
+    does, so that `apply_updates` loses nothing.
 
     >>> tx = gx.chain(gx.sgd(1e-3), gx.master_weights())
     >>> w = torch.ones(1, dtype=torch.bfloat16)

@@ -13,15 +13,15 @@ from gradtx.checkpoint.local import leaf_views
 from gradtx.checkpoint.pieces import local_leaves, piece_of
 from gradtx.checkpoint.schema import own_tensors
 from gradtx.core import outcomes
-from gradtx.core.hyperparams import is_tree
-from gradtx.core.plan import OVERRIDES, Chunks
+from gradtx.core.hyperparams import follows_schedule, is_tree
+from gradtx.core.plan import OVERRIDES, POSITION, Chunks
 from gradtx.core.state import State, check_tensors
 from gradtx.distributed.dtensors import copy_like, local, whole
 from gradtx.layout.layout import Layout, Leaf
 from gradtx.layout.paths import Tree, listed, named
 from gradtx.layout.walk import by_path, filled
 from gradtx.transformation.custom import Custom
-from gradtx.transformation.tuning import current
+from gradtx.transformation.tuning import current, evaluated
 from gradtx.wrappers.inject import Injected
 from gradtx_kernels.formats import Remainder
 
@@ -57,11 +57,12 @@ def fields_of(state: State) -> dict[str, Any]:
     """By stage, and then `hyperparams`."""
     plan = state._plan
     found: dict[str, Any] = {name: {} for name in plan.names}
-    for key in plan.entries:
+    for key in (key for key in plan.entries if key != POSITION):  # The host keeps that too.
         name, _, slot = key.partition("/")
         found.get(name, {})[slot] = _number(state, key)
     # optax counts a schedule's steps in its stage.
-    for name in {k.partition(".")[0] for k, (x, _) in state._chain.declared.items() if callable(x)}:
+    declared = state._chain.declared.items()
+    for name in {key.partition(".")[0] for key, (x, _) in declared if follows_schedule(x)}:
         found[name]["count"] = _schedules_count(state, name, found[name].get("count"))
     moments: dict[str, list[Chunks]] = defaultdict(list)
     for chunks in plan.chunks:
@@ -240,15 +241,15 @@ def _settings(state: State) -> dict[str, Setting]:
     """Each by its own name, or as "stage.name" where stages share that."""
     chain, layout = state._chain, state._plan.layout
 
-    def read(i: int, key: str) -> Any:
+    def read(key: str) -> Any:
         stage, _, name = key.partition(".")
-        value = current(state, name)[stage]
         if not is_tree(chain.declared[key][0]):
-            return value
-        is_set = state._tensors[OVERRIDES][..., 2 * i] != 0
-        numbers = chain.numbers_for(state._plan)[chain.firsts[key]].tolist()
-        pairs = zip(layout.reaching(state._plan.names.index(stage)), numbers, strict=True)
-        return _like_params(layout, [(leaf, value.where(is_set, x)) for leaf, x in pairs])
+            return current(state, name)[stage]
+        leaves = layout.reaching(state._plan.names.index(stage))
+        entries = layout.scope().entries(chain.declared[key][0], key, [x.names[0] for x in leaves])
+        return _like_params(
+            layout, [(x, evaluated(state, key, entries[x.names[0]])) for x in leaves]
+        )
 
     found: list[Setting] = []
     for place, stage in enumerate(state._stages):
@@ -257,9 +258,9 @@ def _settings(state: State) -> dict[str, Setting]:
                 keys = tuple(map(".".join, stage._keys(state, place, name)))
                 found.append(Setting(name, keys, partial(stage.read, state, place, name)))
     injected = {key for setting in found for key in setting.keys}
-    for i, key in enumerate(chain.declared):
+    for key in chain.declared:
         if key not in injected:
-            found.append(Setting(key.partition(".")[2], (key,), partial(read, i, key)))
+            found.append(Setting(key.partition(".")[2], (key,), partial(read, key)))
     uses = Counter(setting.name for setting in found)
     return {x.name if uses[x.name] == 1 else x.keys[0]: x for x in found}
 

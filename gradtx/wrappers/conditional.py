@@ -10,6 +10,7 @@ from gradtx.core.context import Arguments, Context
 from gradtx.core.grads import Grads
 from gradtx.core.hyperparams import check_count
 from gradtx.core.stage import Number, Setup, Slot, Values
+from gradtx.core.steps import at_step
 from gradtx.core.value import where
 from gradtx.core.wrapper import Wrapper
 from gradtx.transformation.chain import GradientTransformation, of_stages, stages_of
@@ -78,7 +79,7 @@ class ConditionallyMask(Wrapper):
 
     def _ask(self, given: Arguments) -> Any:
         extra = given.keywords if self.forward_extra_args else {}
-        return self.should_transform_fn(given.numbers[0].long(), **extra)
+        return at_step(self.should_transform_fn, given.numbers[0], **extra)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

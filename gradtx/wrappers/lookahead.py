@@ -15,6 +15,7 @@ from gradtx.core.stage import How, Number, Setup, Slot, Stage, Values, hyperpara
 from gradtx.core.state import State
 from gradtx.core.value import where
 from gradtx.core.wrapper import Wrapper
+from gradtx.distributed.dtensors import form_of, local
 from gradtx.layout.aliasing import identity
 from gradtx.layout.paths import Tree
 from gradtx.layout.walk import by_path, filled, mapped
@@ -78,12 +79,16 @@ class Lookahead(Wrapper):
         result, state = call(self.trained(grads), state, params.fast, how)
         applied = state._read(outcomes.OUTCOME) == outcomes.APPLIED
         syncs = applied & (state._read(f"{self.factory}/steps_since_sync") == 0)
+
+        def rounding(name: str) -> Tensor:
+            return state._read(outcomes.STEP).long() * len(layout.leaves) + layout.owners[name]
+
         moved = by_path(result)
         others = slow if how.steps else {k: x if x is None else x * 0 for k, x in moved.items()}
         for name in names:
             if (first := layout.aliases.get(name)) not in fast:
                 moved[name], others[name] = _synced(
-                    fast[name], moved[name], slow[name], syncs, share, how
+                    fast[name], moved[name], slow[name], syncs, share, how, rounding(name)
                 )
         for name in names:
             if (first := layout.aliases.get(name)) in fast:
@@ -102,7 +107,7 @@ def _check_slow(name: str, fast: Any, slow: Any, overwritten: bool) -> None:
 
 
 def _synced(
-    fast: Tensor, moved: Tensor, slow: Tensor, syncs: Tensor, share: Tensor, how: How
+    fast: Tensor, moved: Tensor, slow: Tensor, syncs: Tensor, share: Tensor, how: How, seed: Tensor
 ) -> tuple[Tensor, Tensor]:
     """The results for both weights: where it syncs, they meet at this share of the way."""
     if not moved.requires_grad:
@@ -112,9 +117,25 @@ def _synced(
     if not how.steps:
         pair = torch.where(syncs, moved - (1 - share) * gap, moved), (share * gap).where(syncs, 0)
         return pair[0].to(moved.dtype), pair[1].to(moved.dtype)
-    met = (slow + share * gap).to(moved.dtype)
+    met = _rounded_at_random(slow + share * gap, moved.dtype, seed)
     pair = torch.where(syncs, met, moved), torch.where(syncs, met, slow)
     return (moved.copy_(pair[0]), slow.copy_(pair[1])) if how.donate else pair
+
+
+def _rounded_at_random(x: Tensor, dtype: torch.dtype, seed: Tensor) -> Tensor:
+    """As the program rounds the fast weights. The nearest value would often be the old one."""
+    if x.dtype == dtype:
+        return x
+    form, piece, info = form_of(x), local(x).detach(), torch.finfo(dtype)
+    bits = torch.arange(piece.numel(), device=x.device).view(piece.shape) * 0x3779B1 + seed
+    for factor in (0x2C1B3C6D, 0x297A2D39, 0x2C1B3C6D):
+        bits = (bits ^ bits >> 15) % 2**31 * factor % 2**31
+    size = piece.abs().clamp(info.tiny, info.max)
+    spacing = size * (info.eps / 2) / torch.frexp(size).mantissa
+    change = ((piece / spacing + (bits >> 18) / 2**13).floor() * spacing - piece).nan_to_num(
+        0, 0, 0
+    )
+    return (x + (form.wrap(change) if form else change)).to(dtype)
 
 
 def lookahead(

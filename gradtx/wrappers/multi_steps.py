@@ -1,7 +1,7 @@
 """`MultiSteps`, and the functions that tell it to skip a call."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,7 @@ from gradtx.core.grads import Grads, inverse
 from gradtx.core.hyperparams import POSITIVE, Schedule, check_count
 from gradtx.core.stage import Count, Number, PerElement, Setup, Slot, Values, hyperparam
 from gradtx.core.state import State
+from gradtx.core.steps import at_step
 from gradtx.core.value import Value, lift, where
 from gradtx.core.wrapper import Wrapper
 from gradtx.layout.paths import Tree
@@ -51,6 +52,11 @@ class Steps(Wrapper):
     every_k_schedule: Any = hyperparam(POSITIVE)
     use_grad_mean: bool = True
     should_skip_update_fn: Any = None
+    token: object = field(default_factory=object)  # Tells it from others, also when masked.
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {name: value for name, value in super().settings.items() if name != "token"}
 
     def init(self, setup: Setup) -> Mapping[str, Slot]:
         slots = {**super().init(setup), "acc_grads": PerElement(least_bits=32), "weight": Number()}
@@ -93,7 +99,8 @@ class Steps(Wrapper):
 
     def _ask(self, ctx: Context, given: Arguments) -> Any:
         grads, params = [*(tree_of(ctx.layout, ctx.leaves, x) for x in given.leaves), None][:2]
-        return self.should_skip_update_fn(grads, given.numbers[0].long(), params)[0]
+        ask = self.should_skip_update_fn
+        return at_step(lambda step: ask(grads, step, params)[0], given.numbers[0])
 
 
 class MultiSteps(GradientTransformation):
@@ -128,9 +135,17 @@ class MultiSteps(GradientTransformation):
 
     def has_updated(self, state: State) -> Tensor:
         """Whether a window has closed, and no call has entered the next."""
-        return (state._read("MultiSteps/mini_step") == 0) & (
-            state._read("MultiSteps/gradient_step") > 0
-        )
+        pairs = zip(state._plan.names, state._stages, strict=True)
+        tokens = {name: stage.token for name, stage in pairs if isinstance(stage, Steps)}
+        own: Any = self._stages[0]
+        names = [name for name in tokens if len(tokens) == 1 or tokens[name] is own.token]
+        if len(names) != 1:
+            raise ValueError(
+                f"this MultiSteps is {len(names)} of the {len(tokens)} in the state's chain; ask "
+                "one that the chain was built from, and build each part from one of its own"
+            )
+        held, closed = (state._read(f"{names[0]}/{x}") for x in ("mini_step", "gradient_step"))
+        return (held == 0) & (closed > 0)
 
     def gradient_transformation(self) -> GradientTransformation:
         """Itself, since it already is one."""

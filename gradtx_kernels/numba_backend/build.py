@@ -1,12 +1,14 @@
 """Compiling Numba kernels through the disk cache."""
 
 import hashlib
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numba
+from numba.core.caching import FunctionCache
 
 from gradtx_kernels import cache as source_cache
 
@@ -25,11 +27,38 @@ def build(source: str) -> Any:
     signature, options = "void(CPointer(int64))", {"error_model": "numpy"}
     with source_cache.lock:
         try:
-            return numba.cfunc(signature, cache=True, **options)(module.kernel)
+            stem = Path(FunctionCache(module.kernel).cache_path) / module.__name__
+            _remove(file for file in _files(stem, "nbc") if not _is_intact(file))
+            kernel = numba.cfunc(signature, cache=True, **options)(module.kernel)
         except Exception:  # A damaged cache fails in many ways. A real error comes again below.
-            for file in (Path(str(module.__file__)).parent / "__pycache__").glob(
-                f"{module.__name__}.*.nb[ic]"
-            ):
-                with suppress(OSError):
-                    file.unlink()
+            with suppress(OSError):
+                stem = Path(str(module.__file__)).parent / "__pycache__" / module.__name__
+                _remove(_files(stem, "nb[ic]"))
             return numba.cfunc(signature, **options)(module.kernel)
+        with suppress(OSError):
+            for file in (file for file in _files(stem, "nbc") if not _seal(file).exists()):
+                _seal(file).write_bytes(_digest(file))
+        return kernel
+
+
+def _files(stem: Path, suffix: str) -> list[Path]:
+    return list(stem.parent.glob(f"{stem.name}.*.{suffix}"))
+
+
+def _seal(file: Path) -> Path:
+    return file.with_suffix(".sha256")
+
+
+def _digest(file: Path) -> bytes:
+    return hashlib.sha256(file.read_bytes()).digest()
+
+
+def _is_intact(file: Path) -> bool:
+    """Numba runs whatever machine code it finds, so each file has its hash beside it."""
+    return _seal(file).exists() and _seal(file).read_bytes() == _digest(file)
+
+
+def _remove(files: Iterable[Path]) -> None:
+    for file in files:
+        file.unlink(missing_ok=True)
+        _seal(file).unlink(missing_ok=True)

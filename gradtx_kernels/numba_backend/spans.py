@@ -7,6 +7,7 @@ registers unused, and cannot take a maximum over each span in the middle of a lo
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -22,6 +23,7 @@ from gradtx_kernels.source import varying
 __all__ = ["Kernel", "Step", "span_loop"]  # Generated source spells its kernel out.
 
 _STRIP = 8 * SPAN  # What one loop leaves for the next stays in the first cache.
+_LINE = 64  # Bytes in a line of the cache.
 _LANES = WORDS(list(range(SPAN)))
 
 
@@ -73,16 +75,30 @@ class _Emitter(Vectors):
 
     def _strips(self, first: Any, count: Any, columns: Sequence[Any]) -> None:
         b, cut = self.b, loops(self.kernel)
-        lanes = ops.call("smin", b, _LANES, self.splat(b.sub(b.trunc(count, I32), I32(1))))
+        self.lanes = ops.call("smin", b, _LANES, self.splat(b.sub(b.trunc(count, I32), I32(1))))
         with cgutils.for_range_slice(b, I64(0), count, I64(_STRIP)) as (start, _):
             end = ops.call("smin", b, count, b.add(start, I64(_STRIP)))
             for k, loop in enumerate(cut):
                 with cgutils.for_range_slice(b, start, end, I64(SPAN)) as (i, _):
                     self.pointers = [self._at(c, x, i) for c, x in enumerate(columns)]
-                    self.position = b.add(self.splat(b.trunc(b.add(first, i), I32)), lanes)
+                    self.first = b.trunc(b.add(first, i), I32)
                     span = b.udiv(b.sub(i, start), I64(SPAN))
                     self._steps(loop, self._operands(*cut[k + 1 :]), span)
                     self._stores(loop, loop is cut[-1], span)
+                    for c in range(k, len(columns), len(cut)):
+                        self._prefetch(c)
+
+    def _prefetch(self, c: int) -> None:
+        """Memory would be idle during the loops that only compute. Each takes some columns."""
+        b, octets = self.b, ir.IntType(8).as_pointer()
+        signature = ir.FunctionType(ir.VoidType(), [octets, I32, I32, I32])
+        prefetch = b.module.declare_intrinsic("llvm.prefetch.p0", fnty=signature)
+        dtype = self.kernel.columns[c]
+        for at in (
+            () if dtype == SCALES else range(0, SPAN, _LINE // getattr(torch, dtype).itemsize)
+        ):
+            ahead = b.bitcast(b.gep(self.pointers[c], [I64(2 * _STRIP + at)]), octets)
+            b.call(prefetch, [ahead, I32(0), I32(3), I32(1)])
 
     def _operands(self, *cut: list[int]) -> set[int]:
         return {arg for loop in cut for i in loop for arg in self.kernel.steps[i].args}

@@ -13,10 +13,11 @@ WORDS, _SINGLES = ir.VectorType(I32, SPAN), ir.VectorType(F32, SPAN)
 
 
 class Vectors:
-    """The caller sets the span's `pointers` and `position` before a step that varies."""
+    """The caller sets the span's `pointers`, `first` and `lanes` before a step that varies."""
 
     pointers: Sequence[Any]
-    position: Any
+    first: Any  # The position of its first element,
+    lanes: Any  # and that of each lane from there.
 
     def __init__(self, kernel: Kernel, b: Any, scalars: Sequence[Any]) -> None:
         self.kernel, self.b, self.scalars = kernel, b, scalars
@@ -59,6 +60,9 @@ class Vectors:
         b, op, attr = self.b, step.op, step.attr
         if op in ops.ON_REALS:
             return ops.ON_REALS[op](b, *args)
+        if op == "imul" and attr and self.kernel.steps[step.args[0]].op == "position":
+            # The lanes' products are the same for every span, so they leave the loop.
+            return b.add(self.splat(b.mul(self.first, I32(attr))), b.mul(self.lanes, WORDS(attr)))
         if op in ops.ON_WORDS:
             return ops.ON_WORDS[op](b, *args, *([] if attr is None else [WORDS(attr)]))
         if op.startswith("round_"):
@@ -68,14 +72,14 @@ class Vectors:
             "constant": lambda: self._as(self.splat(F64(float(attr))), self.reals),
             "scalar": lambda: self._as(self.splat(self.scalars[attr]), self.reals),
             "word": lambda: self.splat(b.trunc(b.fptosi(self.scalars[attr], I64), I32)),
-            "position": lambda: self.position,
+            "position": lambda: b.add(self.splat(self.first), self.lanes),
             "read": lambda: self._from_memory(
                 self.kernel.columns[attr], b.load(self.place(attr), align=1)
             ),
             "where": lambda *args: ops.where(b, *args),
             "bits": lambda x: b.bitcast(self._as(x, _SINGLES), WORDS),
             "from_bits": lambda x: self._as(b.bitcast(x, _SINGLES), self.reals),
-            "upper_half": lambda x: others["from_bits"](b.and_(x, WORDS(-1 << 16))),
+            "upper_half": lambda x, _: others["from_bits"](b.and_(x, WORDS(-1 << 16))),
             "number": lambda x: b.sitofp(x, self.reals),
             "span_max": lambda x: self.splat(self._largest(x, self.kernel.steps[step.args[0]])),
         }

@@ -2,12 +2,16 @@
 
 import operator
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from gradtx_kernels.internals import differentiated, observed, transformed
 from gradtx_kernels.kernel import SPAN
+
+_LACKS_RULE = torch.__version__ < "2.12"
 
 
 def _unsigned(x: Tensor) -> Tensor:
@@ -17,6 +21,34 @@ def _unsigned(x: Tensor) -> Tensor:
 def _shifted_right(x: Tensor, by: int) -> Tensor:
     """torch's shift copies the sign."""
     return (x >> by) & ((1 << (32 - by)) - 1)
+
+
+class _BatchedView(torch.autograd.Function):
+    """`Tensor.view(dtype)`, which `vmap` has no rule for in torch 2.11."""
+
+    @staticmethod
+    def forward(x: Tensor, dtype: torch.dtype) -> Tensor:
+        return x.view(dtype).clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
+        ctx.mark_non_differentiable(output)
+
+    @staticmethod
+    def vmap(_: Any, dims: tuple[int, None], x: Tensor, dtype: torch.dtype) -> tuple[Tensor, int]:
+        return _viewed(x, dtype), dims[0]
+
+
+def _viewed(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return _BatchedView.apply(x, dtype) if _LACKS_RULE and transformed() else x.view(dtype)
+
+
+def _upper_half(x: Tensor, unrounded: Tensor) -> Tensor:
+    value = _viewed(x & -65536, torch.float32)
+    if not (observed() or differentiated(unrounded)):
+        return value
+    # Subtracting 0 keeps the sign of a zero, and inf less inf would be NaN.
+    return value - (unrounded.detach() - unrounded).where(unrounded.isfinite(), 0)
 
 
 FUNCTIONS: dict[str, Callable[..., Tensor]] = {
@@ -31,9 +63,9 @@ FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "shr": _shifted_right,
     "imin": lambda x, y: x.clamp(max=y),
     "imax": lambda x, y: x.clamp(min=y),
-    "bits": lambda x: x.float().view(torch.int32),
-    "from_bits": lambda x: x.view(torch.float32),
-    "upper_half": lambda x: (x & -65536).view(torch.float32),
+    "bits": lambda x: _viewed(x.detach().float(), torch.int32),
+    "from_bits": lambda x: _viewed(x, torch.float32),
+    "upper_half": _upper_half,
     "number": lambda x: x,
 }
 

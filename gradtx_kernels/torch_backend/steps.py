@@ -30,10 +30,6 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
 }
 
 
-def _may_be_bool(step: Step) -> bool:
-    return step.op in (*_TESTS, "call")
-
-
 class Evaluator:
     """Computes the `wanted` steps. What depends only on the steps is looked up once."""
 
@@ -73,7 +69,7 @@ class Evaluator:
         number, function = self._number, self._function(step)
         if step.op == "where":
             return lambda test, a, b: torch.where(test.bool(), number(a), number(b))
-        if function and any(_may_be_bool(steps[arg]) for arg in step.args):
+        if function and any(steps[arg].op in _TESTS for arg in step.args):
             return lambda *args: function(*map(number, args))
         return function
 
@@ -83,7 +79,7 @@ class Evaluator:
             return partial(torch.full, (), float(attr), dtype=self.real, device=self.device)
         if op == "norm":
             return lambda x: combine(x, attr)
-        if op in ("call", "shortcut"):  # A call is of a function of torch's that no kernel has.
+        if op == "shortcut":
             return attr
         if function := integers.FUNCTIONS.get(op):
             if op in ("from_bits", "number"):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import gradtx as gx
-from tests.checks import assert_close, assert_same_bits, copy_of
+from tests.checks import assert_close, assert_same_bits, copy_of, t
 
 CHAIN = gx.chain(gx.check_finite(), gx.adamw(1e-2, eps=1e-4, weight_decay=0.1))
 
@@ -162,3 +162,13 @@ def test_step_hooks_and_the_profiler_see_each_step_once():
         optimizer.register_step_post_hook(lambda *_, w=w, seen=seen: seen.append(w[0].item()))
         optimizer.step()
         assert seen == [-1, -2]
+
+
+@pytest.mark.parametrize("window", [gx.accumulate(2), gx.MultiSteps(gx.identity(), 1)])
+def test_a_gradient_of_no_items_is_no_gradient(window):
+    a, b = t(1).requires_grad_(), t(1).requires_grad_()
+    tx = gx.chain(window, gx.add_decayed_weights(0.5), gx.sgd(1.0))
+    optimizer = gx.Optimizer([a, b], tx, own_loop=True)
+    for a.grad, b.grad, weight in (None, t(1), 0), (t(0), None, 1):
+        optimizer.step(weight=weight)
+    assert (a, b) == (0.5, 1)

@@ -202,3 +202,15 @@ def test_an_optimizers_counts_go_into_a_functional_state():
     del saved["scale_by_adam/count/b"]
     with pytest.raises(ValueError, match="lacks 'scale_by_adam/count/b'"):
         resumed(tx, params, saved, ())
+
+
+@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("moment", ["t", "seen", "m"])
+def test_no_moment_is_dropped_for_its_name(moment, version):
+    tx, params = (
+        gx.elementwise(lambda g, m: (g, m + g), [moment], name="own"),
+        {"a": t(1), "b": t(1)[0]},
+    )
+    saved = gx.state_dict(tx.init(params)) | {"format_version": torch.tensor(version)}
+    with pytest.raises(ValueError, match=f"it has 'own/{moment}/b'"):
+        gx.load_state_dict(gx.masked(tx, "a").init(params), saved)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import gradtx as gx
-from tests.checks import assert_close, copy_of, t
+from tests.checks import assert_close, copy_of, feed, t
 
 NAMES = ("embed", "blocks.0.weight", "blocks.0.bias", "blocks.1.weight", "blocks.1.bias")
 RATES = dict(zip(NAMES, (0.01, 0.02, 0.02, 0.04, 0.04), strict=True))
@@ -104,3 +104,50 @@ def test_globs_match_with_and_without_wrappers(prefix, glob):
     tree = {f"{prefix}fc.weight": t(1), f"{prefix}out.weight": t(1)}
     tx = gx.chain(gx.masked(gx.scale(10.0), glob), gx.scale({"fc": 1.0, "out.*": 2.0}))
     assert [u.item() for u in tx.update(tree, tx.init(tree))[0].values()] == [10, 2]
+
+
+def test_a_chain_keeps_the_values_and_masks_that_it_was_built_with():
+    rates, mask, labels = {"*": 1.0}, ["a"], {"a": 0, "b": 1}
+    chains = (
+        gx.sgd(rates),
+        gx.masked(gx.sgd(1.0), mask),
+        gx.partition({0: gx.sgd(1.0), 1: gx.identity()}, labels),
+    )
+    rates["*"], mask[0], labels["a"] = 2.0, "b", 1
+    assert [feed(tx, [{"a": t(1), "b": t(1)}])[0][0]["a"] for tx in chains] == [-1] * 3
+
+
+@pytest.mark.parametrize("way", ["eager", "compiled", "optimizer"])
+def test_leaves_follow_schedules_of_their_own(way, fresh_compiler):
+    rates = {"a": gx.linear_schedule(1.0, 0.0, 4), "b": lambda n: 2**-n, "c": t(3)[0], "*": 0.5}
+    tx, params = gx.sgd(rates), {name: t(0) for name in "abcd"}
+    state, grads = tx.init(params), {name: t(-1) for name in "abcd"}
+    step = torch.compile(tx.step, fullgraph=True, backend="eager") if way == "compiled" else tx.step
+    if way == "optimizer":
+        state = gx.Optimizer([(k, x.requires_grad_()) for k, x in params.items()], tx)
+        for name, param in params.items():
+            param.grad = grads[name]
+    for _ in range(3):
+        params, state = (
+            (params, state.step() or state) if way == "optimizer" else step(grads, state, params)
+        )
+    assert [x.item() for x in params.values()] == [2.25, 1.75, 9, 1.5]
+    assert [x.item() for x in gx.tree.get(state, "learning_rate").values()] == [0.25, 0.125, 3, 0.5]
+    with pytest.raises(ValueError, match="follows a schedule"):
+        gx.set_hyperparams(state, learning_rate=0.1)
+
+
+@pytest.mark.parametrize("pair", [(0.9, 0.95), [0.9, 0.95]])
+def test_torchs_pairs_are_not_taken_for_two_leaves_values(pair):
+    for factory in gx.adamw, gx.lion, gx.rprop:
+        with pytest.raises(TypeError, match="is one number"):
+            factory(1e-3, pair)
+    tx = gx.adam(0.1, dict(enumerate(pair)))
+    assert [x.item() for x in gx.tree.get(tx.init([t(0), t(0)]), "b1")] == [0.9, 0.95]
+
+
+def test_a_function_of_the_parameters_is_no_rate():
+    with pytest.raises(TypeError, match="dict from globs"):
+        gx.sgd(lambda params: dict.fromkeys(params, 0.1))
+    with pytest.raises(TypeError, match="dict from globs"):
+        feed(gx.sgd(lambda p: {name: 0.1 for name, _ in p.items()}), [{"a": t(1)}])

@@ -1,5 +1,6 @@
 """Gradients of tensors that a user's functions close over, against autograd written out."""
 
+from dataclasses import dataclass
 from functools import partial
 from types import SimpleNamespace
 
@@ -125,7 +126,8 @@ def test_what_changes_is_followed_under_vmap(compiled):
 @pytest.mark.parametrize("tracked", [False, True])
 def test_a_tensor_that_a_graph_cannot_reach_is_told(tracked, fresh_compiler):
     class Hidden:
-        rate = property(lambda self: a)
+        def __getattr__(self, name):
+            return a if name == "rate" else object.__getattribute__(self, name)
 
     a, hidden, w = theta(), Hidden(), t(1.0).requires_grad_(tracked)
     tx = gx.sgd(lambda step: hidden.rate)
@@ -137,15 +139,15 @@ def test_a_tensor_that_a_graph_cannot_reach_is_told(tracked, fresh_compiler):
 
 
 @pytest.mark.parametrize("kind", ["fused rule", "update"])
-def test_a_donated_step_says_that_it_passes_no_gradient(kind):
+def test_a_donated_step_refuses_to_drop_a_derivative(kind):
     a, w = theta(), t(1, 2, dtype=F64)
     tx, update = KINDS[kind](lambda: a)
     state = tx.init(w)
-    with pytest.warns(UserWarning, match="closes over a tensor that requires grad"):
-        _, state = tx.step(GRADS[0], state, w, donate=True)
+    with pytest.raises(ValueError, match="closes over a tensor that requires grad"):
+        tx.step(GRADS[0], state, w, donate=True)
     with torch.no_grad():
         tx.step(GRADS[0], state, w, donate=True)
-        assert_close(w, t(1, 2) + 2 * update(GRADS[0], 0))
+        assert_close(w, t(1, 2) + update(GRADS[0], 0))
     assert not w.requires_grad
 
 
@@ -155,3 +157,41 @@ def test_parameters_and_detached_tensors_keep_no_graph():
     _, state = tx.step(t(10, 10), tx.init(w), w, donate=True)
     assert_close(w.detach(), t(5, 7))
     assert not any(x.requires_grad for x in state._tensors.values())
+
+
+@dataclass(slots=True)
+class Slotted:
+    rate: float = 1.0
+    mode: str = "plain"
+
+    @property
+    def doubled(self):
+        return 2 * self.rate
+
+
+class OnClass:
+    rate, mode = 1.0, "plain"
+
+
+def _helper(config):
+    return config.rate
+
+
+READERS = {
+    "slots": (Slotted, lambda c: lambda _: c.rate),
+    "a property": (Slotted, lambda c: lambda _: c.doubled / 2),
+    "a class attribute": (OnClass, lambda c: lambda _: c.rate),
+    "passed on": (Slotted, lambda c: lambda _: _helper(c)),
+    "text": (Slotted, lambda c: lambda _: 1.0 if c.mode == "plain" else 0.5),
+}
+
+
+@pytest.mark.parametrize("kind", READERS)
+def test_a_traced_schedule_follows_its_settings(kind, fresh_compiler):
+    config = READERS[kind][0]()
+    tx, w = gx.sgd(READERS[kind][1](config)), torch.ones(2, 1)
+    step = torch.compile(torch.func.vmap(tx.step), fullgraph=True, backend="aot_eager")
+    state = torch.func.vmap(tx.init)(w)
+    assert_close(step(w, state, w)[0], 0 * w)
+    config.rate, config.mode = (1.0, "halved") if kind == "text" else (0.5, "plain")
+    assert_close(step(w, state, w)[0], w / 2)

@@ -1,8 +1,8 @@
-"""The warning about an autograd graph that grows. Other warnings are errors in these tests."""
+"""An autograd graph that grows by mistake is refused, and one that is meant is not."""
 
 import pytest
 import torch
-from torch.func import grad
+from torch.func import grad, stack_module_state, vmap
 
 import gradtx as gx
 
@@ -33,15 +33,28 @@ def train(params, step=stepped, rate=0.01, steps=105):
 
 
 @pytest.mark.parametrize("step", [stepped, updated])
-def test_it_is_said_once_at_the_callers_line(step):
-    with pytest.warns(UserWarning, match=r"grows with every step.*gx\.params\(model\)") as said:
-        train(own_parameters(), step, steps=205)
-    assert [warning.filename for warning in said] == [__file__]
+def test_it_is_refused(step):
+    with pytest.raises(RuntimeError, match=r"has grown for 100 steps.*gx\.params\(model\)"):
+        train(own_parameters(), step)
+
+
+def test_an_ensemble_of_stacked_modules_is_refused_until_it_is_detached():
+    def ensemble(params):
+        tx = gx.sgd(0.01)
+        state = vmap(tx.init)(params)
+        for _ in range(105):
+            params, state = vmap(lambda p, s: stepped(tx, p, s))(params, state)
+        return params
+
+    stacked = stack_module_state([torch.nn.Linear(2, 2) for _ in range(2)])[0]
+    with pytest.raises(RuntimeError, match="stack_module_state"):
+        ensemble(stacked)
+    assert ensemble({k: x.detach() for k, x in stacked.items()})["bias"].grad_fn is None
 
 
 @pytest.mark.sweep
-def test_a_large_model_hears_of_it_sooner():
-    with pytest.warns(UserWarning, match="grows with every step"):
+def test_a_large_model_is_refused_sooner():
+    with pytest.raises(RuntimeError, match="has grown for 6 steps"):
         train(own_parameters(12 << 20), steps=6)
 
 
@@ -69,5 +82,5 @@ MEANT = {
 
 
 @pytest.mark.parametrize("case", MEANT)
-def test_those_who_mean_it_hear_nothing(case):
+def test_those_who_mean_it_go_on(case):
     assert MEANT[case]()["w"].grad_fn is not None

@@ -191,8 +191,8 @@ def test_the_very_same_gradient_under_two_tied_names():
     def update(grads, **options):
         return tx.update(grads, tx.init(params, **options), params)[0]["a"].item()
 
-    with pytest.warns(UserWarning, match='tied_grads="sum"'):
-        assert update({"a": same, "b": same}) == 3
+    with pytest.raises(ValueError, match='tied_grads="sum"'):
+        update({"a": same, "b": same})
     assert update({"a": same, "b": same}, tied_grads="sum") == 6
     assert update({"a": same, "b": same}, tied_grads="once") == 3
     assert update({"a": same, "b": same.clone()}, tied_grads="once") == 3

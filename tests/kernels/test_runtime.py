@@ -45,6 +45,16 @@ def test_the_cache_survives_a_race_and_damage(tmp_path):
     assert "def kernel" in source.read_text()
 
 
+def test_damage_inside_machine_code_is_not_run(tmp_path):
+    assert run_kernel(tmp_path) == 0
+    for file in tmp_path.rglob("*.nbc"):
+        code = bytearray(file.read_bytes())
+        start = code.index(b"\x7fELF") + 64
+        code[start : start + 512] = bytes(512)
+        file.write_bytes(code)
+    assert run_kernel(tmp_path) == 0
+
+
 def test_a_cache_that_cannot_be_written_is_done_without(tmp_path):
     (tmp_path / "file").touch()  # Not even root can make a folder in a file.
     assert run_kernel(tmp_path / "file" / "cache") == 0

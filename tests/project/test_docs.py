@@ -13,7 +13,7 @@ from docs.build import documented, pages
 from tests.checks import ROOT, python
 from tests.ranks.pool import run
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def blocks(page):

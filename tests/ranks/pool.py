@@ -111,3 +111,8 @@ def mesh_of(**sizes):
 def mine(*values):
     """This rank's one of these."""
     return values[dist.get_rank()]
+
+
+def only_me():
+    """The mesh of a rank that trains a model of its own."""
+    return mesh_of(others=dist.get_world_size(), me=1)["me"]

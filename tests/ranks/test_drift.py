@@ -1,11 +1,13 @@
 """Ranks stay in step with each other and with `torch.optim`, or are told."""
 
 import dataclasses
+import pickle
 import warnings
 
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.profiler import ProfilerActivity, profile
@@ -13,7 +15,7 @@ from torch.profiler import ProfilerActivity, profile
 import gradtx as gx
 from gradtx.distributed.dtensors import form_of
 from tests.checks import assert_close, t
-from tests.ranks.pool import mesh_of, mine, on_ranks
+from tests.ranks.pool import mesh_of, mine, on_ranks, run
 from tests.ranks.training import (
     WINDOW,
     Net,
@@ -43,6 +45,65 @@ def test_different_weights_are_told_on_the_first_step(scatter, length):
         tx.step(same, gx.load_state_dict(state, gx.state_dict(state)), apart)
 
 
+@SCATTER
+@on_ranks(2)
+def test_weights_are_compared_on_every_step_of_every_model(scatter):
+    tx, g = gx.chain(gx.shard_reduce(scatter=scatter), gx.sgd(1.0)), t(1, 1, 1)
+    first, second = tx.init(g), tx.init(g)
+    w, first = tx.step(g, first, t(0, 0, 0), donate=True)
+    with pytest.raises(RuntimeError, match="hold different parameters"):
+        tx.step(g, second, g * mine(1, 2))
+    w[1] = mine(100, -1)
+    for step in tx.step, lambda g, *rest, **k: tx.grad_step(torch.sum, *rest, **k):
+        with pytest.raises(RuntimeError, match="hold different parameters"):
+            step(g, first, w, donate=True)
+    assert_close(w, t(-1, mine(100, -1), -1))
+    assert gx.report(first).step == 1
+
+
+@pytest.mark.parametrize("how", ["set", "chain", "tensor", "schedule", "by leaf", "group", "step"])
+@SCATTER
+@on_ranks(2)
+def test_hyperparameters_that_differ_by_rank_are_refused(scatter, how):
+    def chain(rate):
+        return gx.chain(gx.shard_reduce(scatter=scatter), gx.sgd(rate))
+
+    rate, w = mine(0.5, 1.0), {"w": t(0, 0).requires_grad_()}
+    forms = {"tensor": t(rate)[0], "schedule": lambda _: rate, "by leaf": {"w": rate}}
+    tx, g = chain(forms.get(how, 1.0)), {"w": t(1, 1)}
+    with plain_torch:
+        state = gx.Optimizer(w.values(), tx, own_loop=True) if how == "group" else tx.init(w)
+        if how in ("set", "group"):
+            state, w["w"].grad = gx.set_hyperparams(state, learning_rate=rate), g["w"]
+        state = mine(state, tx.update(g, state)[1]) if how == "step" else state
+        with pytest.raises(RuntimeError, match="ranks 0 and 1 have different hyperparameters"):
+            tx = chain(rate) if how == "chain" else tx
+            state.step() if how == "group" else tx.step(g, state, w, donate=True)
+    assert not w["w"].any()
+
+
+def test_a_state_from_before_the_process_group_is_refused():
+    tx = gx.chain(gx.shard_reduce(), gx.sgd(1.0))
+    run(2, _step_with, pickle.dumps((tx, tx.init(t(0)))))
+
+
+def _step_with(pickled):
+    tx, state = pickle.loads(pickled)
+    for step in tx.step, lambda _, *rest: tx.grad_step(torch.sum, *rest):
+        with pytest.raises(RuntimeError, match="before init_process_group"):
+            step(t(mine(1, 3)), state, t(0))
+
+
+@on_ranks(2)
+def test_a_gradient_of_no_items_is_no_gradient():
+    a, b = t(1).requires_grad_(), t(1).requires_grad_()
+    tx = gx.chain(gx.shard_reduce(), gx.add_decayed_weights(0.5), gx.sgd(1.0))
+    a.grad, b.grad = mine((None, t(1)), (t(0), None))
+    with plain_torch:
+        gx.Optimizer([a, b], tx, own_loop=True).step(weight=mine(0, 1))
+    assert (a, b) == (0.5, 1)
+
+
 @on_ranks(2)
 def test_an_optimizer_tells_of_different_weights_when_its_window_closes():
     w = t(mine(0, 10)).requires_grad_()
@@ -66,7 +127,7 @@ def test_a_flush_on_one_rank_is_told():
 
 
 @on_ranks(2)
-def test_a_users_state_before_the_reduction_is_each_ranks_own():
+def test_a_users_state_before_the_reduction_is_each_ranks_own(tmp_path):
     def update(grads, state, params=None):
         return grads, {"total": state["total"] + sum(grads.values())}
 
@@ -77,8 +138,12 @@ def test_a_users_state_before_the_reduction_is_each_ranks_own():
     with plain_torch:
         optimizer.step()
     again.load_state_dict(optimizer.state_dict())
-    with pytest.warns(UserWarning, match="differs from rank to rank"):
-        saved = gx.state_dict(again)
+    saved = gx.state_dict(again)
+    with pytest.raises(dcp.CheckpointException, match="differs by rank"):
+        dcp.save(saved, checkpoint_id=tmp_path)
+    with pytest.raises(ValueError, match="only that rank's share"):
+        gx.load_state_dict(tx.init([w]), saved | {"owner": torch.tensor([0, 2])})
+    saved = gx.state_dict(gx.load_state_dict(tx.init([w]), saved))
     assert [x.item() for key, x in saved.items() if key.endswith("total")] == [mine(1, 5)]
 
 

@@ -13,7 +13,7 @@ from gradtx.distributed.dtensors import whole
 from gradtx.optimizers import newton_schulz
 from gradtx.optimizers.matrices import MuonDimensionNumbers
 from tests.checks import assert_close, assert_same_bits, t
-from tests.ranks.pool import mesh_of, on_ranks, run
+from tests.ranks.pool import mesh_of, on_ranks, only_me, run
 from tests.ranks.test_released import plain_torch
 
 BLOCK = {"qkv": (24, 8), "out": (8, 8), "up": (32, 8), "down": (8, 32), "bias": (8,)}
@@ -104,7 +104,8 @@ def test_a_line_search_refuses_ranks():
         gx.chain(gx.shard_reduce(), gx.lbfgs()).init(t(1))
     with pytest.raises(ValueError, match="cannot run across ranks"):
         gx.lbfgs().init(spread(drawn(0)))
-    with pytest.warns(UserWarning, match="replicas under DDP"):
+    with pytest.raises(ValueError, match="replicas under DDP"):
         gx.lbfgs().init(t(1))
+    gx.lbfgs().init(t(1), mesh=only_me())
     with pytest.raises(ValueError, match="pipeline stages"):
         gx.scale_by_lbfgs().init({str(dist.get_rank()): t(1)}, mesh=mesh_of(pp=2), pipeline="pp")

@@ -233,8 +233,7 @@ def test_a_new_average_under_zero_starts_at_the_loaded_weights():
 def test_the_releases_folder_opens():
     with plain_torch:
         model, optimizer = sharded.started()
-        planner = dcp.DefaultLoadPlanner(allow_partial_load=True)
-        dcp.load(saved := both(model, optimizer), checkpoint_id=FOLDER / "fsdp2", planner=planner)
+        dcp.load(saved := both(model, optimizer), checkpoint_id=FOLDER / "fsdp2")
         set_both(model, optimizer, saved)
         sharded.train(model, optimizer, range(sharded.STEPS, 6))
     oracle = sharded.network()

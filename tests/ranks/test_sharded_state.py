@@ -2,7 +2,6 @@
 
 import functools
 import math
-import warnings
 from contextlib import contextmanager, nullcontext
 
 import pytest
@@ -16,7 +15,7 @@ from torch.utils import _pytree as pytree
 import gradtx as gx
 from gradtx.distributed import process_group
 from tests.checks import assert_close, assert_same_bits, copy_of, t
-from tests.ranks.pool import mesh_of, mine, on_ranks
+from tests.ranks.pool import mesh_of, mine, on_ranks, only_me
 from tests.transforms.catalogue import CATALOGUE, LONG_TAIL
 from tests.transforms.test_contract import assert_alike, told, train, tree
 
@@ -50,9 +49,7 @@ def on_executor(body):
 
 def on_its_own(tx, **options):
     """Each rank runs the same steps, so its `value=` needs no reducing."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".* sees only this rank's value=")
-        return train(tx.step, tx, **options)
+    return train(tx.step, tx, state=tx.init(tree(0), mesh=only_me()), **options)
 
 
 def stage_entries(state):

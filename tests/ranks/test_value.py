@@ -1,7 +1,5 @@
 """Losses, sums over the tree and numbers for each leaf, against one process."""
 
-import warnings
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -9,7 +7,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 import gradtx as gx
 from tests.checks import assert_close, t
-from tests.ranks.pool import mesh_of, mine, on_ranks
+from tests.ranks.pool import mesh_of, mine, on_ranks, only_me
 from tests.transforms.catalogue import LONG_TAIL
 from tests.transforms.test_contract import assert_alike, train, tree
 from tests.transforms.test_value import POLYAK, polyak
@@ -38,9 +36,12 @@ def test_ranks_that_shard_the_model_take_the_mean_of_their_values():
 
 
 @on_ranks(2)
-def test_replicas_that_gradtx_does_not_know_of_are_warned():
-    with pytest.warns(UserWarning, match="sees only this rank's value="):
+def test_replicas_that_gradtx_does_not_know_of_are_refused():
+    with pytest.raises(ValueError, match=r"sees only this rank's value=.*mesh="):
         POLYAK.init(t(0))
+    for mesh, value in (mesh_of(dp=2), 2.5), (only_me(), mine(1.0, 4.0)):
+        found = POLYAK.update(t(3, 4), POLYAK.init(t(0, 0), mesh=mesh), value=mine(1.0, 4.0))[0]
+        assert_close(found, polyak(t(3, 4), value))
 
 
 @pytest.mark.sweep
@@ -53,14 +54,13 @@ def test_a_pipeline_under_zero_equals_one_process(name):
     def step(grads, *rest, **options):
         return tx.step(own(grads), *rest, **options)
 
-    warnings.filterwarnings("ignore", ".*sees only this rank's value")
     alone, mesh = LONG_TAIL[name], mesh_of(pp=2, dp=dist.get_world_size() // 2)
     tx, params = gx.chain(gx.shard_reduce("dp"), alone), own(tree(0))
     fresh = tx.init(params, mesh=mesh, pipeline="pp")
     params, state = train(step, tx, params, fresh, steps=range(2))
     state = gx.load_state_dict(fresh, gx.state_dict(state, full=True))
     params, state = train(step, tx, params, state, steps=[2, 3])
-    expected, their_state = train(alone.step, alone)
+    expected, their_state = train(alone.step, alone, state=alone.init(tree(0), mesh=only_me()))
     assert_alike(params, own(expected))
     saved, theirs = gx.state_dict(state, full=True), gx.state_dict(their_state)
     for key in (key for key in theirs if not key.startswith("report/")):

@@ -99,3 +99,20 @@ def test_history_records_and_plots(tmp_path):
     assert [segment[0][0] for segment in norms.collections[0].get_segments()] == [5]
     assert leaves.get_legend().get_texts()[0].get_text().startswith("_grows")
     plt.close(figure)
+
+
+@pytest.mark.parametrize(
+    "stages",
+    [
+        (gx.sgd(1.0), gx.scale_by_schedule(lambda step: 0.5**step)),
+        (gx.scale_by_schedule(gx.linear_schedule(1.0, 0.0, 2)), gx.sgd(1.0)),
+        (gx.sgd(2.0), gx.scale(0.25)),
+        (gx.sgd(2.0), gx.scale_by_learning_rate(0.25, flip_sign=False)),
+        (gx.scale(7.0), gx.scale_by_sign(), gx.scale(0.25), gx.sgd(2.0)),
+        (gx.sgd(0.5), gx.masked(gx.scale(3.0), "b")),
+    ],
+)
+def test_the_reported_rate_is_the_one_that_is_applied(stages):
+    tx, grads = gx.chain(*stages), {"a": t(1), "b": t(1)}
+    state = feed(tx, [grads])[1]
+    assert gx.report(state).learning_rate == -tx.update(grads, state)[0]["a"] == 0.5

@@ -1,7 +1,6 @@
 """Muon's options and torch's layout, against optax and against torch.optim.Muon."""
 
 import copy
-import warnings
 
 import numpy as np
 import pytest
@@ -11,7 +10,7 @@ from torch import nn
 import gradtx as gx
 from gradtx import MuonDimensionNumbers as Numbers
 from gradtx.optimizers import newton_schulz
-from tests.checks import assert_close, feed
+from tests.checks import assert_close, copy_of, feed, t
 
 # In torch's layout.
 SHAPES = {"tall": (6, 3), "wide": (3, 6), "square": (4, 4), "conv": (5, 2, 3, 2), "bias": (5,)}
@@ -140,35 +139,92 @@ def test_matrices_selects(matrices):
     assert [k for k in params if adam[k] is None] == ["body.weight"]
 
 
-INITS = {
-    "params": lambda tx, model: tx.init(gx.params(model)),
-    "a list": lambda tx, model: tx.init(list(model.parameters())),
-    "Optimizer": lambda tx, model: gx.Optimizer(model, tx),
-    "Optimizer without names": lambda tx, model: gx.Optimizer(model.parameters(), tx),
-}
+def stepped(tx, model, how):
+    """How far each parameter moves, for gradients that depend on nothing but its size."""
+    before = copy_of(params := gx.params(model))
+    grads = {
+        k: 40 * torch.arange(x.numel()).float().square().sin().view_as(x) for k, x in params.items()
+    }
+    grads |= getattr(model, "grads", {})
+    if how == "params":
+        return feed(tx, [grads], params)[0][0]
+    for name, param in model.named_parameters():
+        param.grad = grads[name]
+    gx.Optimizer(model if how == "module" else model.parameters(), tx).step()
+    return {name: params[name] - before[name] for name in params}
 
 
-@pytest.mark.parametrize("how", INITS)
-@pytest.mark.parametrize("factory", [gx.muon, gx.adaptive_grad_clip])
-def test_no_layout_warns_once_on_a_modules_weights(factory, how):
-    model, tx, init = language_model(), gx.chain(gx.check_finite(), factory(0.1)), INITS[how]
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        init(tx, model), init(tx, model)
-    (message,) = (str(warning.message) for warning in caught)
-    assert "(out, in)" in message and 'layout="torch"' in message
-    assert "embedding 'table.weight'," in message or "embedding '0'," in message
-    for layout in ("torch", "optax"):
-        init(factory(0.1, layout=layout), model)
+WAYS = pytest.mark.parametrize("how", ["params", "module", "parameters"])
+BOTH = pytest.mark.parametrize("factory", [gx.muon, gx.adaptive_grad_clip])
 
 
-def test_what_needs_no_warning_or_names_no_embedding():
-    params = gx.params(language_model())
-    gx.muon(0.1).init({"kernel": torch.ones(2, 3), "norm.weight": torch.ones(3)})
-    gx.muon(0.1, muon_weight_dimension_numbers={"*.weight": Numbers(1, 0)}).init(params)
-    gx.adaptive_grad_clip(0.1, axis=-1).init(params)
-    with pytest.warns(UserWarning, match="keep this reading$"):
-        gx.muon(0.1, matrices="body.*").init(params)
+@WAYS
+@pytest.mark.parametrize("shape", [(4, 64), (64, 4)])
+def test_a_linears_step_has_the_size_of_torchs(how, shape):
+    model = nn.Linear(*shape, bias=False)
+    model.grads = {"weight": torch.randn_like(model.weight)}
+    twin = nn.Parameter(torch.zeros_like(model.weight))
+    twin.grad = model.grads["weight"].clone()
+    torch.optim.Muon([twin], 0.1, weight_decay=0).step()
+    assert_close(stepped(gx.muon(0.1), model, how)["weight"].norm(), twin.detach().norm(), 0.03)
+
+
+def test_rows_of_a_weight_are_clipped_one_by_one_and_other_trees_stay_optaxs():
+    w, g = t(3, 4, 0.6, 0.8).view(2, 2), t(30, 40, 30, 40).view(2, 2)
+    params, grads = {"fc.weight": w, "kernel": w.T.clone()}, {"fc.weight": g, "kernel": g.T}
+    (found,), _ = feed(gx.adaptive_grad_clip(0.1), [grads], params)
+    assert_close((found["fc.weight"].norm(dim=1), found["kernel"].norm(dim=0)), (t(0.5, 0.1),) * 2)
+    (old,), _ = feed(gx.adaptive_grad_clip(0.1, layout="optax"), [grads], params)
+    assert_close(old["fc.weight"].norm(dim=0), 0.1 * w.norm(dim=0))
+
+
+@WAYS
+@BOTH
+def test_a_module_is_read_as_torchs_by_default(factory, how):
+    model = nn.ModuleList([nn.Conv2d(2, 9, 2), nn.Conv1d(2, 9, 2), nn.LSTM(2, 3)])
+    expected = stepped(factory(0.1, layout="torch"), copy.deepcopy(model), "params")
+    assert_close(stepped(factory(0.1), model, how), expected, 1e-4, 1e-6)
+
+
+class Conv1D(nn.Module):
+    """As transformers has it."""
+
+    def __init__(self, linear):
+        super().__init__()
+        self.nf, self.bias = linear.out_features, nn.Parameter(linear.bias.detach().clone())
+        self.weight = nn.Parameter(linear.weight.detach().T.contiguous())
+
+
+@BOTH
+def test_layers_that_hold_their_inputs_first(factory):
+    linear, kernel = nn.Linear(4, 64), nn.Conv1d(2, 16, 2, bias=False)
+    turned, up = Conv1D(linear), nn.ConvTranspose1d(2, 16, 2, bias=False)
+    up.weight.data = kernel.weight.detach().transpose(0, 1).clone()
+    with pytest.raises(ValueError, match=r'Conv1D.*layout="optax"'):
+        stepped(factory(0.1), turned, "params")
+    for usual, other in (linear, turned), (kernel, up):
+        usual.grads = {"weight": torch.randn_like(usual.weight)}
+        other.grads = {"weight": usual.grads["weight"].transpose(0, 1)}
+        found = stepped(factory(0.1), other, "module")["weight"].transpose(0, 1)
+        assert_close(found, stepped(factory(0.1), usual, "module")["weight"], 1e-3, 1e-6)
+
+
+@BOTH
+@pytest.mark.parametrize(("how", "name"), [("module", "up"), ("params", "experts")])
+def test_stacked_experts_are_apart(factory, how, name):
+    model, g = nn.ParameterDict({name: torch.randn(2, 8, 8)}), torch.randn(2, 8, 8)
+    model.grads, tx = {name: g}, factory(0.1, layout="torch")
+    expected = torch.stack(feed(tx, [list(g)], list(model[name].detach().clone()))[0][0])
+    assert_close(stepped(tx, model, how)[name], expected, 1e-3, 1e-6)
+
+
+def test_an_embedding_is_refused_with_the_selector_to_pass():
+    model = language_model()
+    with pytest.raises(ValueError, match=r"'table.weight'.*matrices=\['body.\*', 'head.\*'\]"):
+        gx.Optimizer(model, gx.muon(0.1))
+    saved = gx.state_dict(gx.Optimizer(model, gx.muon(0.1, matrices=["body.*", "head.*"])))
+    assert "scale_by_adam/mu/table.weight" in saved
+    gx.Optimizer(model, gx.partition({0: gx.adam(0.1), 1: gx.muon(0.1)}, {"table": 0, "*": 1}))
 
 
 @pytest.mark.parametrize("preconditioning", newton_schulz.PRECONDITIONINGS)

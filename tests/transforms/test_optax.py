@@ -73,7 +73,6 @@ def test_fifty_steps_on_kernels(source):
     compare(source, 50, jax.jit)
 
 
-@pytest.mark.filterwarnings("ignore:linear_schedule stays")
 @pytest.mark.parametrize("source", SCHEDULES)
 def test_schedules(source):
     ours, theirs = both(source)

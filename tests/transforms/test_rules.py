@@ -23,11 +23,17 @@ FUSED = {
     "powers": lambda g, b: g.abs() ** 1.7 + b**g + 2**g + g**5,
     "masked_fill": lambda g, b: g.masked_fill(g > 0, 7),
     "a constant": lambda g, b: b * 2,
+    "bools add as or": lambda g, b: ((g > 0) + (g > 1)) * b + torch.add(g < 0, g < -1) * g,
+    "cast bools add up": lambda g, b: (g > 0).to(g.dtype) + (g > 1).type_as(g) + (g > -1),
+    "chosen bools": lambda g, b: g * (torch.where(g > 0, g > 1, g < -1) + g.bool()),
+    "the sign of NaN": lambda g, b: (g / g).sign() + torch.sign(b),
 }
 UNFUSED = {
     "erf": lambda g, b: torch.erf(g * b) + F.elu(g, alpha=0.5),
     "floored division": lambda g, b: torch.div(g, 0.4, rounding_mode="floor"),
     "a scalar's sine": lambda g, b: g * b.sin(),
+    "integers": lambda g, b: ((4 * g).long() & 3) + g % 0.4 + g // 0.3,
+    "half precision": lambda g, b: (g + 1e-3).bfloat16() * 1.01,
 }
 
 
@@ -36,8 +42,14 @@ def test_rules_give_torchs_values(backend, name):
     rule = (FUSED | UNFUSED)[name]
     tx = gx.chain(gx.scale(1.0), gx.elementwise(rule, b=5.0), gx.scale(1.0))
     (update,), state = feed(tx, [G.to(torch.get_default_device())])
-    assert_close(update, rule(G, B).expand(5), rtol=1e-12, atol=1e-14)
+    assert_close(update, rule(G, B).expand(5).double(), rtol=1e-12, atol=1e-14)
     assert ("is not fused" in str(gx.explain(state))) == (name in UNFUSED)
+
+
+def test_a_rule_computes_in_the_dtype_that_it_asks_for():
+    wider, narrower = lambda g: (g.double() + 1e-10) - g.double(), lambda g: g.float()
+    assert_close(feed(gx.elementwise(wider), [t(1)])[0][0], t(1e-10), 1e-5)
+    assert feed(gx.elementwise(narrower), [t(0.1, dtype=torch.float64)])[0][0] == t(0.1).double()
 
 
 @pytest.mark.parametrize("unfused", [False, True])
@@ -98,6 +110,14 @@ def _counting(step):
         (lambda step: 1e-3 * 0.999**step, [1e-3 * 0.999**n for n in range(4)]),
         (lambda step: torch.cos(step / 7), [math.cos(n / 7) for n in range(4)]),
         (lambda step: [1, 2, 3, 4, 5][step] if step else 9, [9, 2, 3, 4]),
+        (lambda step: 0.5 if step in {1, 3} else 1, [1, 0.5, 1, 0.5]),
+        (lambda step: {0: 3, 1: 2}.get(step // 2, 9), [3, 3, 2, 2]),
+        (lambda step: 0.5 ** ((step >= 1) + (step >= 2)), [1, 0.5, 0.25, 0.25]),
+        (lambda step: 0.1 * (1 - (step > 1)) + 0.3 * (step > 0), [0.1, 0.4, 0.3, 0.3]),
+        (lambda step: 2**70 / 2 ** (step + 70), [1, 0.5, 0.25, 0.125]),
+        (lambda step: round(step / 3) + divmod(step, 2)[1], [0, 1, 1, 2]),
+        (lambda step: torch.where(step < 2, 0.1, 0.3), [0.1, 0.1, 0.3, 0.3]),
+        (gx.join_schedules([_counting, lambda n: {1: 7}.get(n, 5)], [2]), [0.1, 0.2, 5, 7]),
         (gx.join_schedules([_counting, lambda n: 2**-n], [2]), [0.1, 0.2, 1, 0.5]),
     ],
 )
@@ -120,12 +140,46 @@ def test_a_compiled_step_follows_what_a_schedule_closes_over(fresh_compiler):
     assert update(t(1), state)[0] == -0.25
 
 
-def test_a_transition_of_no_steps_is_told():
-    with pytest.warns(UserWarning, match="stays at its init_value"):
-        assert gx.linear_schedule(0.0, 0.1, 0)(5) == 0
-    with pytest.warns(UserWarning, match="stays at its init_value"):
-        assert gx.exponential_decay(1.0, 0, 0.5)(5) == 1
-    assert gx.warmup_cosine_decay_schedule(0.0, 0.1, 0, 10)(0) == 0.1
+def test_other_functions_of_the_step_find_it_in_a_set():
+    tx = gx.conditionally_transform(gx.scale(2.0), lambda step: step in {1})
+    assert torch.cat(feed(tx, [t(1)] * 3)[0]).tolist() == [1, 2, 1]
+    with pytest.warns(UserWarning, match="will not be fused"):
+        updates = feed(gx.elementwise(lambda g, count: g * (1 + (count in {2}))), [t(1)] * 3)[0]
+    assert torch.cat(updates).tolist() == [1, 2, 1]
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_batched_step_is_not_looked_up(compiled, fresh_compiler):
+    tx, w = gx.sgd(lambda step: 0.5 if step in {0} else 1), torch.ones(2, 1)
+    step = torch.func.vmap(tx.step)
+    step = torch.compile(step, fullgraph=True, backend="aot_eager") if compiled else step
+    with pytest.raises(Exception, match=r"set or a dict|item\(\)"):
+        step(w, torch.func.vmap(tx.init)(w), w)
+
+
+def test_a_graph_reports_the_rate_that_it_applies(fresh_compiler):
+    tx = gx.sgd(lambda step: 0.3 ** ((step >= 1) + (step >= 2)))
+    state = feed(tx, [t(1)] * 2)[1]
+    found = torch.compile(gx.metrics, fullgraph=True, backend="eager")(state)["learning_rate"]
+    assert found.item() == pytest.approx(0.09, rel=1e-12)
+
+
+def test_a_rise_of_no_steps_has_happened_and_a_fall_of_none_stays():
+    rises = [
+        gx.linear_schedule(0.0, 0.1, 0),
+        gx.polynomial_schedule(0.0, 0.1, 2, 0),
+        gx.warmup_constant_schedule(0.0, 0.1, 0),
+        gx.warmup_cosine_decay_schedule(0.0, 0.1, 0, 10),
+        gx.exponential_decay(0.01, 0, 2.0, end_value=0.1),
+    ]
+    for rise in rises:
+        assert_close(feed(gx.sgd(rise), [t(-1)])[0][0], t(0.1))
+    assert [gx.linear_schedule(0.0, -0.1, 0, 2)(step) for step in (1, 2)] == [0, -0.1]
+    assert gx.linear_schedule(1.0, 0.1, 0)(5) == gx.exponential_decay(1.0, 0, 0.5)(5) == 1
+    assert feed(gx.contrib.schedule_free_adamw(0.1, warmup_steps=0), [t(1)])[0][0] < -0.09
+    for arguments in (1.0, 0, 2.0), (1.0, 5, 0.0):
+        with pytest.raises(ValueError, match=r"end_value|constant_schedule"):
+            gx.exponential_decay(*arguments)
 
 
 def test_a_built_in_schedule_that_leaves_its_range_is_still_checked():
@@ -144,13 +198,7 @@ def test_a_tensor_among_a_built_in_rules_options_is_read_on_every_step():
         assert_close(tx.update(t(1), state)[0], t(math.tanh(value)))
 
 
-@pytest.mark.parametrize(
-    ("rule", "expected"),
-    [
-        (lambda g, k, count: g * (k if torch.is_tensor(k) else 0.0), [3, 3]),
-        (lambda g, k, count: g * ((count > 1) + (count > 0)), [1, 1]),
-    ],
-)
-def test_a_rule_that_tells_symbols_from_tensors_gets_tensors(rule, expected):
+def test_a_rule_that_tells_symbols_from_tensors_gets_tensors():
+    tx = gx.elementwise(lambda g, k: g * (k if torch.is_tensor(k) else 0.0), k=3.0)
     with pytest.warns(UserWarning, match="will not be fused"):
-        assert torch.cat(feed(gx.elementwise(rule, k=3.0), [t(1)] * 2)[0]).tolist() == expected
+        assert feed(tx, [t(1)])[0][0] == 3

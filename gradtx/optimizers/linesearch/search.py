@@ -2,14 +2,12 @@
 
 import inspect
 import math
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
 from typing import Any, ClassVar
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from gradtx.core.chain import PARAMS
@@ -18,6 +16,7 @@ from gradtx.core.grads import Grads
 from gradtx.core.stage import Role, Setup, Slot, Stage, Tensors, Values
 from gradtx.core.state import State, usable
 from gradtx.core.value import where
+from gradtx.distributed.drift import refuse_unknown_peers
 from gradtx.layout.match import firsts, match_tree
 from gradtx.layout.paths import Tree
 from gradtx.layout.walk import filled
@@ -54,12 +53,7 @@ class LineSearch(Stage):
                 f"{setup.name} cannot run across ranks: each would search its own loss, and take "
                 "another step. Use one process, or lbfgs(learning_rate, linesearch=None)"
             )
-        if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
-            warnings.warn(
-                f"{setup.name} searches this rank's loss alone, so replicas under DDP would drift "
-                "apart; have value_fn give all ranks one value and gradient",
-                stacklevel=2,
-            )
+        refuse_unknown_peers(setup.layout.topology, f"{setup.name} searches this rank's loss alone")
         groups = setup.groups.values()
         real = reduce(torch.promote_types, (g.compute for g in groups), torch.float32).to_real()
 
@@ -110,7 +104,14 @@ class LineSearch(Stage):
         new = {key: old[key].new_tensor(x) for key, x in numbers.items()}
         for leaf, x in zip(ctx.leaves, end.grads, strict=True) if self.stores_grad else ():
             new[f"grad/{leaf.path}"] = x.clone()  # It may be the caller's.
-        return [[d * end.step for d in direction]], new
+        updates = [d * end.step for d in direction]
+        for k, leaf in enumerate(ctx.leaves):
+            i = layout.group_of[layout.owners[leaf.names[0]]]
+            # Rounded at random, a weight would not land on the point that was evaluated.
+            if layout.groups[i].dtype != updates[k].dtype and ctx.params.at(i) is ctx.stored.at(i):
+                x = origin[k].to(updates[k].dtype)
+                updates[k] = (x + updates[k]).to(layout.groups[i].dtype) - x
+        return [updates], new
 
 
 def _number(value: Any) -> float:
