@@ -1,7 +1,6 @@
 """The state of torch's own optimizers, into a chain and back."""
 
 import math
-import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -121,10 +120,9 @@ def _check_settings(stage: Stage, leaf: Leaf, group: Mapping[str, Any]) -> None:
         rms, (rows, columns) = settings["consistent_rms"], leaf.whole
         wanted = 0.2 if group.get("adjust_lr_fn") == "match_rms_adamw" else None
         if rms != wanted or (rms is None and rows != columns and settings["layout"] != "torch"):
-            warnings.warn(
-                "the steps of gx.muon will not be the size of torch's; give it "
-                f'layout="torch" and consistent_rms={wanted}',
-                stacklevel=6,
+            raise ValueError(
+                "the steps of gx.muon would not be the size of torch's; give it "
+                f'layout="torch" and consistent_rms={wanted}'
             )
 
 
@@ -142,7 +140,8 @@ def from_torch(state: State, saved: ByName, groups: ByName) -> dict[str, Any]:
         step = int(own.pop("step", 0))
         for stage_name, stage in reach.stages.items():
             count = _LONG_AGO if own and stage.factory == "scale_by_muon" else step
-            entries[f"{stage_name}/count/{reach.path}"] = torch.tensor(count)
+            if f"{stage_name}/count" in state._plan.entries:
+                entries[f"{stage_name}/count/{reach.path}"] = torch.tensor(count)
         longest = max(longest, step)
         for theirs, key, factor in reach.moments(float(groups[name]["lr"])):
             if theirs in own:

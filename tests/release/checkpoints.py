@@ -1,7 +1,6 @@
 """The runs that the release saved halfway, and how each goes on. They must never change."""
 
 import math
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -121,9 +120,7 @@ class Bridged:
         self.case, self.seed, self.ranks, self.model = case, seed, ranks, torch.nn.Module()
         for name, param in each_once(torch.nn.Parameter, case.params(seed)).items():
             self.model.register_parameter(name, param)
-        with warnings.catch_warnings():  # The release had no layout=.
-            warnings.filterwarnings("ignore", "muon reads a matrix as")
-            self.optimizer = gx.Optimizer(self.model, case.tx, **case.options)
+        self.optimizer = gx.Optimizer(self.model, case.tx, **case.options)
 
     def start(self):
         for group, rate in self.case.hyperparams.items():
@@ -216,7 +213,7 @@ OPTIMIZERS = {
     "masters": Case(_copies(), mixed),
     "lamb": Case(gx.lamb(0.1), strided),
     "adafactor": Case(gx.adafactor(0.1, 2, momentum=0.9), strided),
-    "muon": Case(gx.muon(0.1), strided),
+    "muon": Case(gx.muon(0.1, layout="optax"), strided),
     "users_state": Case(gx.chain(running_sum(), belief(), gx.sgd(0.1)), strided),
     "window_closed": Case(guarded(_adamw()), strided, calls=6, **_OWN),
     "mid_window": Case(guarded(_copies()), mixed, calls=8, bad=(4,), **_OWN),
@@ -240,7 +237,7 @@ RANK_OPTIMIZERS = {
     "masters": _zero(_copies(), tree=mixed),
     "lamb": _zero(gx.lamb(0.1), tree=strided),
     "adafactor": _zero(gx.adafactor(0.1, 2, momentum=0.9), tree=strided),
-    "muon": _zero(gx.muon(0.1), tree=strided),
+    "muon": _zero(gx.muon(0.1, layout="optax"), tree=strided),
     "all_reduce": _zero(_adamw(), tree=strided, scatter=False),
     "window_of_slices": Case(
         gx.chain(gx.shard_reduce(bucket_bytes=32), gx.accumulate(3), _adamw()), many, 5, **_OWN

@@ -92,9 +92,7 @@ def assert_matches(actual, recorded, tolerance=ROUNDING[torch.float32], path="re
         assert recorded or not actual, path
         for key, value in recorded.items():
             assert key in actual, f"{path} lacks {key!r}"
-            # The release took the rate of this average, 1 / (seen + 1), in float32.
-            bound = ROUNDING[torch.float32] if str(key).endswith("/typical") else tolerance
-            assert_matches(actual[key], value, bound, f"{path}[{key!r}]")
+            assert_matches(actual[key], value, tolerance, f"{path}[{key!r}]")
     elif isinstance(recorded, list | tuple):
         assert len(actual) == len(recorded), path
         for i, pair in enumerate(zip(actual, recorded, strict=True)):

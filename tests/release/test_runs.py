@@ -8,6 +8,10 @@ from tests.release.runs import Run
 
 def replay(index):
     seed, recorded = load("runs")[index]
+    if recorded is None:
+        with pytest.raises(ValueError, match="would hide a spike"):
+            Run(seed).play()
+        return
     run = Run(seed)
     print(f"Run({seed}): {run.tx}")
     assert_matches(run.play(), recorded, run.tolerance)

@@ -5,8 +5,8 @@
     (cd ../release && python -m tests.release.write)
     cp -r ../release/tests/data/release tests/data/
 
-A test that fails against these files has found a change in behaviour. Do not write them again to
-make it pass.
+A test that fails against these files has found a change in behaviour. If the release was wrong
+there, `correct.py` changes the record.
 """
 
 import contextlib

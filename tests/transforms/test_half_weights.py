@@ -157,10 +157,6 @@ def mean_move(tx, dtype, size):
     return moves.mean().item(), moves.std().item()
 
 
-# They keep differences of the weights, in which rounding is no small noise at such a size.
-NEED_EXACT_WEIGHTS = ("lbfgs", "scale_by_lbfgs")
-
-
 @pytest.mark.parametrize("name", [case(name) for name in CATALOGUE])
 def test_every_transform_moves_them_as_float32_ones(name, monkeypatch):
     monkeypatch.setenv("GRADTX_BACKEND", "torch")
