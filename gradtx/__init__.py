@@ -1,8 +1,10 @@
 """Pure gradient transformations for PyTorch, in the style of optax."""
 
 from gradtx import contrib, schedules, tree, tree_utils
+from gradtx.bridge.from_torch import from_torch
 from gradtx.bridge.modules import assign, params
 from gradtx.bridge.optimizer import Optimizer
+from gradtx.bridge.trainer import attach
 from gradtx.checkpoint.averages import ema_params
 from gradtx.checkpoint.portable import load_state_dict, state_dict
 from gradtx.core.state import State
@@ -181,6 +183,7 @@ __all__ = [
     "apply_if_finite",
     "apply_updates",
     "assign",
+    "attach",
     "bias_correction",
     "centralize",
     "chain",
@@ -201,6 +204,7 @@ __all__ = [
     "exponential_decay",
     "flatten",
     "freeze",
+    "from_torch",
     "fromage",
     "global_norm",
     "grad_and_value",

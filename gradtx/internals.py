@@ -19,7 +19,6 @@ __all__ = [
     "NAMESPACE",
     "MappingKey",
     "called_by_dcp",
-    "called_by_grad_scaler",
     "closures_allowed",
     "flat_mesh",
     "optimizer_hooks",
@@ -77,6 +76,18 @@ def optimizer_hooks(optimizer: torch.optim.Optimizer, when: str) -> list[Any]:
     return list(getattr(optimizer, f"_optimizer_{when}_hooks").values())
 
 
+def hand_over_hooks(old: torch.optim.Optimizer, new: torch.optim.Optimizer) -> None:
+    """Give `new` the hooks around `old`'s step, and tell `old`'s schedulers that it is stepped."""
+    new._optimizer_step_pre_hooks.update(old._optimizer_step_pre_hooks)
+    new._optimizer_step_post_hooks.update(old._optimizer_step_post_hooks)
+    vars(old)["_opt_called"] = True
+
+
+def version_of(tensor: Any) -> int | None:
+    """It rises whenever a tensor is written to."""
+    return getattr(tensor, "_version", None)
+
+
 def step_is_watched(optimizer: torch.optim.Optimizer) -> bool:
     """Whether hooks or a profiler need torch's wrapper of `step`, which a small step notices."""
     return bool(
@@ -89,8 +100,14 @@ def step_is_watched(optimizer: torch.optim.Optimizer) -> bool:
 
 
 def called_by_dcp() -> bool:
-    """Whether torch.distributed.checkpoint is the caller, and so all ranks make this call."""
-    return _called_by(_DCP)
+    """Whether torch.distributed.checkpoint is the caller, and so all ranks make this call.
+
+    It uses the same methods as any other host, so only the stack shows it.
+    """
+    frame = inspect.currentframe()
+    while frame and not frame.f_globals.get("__name__", "").startswith(_DCP):
+        frame = frame.f_back
+    return frame is not None
 
 
 def before_dcp_plans(edit: Callable[[dict[str, Any], Any], None]) -> None:
@@ -114,20 +131,9 @@ def before_dcp_plans(edit: Callable[[dict[str, Any], Any], None]) -> None:
     planner.create_local_plan = edited
 
 
-def called_by_grad_scaler() -> bool:
-    return _called_by(torch.amp.GradScaler.__module__)
-
-
 def creation_order(node: Any) -> int:
     """Backward runs the nodes of a graph from the last that was made to the first."""
     return node._sequence_nr()
-
-
-def _called_by(module: str) -> bool:
-    frame = inspect.currentframe()
-    while frame and not frame.f_globals.get("__name__", "").startswith(module):
-        frame = frame.f_back
-    return frame is not None
 
 
 @contextmanager

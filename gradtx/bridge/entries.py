@@ -6,12 +6,10 @@ from typing import Any
 
 from torch import Tensor
 
-from gradtx.bridge.parameters import names_by_id
-from gradtx.bridge.training import Training
-from gradtx.checkpoint.loading import load
-from gradtx.checkpoint.local import local_entries, rank_entry
 from gradtx.core.plan import Plan
-from gradtx.core.state import usable
+from gradtx.core.stage import Role
+from gradtx.core.state import State
+from gradtx.layout.owners import paths_in
 
 SHARED = "shared/"  # Marks the entries that ride along with the first parameter's.
 WINDOW = "accumulate/"
@@ -23,7 +21,9 @@ def paths_of(plan: Plan) -> dict[str, str]:
     return {leaf.names[0]: plan.layout.saved_paths[leaf.number] for leaf in plan.layout.leaves}
 
 
-def split(plan: Plan, entries: Mapping[str, Tensor]) -> tuple[ByName, dict[str, Tensor]]:
+def split(
+    plan: Plan, entries: Mapping[str, Tensor]
+) -> tuple[dict[str, dict[str, Tensor]], dict[str, Tensor]]:
     """Each leaf's moments and counts by its name, and the entries that all share."""
     slots = {chunks.name for chunks in plan.chunks}
     slots |= {key for key, entry in plan.entries.items() if entry.counts or entry.start is not None}
@@ -39,20 +39,8 @@ def split(plan: Plan, entries: Mapping[str, Tensor]) -> tuple[ByName, dict[str, 
     return own, shared
 
 
-def nested(training: Training, entries: Mapping[str, Tensor]) -> dict[str, dict[str, Tensor]]:
-    """The entries by the name of each trained parameter."""
-    parameters, (own, shared) = training.parameters, split(training.state._plan, entries)
-    names = [name for group in parameters.names for name in group if name in parameters.trained]
-    result = {name: dict(own.get(name, {})) for name in names}
-    if names:
-        # torch.distributed.checkpoint drops the state of a parameter that requires no grad.
-        first = next((name for name in names if parameters.trained[name].requires_grad), names[0])
-        result[first] |= {SHARED + key: value for key, value in shared.items()}
-    return result
-
-
 def flattened(plan: Plan, by_name: ByName) -> dict[str, Any]:
-    """The way back from `nested`."""
+    """The way back from `split`, for shared entries that are marked."""
     paths, entries = paths_of(plan), {}
     for name, own in by_name.items():
         for key, value in own.items():
@@ -61,32 +49,30 @@ def flattened(plan: Plan, by_name: ByName) -> dict[str, Any]:
     return entries
 
 
-class Loan:
-    """`optimizer.state`, in which a host may remove or replace entries until the next call."""
-
-    def __init__(self, training: Training) -> None:
-        self._lent = {
-            training.parameters.trained[name]: own
-            for name, own in nested(training, local_entries(usable(training.state))).items()
-        }
-        self.state: defaultdict[Tensor, Any] = defaultdict(dict)
-        self.state.update({p: dict(own) for p, own in self._lent.items()})
-
-    def take_back(self, training: Training) -> None:
-        """Load what the host has left. The moments and counts that it removed start afresh."""
-        if _identities(self.state) == _identities(self._lent):
-            return
-        state, known = usable(training.state), names_by_id(training.parameters.trained)
-        by_name = {known[id(p)]: own for p, own in self.state.items() if id(p) in known}
-        if self.state and not by_name:  # It speaks of parameters that have been replaced.
-            return
-        before = local_entries(state)
-        entries = split(state._plan, before)[1] | rank_entry(state)
-        entries |= {key: value for key, value in before.items() if key.startswith(WINDOW)}
-        entries |= flattened(state._plan, by_name)
-        paths = list(paths_of(state._plan).values())
-        training.state = load(state, entries, in_place=True, collective=False, new=paths)
+def renamed(
+    entries: Mapping[str, Tensor], old: Plan, new: Plan, names: Mapping[str, str]
+) -> dict[str, Tensor]:
+    """The entries under the leaves' new names. Those of a leaf that has none are left out."""
+    own, shared = split(old, entries)
+    result = flattened(new, {names[name]: by for name, by in own.items() if name in names})
+    paths, theirs = paths_of(new), {path: name for name, path in paths_of(old).items()}
+    for key, value in shared.items():
+        stage, _, rest = key.partition("/")
+        for start, path, end in paths_in(rest, theirs) if old.trees.get(stage) else ():
+            if f"{stage}/{start}{theirs[path]}{end}" in old.owners:
+                if (name := names.get(theirs[path])) in paths:
+                    result[f"{stage}/{start}{paths[name]}{end}"] = value
+                break
+        else:
+            result[key] = value
+    return result
 
 
-def _identities(state: Mapping[Tensor, Mapping[str, Any]]) -> dict[tuple[int, str], int]:
-    return {(id(p), key): id(value) for p, own in state.items() for key, value in own.items()}
+def unclear_leaves(state: State) -> dict[str, str]:
+    """By leaf, a tensor of a user's transform that has its shape, and whose key names no leaf."""
+    plan, shapes = state._plan, {}
+    for name, stage in zip(plan.names, state._stages, strict=True):
+        for key in () if stage.role is Role.OPTIMIZER else plan.trees.get(name, ()):
+            if (key := f"{name}/{key}") not in plan.owners and state._tensors[key].numel() > 1:
+                shapes[tuple(state._tensors[key].shape)] = key
+    return {x.names[0]: shapes[x.shape] for x in plan.layout.leaves if x.shape in shapes}

@@ -1,198 +1,320 @@
 """Param groups as a view of the chain's hyperparameters, under torch's keys."""
 
-from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from gradtx.bridge.keys import KEYS, OPTIONS, CannotHonour, check_options, no_stage_for
+from gradtx.bridge.keys import CURES, OPTIONS, CannotHonour, check_option, unanswered
 from gradtx.bridge.parameters import ParamGroups, identical, values_in
-from gradtx.bridge.targets import Target, find_targets, with_arrays
+from gradtx.bridge.targets import Target, by_leaf, is_rate, keys_of
 from gradtx.core.chain import Chain
 from gradtx.core.hyperparams import (
     NUMBER,
     Curve,
+    Key,
     check_value,
     entries_of,
     follows_schedule,
-    is_tree,
     scheduled,
-    tensors_in,
 )
 from gradtx.core.plan import Plan
 
-_WATCHED = (*KEYS, *OPTIONS)
-_OFF_AT_ZERO = ("lr", "weight_decay", "momentum")
+Values = dict[str, Any]  # A group's keys, as numbers and tuples of them.
+# What a group shows for a key that only other groups answer to.
+_OFF = {"weight_decay": 0.0, "momentum": 0.0, "betas": (0.0, 0.0)}
 _AHEAD = 256  # Steps of a built-in schedule that are worked out at once.
 
 
 class Groups:
-    """The chain's inputs, as the groups' keys have them now.
+    """The chain's inputs, as a function of the groups' keys.
 
-    Until a host gives a key a value, it shows the chain's. `shown` remembers those, by group.
+    A key starts at the chain's value, which `shown` remembers. While it holds that value the
+    chain's own applies. Any other scales the values of the group's leaves in proportion.
     """
 
     def __init__(
-        self,
-        chain: Chain,
-        plan: Plan,
-        names: Sequence[Sequence[str]],
-        rates: Sequence[int],
-        shown: Sequence[dict[str, Any]],
+        self, chain: Chain, plan: Plan, names: Sequence[Sequence[str]], targets: Sequence[Target]
     ) -> None:
-        self.layout = layout = plan.layout
-        self.shown = [dict(shown[i]) if i < len(shown) else {} for i in range(len(names))]
-        self.targets = find_targets(chain, plan, names, rates)
-        self.chain = with_arrays(chain, self.targets)
-        numbers = self.chain.numbers_for(plan, made_it=True)
-        self.numbers = tuple(x.copy() if isinstance(x, np.ndarray) else x for x in numbers)
+        self.layout, self.chain, self.targets = plan.layout, by_leaf(chain, targets), targets
+        self._own = self.numbers = self.chain.numbers_for(plan, made_it=True)
         self.tensors = dict(self.chain.tensors)
-        self.keys = [key for key in KEYS if key == "lr" or any(key in own for own in self.targets)]
-        self.scheduled = [
-            (i, key)
-            for i, key, targets in self._slots()
-            if any(follows_schedule(chain.declared[target.name][0]) for target in targets)
-        ]
+        self.by_key: list[dict[str, list[Target]]] = [{} for _ in names]
+        self.by_name: dict[str, list[Target]] = {}
+        for target in targets:
+            self.by_key[target.group].setdefault(target.key.name, []).append(target)
+            self.by_name.setdefault(target.name, []).append(target)
+        self._schedules = {x for x in self.by_name if follows_schedule(chain.declared[x][0])}
+        self.scheduled = [x for x in targets if x.name in self._schedules and not x.key.follows]
         self.fixed: Collection[str] = ()  # Set by `set_hyperparams` in a way that no key can say.
-        places = {n: g.stages for g in layout.groups for leaf in g.leaves for n in leaf.names}
-        reaching = [{place for name in own for place in places.get(name, ())} for own in names]
-        self._stages = [[chain.stages[place] for place in sorted(own)] for own in reaching]
-        self._seen: list[Any] = [None] * len(names)
+        self.shown: list[Values] = []
+        self.now: list[Values] = [{} for _ in names]  # As of the last `read`.
+        answered = (key for own in self.by_key for key in own)
+        self._watched = {*CURES, *OPTIONS, *answered, "initial_lr"}
         self._values: list[Any] = []  # All that the groups held then, unless one is mutable.
         self._tables: dict[str, tuple[int, list[float]]] = {}
+        places = {n: g.stages for g in plan.layout.groups for x in g.leaves for n in x.names}
+        routes = [{places[name] for name in own if name in places} for own in names]
+        self._stages = [[chain.stages[i] for i in sorted(set().union(*own))] for own in routes]
+        self._unrated = [any(_moves_without_rate(chain, x) for x in own) for own in routes]
 
-    def _slots(self) -> Iterator[tuple[int, str, list[Target]]]:
-        return ((i, key, own[key]) for i, own in enumerate(self.targets) for key in own)
+    def show(self, groups: ParamGroups, step: int, before: "Groups | None") -> None:
+        """Give the groups their keys. One that a scheduler may have seen keeps its meaning."""
+        keys = {key for own in self.by_key for key in own}
+        for i, (group, own) in enumerate(zip(groups, self.by_key, strict=True)):
+            old, answered = {}, set()
+            if before and i < len(before.shown):
+                old, answered = before.shown[i], before.by_key[i].keys() & own.keys()
+            shown: Values = {"lr": 1.0} | {key: x for key, x in _OFF.items() if key in keys}
+            for key in sorted(own, key=lambda key: key != "lr"):
+                shown[key] = old[key] if key in answered else self._value(own[key], step, shown)
+            for key, value in shown.items():
+                if key not in group or _plain(group[key]) == old.get(key, self) != value:
+                    group[key] = value
+            self.shown.append(shown)
+        for target in self.scheduled:
+            if is_rate(target.key) and not self._scheduled(target.name, 0):
+                # A scheduler multiplies this, and from 0 its changes could not be seen.
+                groups[target.group].setdefault("initial_lr", 1.0)
 
-    def show(self, groups: ParamGroups, step: int, keys: Iterable[tuple[int, str]]) -> None:
-        """Give the chain's values to those of these keys that the host has not set."""
-        for i, key in keys:
-            if key not in groups[i] or _plain(groups[i][key]) == self.shown[i].get(key):
-                groups[i][key] = self.shown[i][key] = self.own(i, key, step)
-                if self._seen[i]:
-                    self._seen[i] = tuple(map(groups[i].get, _WATCHED))
-        self._values = self._values and values_in(groups)
+    def _value(self, targets: Sequence[Target], step: int, shown: Values) -> Any:
+        parts: dict[int | None, list[float]] = defaultdict(list)
+        for x in [target for target in targets if not target.key.follows] or targets:
+            number = self._scheduled(x.name, step) if x.name in self._schedules else x.largest
+            parts[x.key.part].append(number / ((x.key.per_rate and shown["lr"]) or 1))
+        keys = {target.key.part: target.key for target in targets}
+        values = {part: keys[part].value(max(own, key=abs)) for part, own in parts.items()}
+        size = max(2, len(values))
+        return values[None] if None in values else tuple(values.get(i, 0.0) for i in range(size))
 
-    def own(self, i: int, key: str, step: int = 0) -> Any:
-        """The chain's value. A group that no such stage reaches shows 0, or else another's."""
-        for own in (self.targets[i], *(() if key in _OFF_AT_ZERO else self.targets)):
-            if key in own:
-                first = self._value(own[key][0], step)
-                return (first, self._value(own[key][1], step)) if key == "betas" else first
-        return 0.0
-
-    def _value(self, target: Target, step: int) -> float:
-        name, value = target.name, self.chain.declared[target.name][0]
-        if not follows_schedule(value):
-            return target.shown
-        value = next(filter(callable, entries_of(value)))
-        if isinstance(value, Curve) and self.chain.forms[name].first not in self.chain.schedules:
+    def _scheduled(self, name: str, step: int) -> float:
+        schedule = next(filter(callable, entries_of(self.chain.declared[name][0])))
+        if isinstance(schedule, Curve) and self.chain.forms[name].first not in self.chain.schedules:
             start, table = self._tables.get(name, (0, []))
             if not 0 <= step - start < len(table):
-                start, table = self._tables[name] = step, value(range(step, step + _AHEAD))
+                start, table = self._tables[name] = step, schedule(range(step, step + _AHEAD))
             return table[step - start]
-        at = torch.full((), step, dtype=torch.int64, device=self.layout.home)
-        return float(scheduled(name, value, NUMBER, at))
+        return float(scheduled(name, schedule, NUMBER, torch.tensor(step, device="cpu")))
 
-    def read(self, groups: ParamGroups) -> None:
-        """Follow the keys that have changed since the last call: all of them, or none."""
+    def advance(self, groups: ParamGroups, step: int) -> None:
+        """Show the values of the chain's schedules."""
+        for target in self.scheduled:
+            i, number = target.group, self._scheduled(target.name, step)
+            for values in groups[i], self.shown[i], self.now[i]:
+                _put(values, target.key, number)
+        self._values = self._values and values_in(groups)
+
+    def read(self, groups: ParamGroups) -> Collection[tuple[int, str]]:
+        """Follow the keys that have changed since the last call, all or none, and return them."""
         if identical(values := values_in(groups), self._values):
-            return
-        now = [tuple(map(group.get, _WATCHED)) for group in groups]
-        accepted, mutable = [], False
-        for i, (group, seen) in enumerate(zip(groups, self._seen, strict=True)):
-            pairs = zip(_WATCHED, now[i], seen or now[i], strict=True)
-            changed = [
-                key
-                for key, new, old in pairs
-                if new is not None and not (seen and _is_same(new, old))
-            ]
-            for key in filter(KEYS.__contains__, changed):
-                mutable |= not _is_same(group[key], group[key])
-                if (value := _plain(group[key])) != self.shown[i].get(key):
-                    self._check(i, key, value)
-                    accepted.append((i, key, value))
-            if changed and changed != ["lr"] and self._stages[i]:
-                check_options(group, self._stages[i])
-        numbers = list(self.numbers)
-        for i, key, value in accepted:
-            for target in self.targets[i].get(key, ()):
-                at, number = self.chain.forms[target.name].first, target.pick(value) * target.share
-                if isinstance(numbers[at], np.ndarray):
-                    numbers[at][target.leaves] = number
-                else:
-                    numbers[at] = float(number)
-                self.tensors.pop(at, None)
-                self.shown[i].pop(key, None)
-        self.numbers, self._seen, self._values = tuple(numbers), now, [] if mutable else values
+            return ()
+        raw = [{key: group[key] for key in self._watched.intersection(group)} for group in groups]
+        now = [{key: _plain(value) for key, value in own.items()} for own in raw]
+        changed = [
+            (i, key)
+            for i, (new, old) in enumerate(zip(now, self.now, strict=True))
+            for key in new.keys() | old.keys()
+            if new.get(key, self) != old.get(key, self)
+        ]
+        names = set()
+        for i, key in changed:
+            self._check(i, key, now[i])
+            names.update(target.name for target in self.by_key[i].get(key, ()))
+            decays = self.by_key[i].get("weight_decay", ()) if key == "lr" else ()
+            names.update(target.name for target in decays if target.key.per_rate)
+        numbers, tensors = list(self.numbers), dict(self.tensors)
+        for name in names - self._schedules:
+            self._compute(name, now, numbers, tensors)
+        self.numbers, self.tensors, self.now = tuple(numbers), tensors, now
+        self._values = [] if any(map(_is_mutable, values_in(raw))) else values
+        return changed
 
-    def _check(self, i: int, key: str, value: Any) -> None:
-        targets = self.targets[i].get(key, ())
-        if not targets and self._stages[i] and (value or key == "lr"):
-            raise no_stage_for(key, value, i)
-        if (key == "betas") != (isinstance(value, tuple) and len(value) == 2):
-            kind = "a pair of numbers" if key == "betas" else "a number"
+    def _given(self, target: Target, values: Values) -> Any:
+        """The number that a host has given the target's key, or None."""
+        key = target.key
+        if key.name not in values or (values[key.name] is None and None not in key.words):
+            return None
+        value = _part(values, key)
+        return None if value == _part(self.shown[target.group], key) else key.number(value)
+
+    def _applied(self, target: Target, values: Values) -> np.ndarray | None:
+        """The hyperparameter for each of the target's leaves, if a host has set its key."""
+        if (number := self._given(target, values)) is None:
+            return None
+        rate = values["lr"] if target.key.per_rate else 1
+        return number * rate * self.shares(target)
+
+    def shares(self, target: Target) -> np.ndarray:
+        """Each leaf's value as a fraction of the key's."""
+        shown = self.shown[target.group]
+        base = target.key.number(_part(shown, target.key)) * (
+            shown["lr"] if target.key.per_rate else 1
+        )
+        whole = not base or target.name in self._schedules
+        return np.ones_like(target.own) if whole else target.own / base
+
+    def _compute(
+        self, name: str, now: Sequence[Values], numbers: list[Any], tensors: dict[int, Tensor]
+    ) -> None:
+        form = self.chain.forms[name]
+        at, applied = form.first, [(x, self._applied(x, now[x.group])) for x in self.by_name[name]]
+        if form.parts is not None:
+            places = slice(at, at + 1 + bool(form.parts))
+            numbers[places] = arrays = [array.copy() for array in self._own[places]]
+            for target, values in applied:
+                # The second array says which leaves take a tensor in place of their number.
+                for array, value in zip(arrays, (values, 0), strict=False):
+                    if values is not None:
+                        array[target.leaves] = value
+            return
+        found = {float(x) for t, values in applied for x in (t.own if values is None else values)}
+        key = applied[0][0].key
+        if len(found) > 1 and not key.follows:
+            raise CannotHonour(
+                f"{name} is one number for all parameters, but the groups' {key.name} are "
+                f"{sorted(found)}; give all groups the same"
+            )
+        numbers[at] = self._own[at]
+        if at in self.chain.tensors:
+            tensors[at] = self.chain.tensors[at]
+        if found and any(values is not None for _, values in applied):
+            numbers[at] = max(found)
+            tensors.pop(at, None)
+
+    def _check(self, i: int, key: str, values: Values) -> None:
+        value, shown, targets = values.get(key), self.shown[i].get(key), self.by_key[i].get(key, ())
+        if key == "initial_lr" or value is None or value == shown:
+            return
+        # A scheduler sets `initial_lr`, and one that leaves the rate at that value does nothing.
+        idle = key == "lr" and value == values.get("initial_lr")
+        if key in OPTIONS and not targets:
+            return check_option(key, values, self._stages[i]) if self._stages[i] else None
+        ignored = self._unrated[i] and not idle if key == "lr" else value and not targets
+        if ignored and self._stages[i]:
+            raise unanswered(key, value, i)
+        if targets and np.shape(value) != np.shape(shown):
+            kind = f"{len(shown)} numbers" if isinstance(shown, tuple) else "a number"
             raise ValueError(f"{key} of group {i} must be {kind}, not {value}")
+        if key == "lr" and "initial_lr" in values and not idle:
+            self._refuse_second_schedule(i)
         for target in targets:
-            declared, limit = self.chain.declared[target.name]
-            tensors = tensors_in(declared) if is_tree(declared) or not target.whole else ()
-            if follows_schedule(declared) or tensors:
-                kind = "schedule" if follows_schedule(declared) else "tensor"
+            if (number := self._given(target, values)) is None:
+                continue
+            if target.name in self._schedules and not (idle or target.key.follows):
                 raise CannotHonour(
-                    f"{key} was set to {value}, but the chain has its own "
-                    f"{kind} for {target.name}; leave "
-                    "the key alone and drop the host's scheduler, or give the chain a number there"
+                    f"{key} was set to {value}, but the chain has its own schedule for "
+                    f"{target.name}; make the host's scheduler a constant one (for Trainer, "
+                    'lr_scheduler_type="constant"), or give the chain a number there'
                 )
             if target.name in self.fixed:
                 raise CannotHonour(
                     f"{key} was set to {value}, but gx.set_hyperparams has set {target.name} apart "
                     f"from the rest of group {i}; give its parameters a group of their own"
                 )
-            check_value(f"{key} of group {i}", target.pick(value), limit)
+            if target.key.per_rate and any(is_rate(x.key) for x in self.scheduled):
+                raise CannotHonour(
+                    f"{key} was set to {value}, which the chain's schedule would have to scale; "
+                    f"give the chain a schedule for {target.name}, or schedule lr with the host's"
+                )
+            check_value(f"{key} of group {i}", number, self.chain.declared[target.name][1])
+
+    def _refuse_second_schedule(self, i: int) -> None:
+        for stage in self._stages[i]:
+            factor, limit = stage.hyperparams.get(stage.rate_factor or "", (1, NUMBER))
+            if not limit.key and follows_schedule(factor):
+                raise CannotHonour(
+                    f"a scheduler has changed lr of group {i}, and {stage.factory} scales it by a "
+                    "schedule too; drop one of the two, or make the scheduler a constant one"
+                )
+
+    def in_force(self, name: str) -> np.ndarray | None:
+        """A hyperparameter's value for each of its leaves, if a host has set one of its keys."""
+        applied = (self._given(x, self.now[x.group]) for x in self.by_name[name])
+        if name in self._schedules or name in self.fixed or all(x is None for x in applied):
+            return None
+        return np.atleast_1d(self.numbers[self.chain.forms[name].first])
 
     def hyperparams(self, *, uniform: bool) -> dict[str, float]:
         """What the keys have set. One that differs by leaf gives its first, or is left out."""
-        found: dict[str, float] = {}
-        for i, key, targets in self._slots():
-            for target in () if key in self.shown[i] else targets:
-                values = np.atleast_1d(self.numbers[self.chain.forms[target.name].first])
-                if len(values) and (not uniform or (values == values[0]).all()):
-                    found.setdefault(target.name, float(values[0]))
-        return {name: value for name, value in found.items() if name not in self.fixed}
+        found = {name: self.in_force(name) for name in self.by_name}
+        return {
+            name: float(x[0])
+            for name, x in found.items()
+            if x is not None and len(x) and not (uniform and (x != x[0]).any())
+        }
 
-    def by_leaf(self, groups: ParamGroups) -> dict[str, dict[str, Any]]:
+    def number(self, target: Target) -> float:
+        """What the target's key holds."""
+        given = self._given(target, self.now[target.group])
+        if given is None or target.name in self._schedules:
+            return target.key.number(_part(self.shown[target.group], target.key))
+        return given
+
+    def of_leaves(self) -> dict[str, Values]:
         """For each leaf's name, the keys as a group that held it alone would have them."""
-        found: dict[str, dict[str, Any]] = defaultdict(dict)
-        for i, key, targets in self._slots():
-            for target in targets:
-                leaves, value = self.layout.reaching(target.place), _plain(groups[i][key])
-                values = np.broadcast_to(target.pick(value) * target.share, target.leaves.shape)
-                for place, number in zip(target.leaves, values.tolist(), strict=True):
-                    own = found[leaves[place].names[0]]
-                    own[key] = (*own.get(key, ()), number) if key == "betas" else number
+        found: dict[str, Values] = defaultdict(dict)
+        for target in (x for x in self.targets if not x.key.follows):
+            leaves, key = self.layout.reaching(target.place), target.key
+            values = self.number(target) * self.shares(target)
+            for place, number in zip(target.leaves, values.tolist(), strict=True):
+                own = found[leaves[place].names[0]]
+                own.setdefault(key.name, self.shown[target.group][key.name])
+                _put(own, key, number)
         return dict(found)
 
-    def write(self, groups: ParamGroups, values: Mapping[str, float]) -> set[str]:
+    def assign(self, groups: ParamGroups, numbers: Iterable[tuple[Target, float]]) -> None:
+        for target, number in numbers:
+            _put(groups[target.group], target.key, number)
+
+    def write(self, groups: ParamGroups, values: Mapping[str, float]) -> Collection[str]:
         """Set hyperparameters through the keys. Returns those that the keys now say in full."""
-        written: Counter[str] = Counter()  # Leaves, by hyperparameter.
-        places: dict[str, int] = {}
-        for i, key, targets in self._slots():
-            for part in range(len(KEYS[key][0])):
-                alike = [target for target in targets if target.part == part]
-                wanted = [values.get(target.name, np.nan) for target in alike]
-                largest = max(wanted, key=abs)
-                pairs = zip(alike, wanted, strict=True)
-                if all(np.allclose(largest * t.share, x, rtol=1e-12, atol=0) for t, x in pairs):
-                    pair = groups[i][key]
-                    groups[i][key] = (
-                        (*pair[:part], largest, *pair[part + 1 :]) if key == "betas" else largest
-                    )
-                    written.update({target.name: len(target.leaves) for target in alike})
-                    places |= {target.name: target.place for target in alike}
-        return {name for name, n in written.items() if n == len(self.layout.reaching(places[name]))}
+        slots: dict[Any, list[Target]] = defaultdict(list)
+        for target in self.targets:
+            if not (target.key.follows or target.key.per_rate):
+                slots[target.group, target.key[:2]].append(target)
+        written: dict[str, list[Target]] = defaultdict(list)
+        for alike in slots.values():
+            wanted = [values.get(target.name, math.nan) for target in alike]
+            largest = max(wanted, key=abs)
+            if not any(map(math.isnan, wanted)) and all(
+                np.allclose(largest * self.shares(target), x, rtol=1e-12, atol=0)
+                for target, x in zip(alike, wanted, strict=True)
+            ):
+                self.assign(groups, [(alike[0], largest)])
+                for target in alike:
+                    written[target.name].append(target)
+        return [
+            name
+            for name, own in written.items()
+            if sum(len(x.leaves) for x in own) == len(self.layout.reaching(own[0].place))
+        ]
+
+
+def _moves_without_rate(chain: Chain, places: Collection[int]) -> bool:
+    """Whether a leaf that passes these stages trains at a pace that no `lr` sets.
+
+    A part of a `partition` that only zeroes or passes on its updates needs none.
+    """
+    stages = [chain.stages[place] for place in places]
+    if any(is_rate(key) for stage in stages for key in keys_of(stage).values()):
+        return False
+    rated = any(limit.key and is_rate(limit.key) for _, limit in chain.declared.values())
+    return not rated or any(x.masks and (x.has_moments or x.rate_factor) for x in stages)
+
+
+def _part(values: Values, key: Key) -> Any:
+    return values[key.name] if key.part is None else values[key.name][key.part]
+
+
+def _put(values: Values, key: Key, number: float) -> None:
+    value = key.value(number)
+    if key.part is not None:
+        value = (*values[key.name][: key.part], value, *values[key.name][key.part + 1 :])
+    values[key.name] = value
 
 
 def _plain(value: Any) -> Any:
@@ -201,8 +323,7 @@ def _plain(value: Any) -> Any:
     return value.item() if isinstance(value, Tensor) else value
 
 
-def _is_same(a: Any, b: Any) -> bool:
-    """Tensors and lists can change in place, so they never count as the same."""
-    if isinstance(a, tuple) and isinstance(b, tuple):
-        return len(a) == len(b) and all(map(_is_same, a, b))
-    return not isinstance(a, Tensor | list) and not isinstance(b, Tensor | list) and a == b
+def _is_mutable(value: Any) -> bool:
+    return (
+        any(map(_is_mutable, value)) if type(value) is tuple else isinstance(value, Tensor | list)
+    )

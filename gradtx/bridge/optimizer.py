@@ -2,23 +2,27 @@
 
 import functools
 import inspect
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gradtx.bridge import state_dicts
-from gradtx.bridge.entries import Loan
+from gradtx.bridge import flat, state_dicts
+from gradtx.bridge.closures import Closure
+from gradtx.bridge.evaluation import ScheduleFreeMode, averaged, has_two_modes
+from gradtx.bridge.loan import Loan
+from gradtx.bridge.parameters import Parameters
+from gradtx.bridge.replicas import Replicas
+from gradtx.bridge.source import Source
+from gradtx.bridge.torch_optim.takeover import give_back
 from gradtx.bridge.training import Training
-from gradtx.checkpoint.averages import ema_params
-from gradtx.core.stage import Role
+from gradtx.core.stage import Role, Stage
 from gradtx.core.state import State
-from gradtx.distributed.drift import Replicas
-from gradtx.internals import optimizer_hooks, step_is_watched
+from gradtx.distributed.process_group import has_peers
+from gradtx.internals import called_by_dcp, optimizer_hooks, step_is_watched
 from gradtx.layout.build import Options
 from gradtx.layout.paths import listed
 from gradtx.runtime.request import Request
@@ -28,6 +32,14 @@ from gradtx.transformation.grad_step import with_loss
 
 _HOSTS_OWN = (Role.SCALE, Role.UNSCALE, Role.WINDOW, Role.REDUCE)
 _OPTIONS = inspect.getfullargspec(GradientTransformation.init).kwonlydefaults or {}
+
+
+def _refuse_hosts_work(stages: Iterable[Stage]) -> None:
+    if own := [stage.factory for stage in stages if stage.role in _HOSTS_OWN]:
+        raise ValueError(
+            f"trainers scale, accumulate and reduce by themselves, so {', '.join(own)} would "
+            "do it twice; take them out, or pass own_loop=True if the loop is yours"
+        )
 
 
 def _hooked_on_demand(step: Callable[..., Any]) -> Callable[..., Any]:
@@ -69,6 +81,10 @@ class Optimizer(torch.optim.Optimizer):
 
     # After `backward`: its keywords, and the rest of the step if the chain has the gradients.
     _begun: tuple[dict[str, Any], Request | None] | None = None
+    # GradScaler then leaves the unscaling and the skipping to `step`, and sets these two for it.
+    _step_supports_amp_scaling = True
+    grad_scale: Tensor | None
+    found_inf: Tensor
 
     def __init__(
         self,
@@ -78,12 +94,7 @@ class Optimizer(torch.optim.Optimizer):
         own_loop: bool = False,
         **options: Any,
     ) -> None:
-        own = [stage.factory for stage in stages_of(tx, "Optimizer") if stage.role in _HOSTS_OWN]
-        if own and not own_loop:
-            raise ValueError(
-                f"trainers scale, accumulate and reduce by themselves, so {', '.join(own)} would "
-                "do it twice; take them out, or pass own_loop=True if the loop is yours"
-            )
+        stages_of(tx, "Optimizer")
         if unknown := [name for name in options if name not in _OPTIONS]:
             raise TypeError(
                 f"Optimizer takes the keywords of init, not {listed(unknown)}; give "
@@ -92,41 +103,78 @@ class Optimizer(torch.optim.Optimizer):
         module = model if isinstance(model, torch.nn.Module) else None
         if module is not None and not any(p.requires_grad for p in module.parameters()):
             raise ValueError("the model has no parameter that requires grad")
-        self._training = Training(tx._chain, module, Options(**_OPTIONS | options))
-        self._loss_scaled = self._averaging = False
-        self._ddp = Replicas()
+        parameters = Parameters(module, owned=module is not None)
+        self._start(Source(tx._chain), parameters, model, own_loop, options, {})
+
+    def _start(
+        self,
+        source: Source,
+        parameters: Parameters,
+        groups: Any,
+        own_loop: bool,
+        options: dict[str, Any],
+        defaults: dict[str, Any],
+    ) -> None:
+        if not own_loop:
+            _refuse_hosts_work(source.chain.stages)
+        self._training = training = Training(source, parameters, Options(**_OPTIONS | options))
+        self._ready = self._loss_scaled = self._averaging = False
         self._loan: Loan | None = None
-        # A module's parameters join their groups once the chain's masks have been read.
-        groups: Any = [{"params": []} for _ in range(len(self._training.rates) or 1)]
-        super().__init__(groups if isinstance(model, torch.nn.Module) else model, {})
-        bound = self._follow().groups
-        self.defaults = {key: bound.own(0, key) for key in bound.keys}
-        if "betas" not in self.defaults:  # OneCycleLR then gets to hear which stage is missing.
-            self.defaults.setdefault("momentum", 0.0)
+        self._mode = ScheduleFreeMode()
+        if parameters.owned:
+            groups = [{"params": []} for _ in range(len(training.rates) or 1)]
+        super().__init__(groups, {})
+        self._ready = True
+        shown = self._follow().groups.shown
+        self.defaults = defaults or {key: x for own in reversed(shown) for key, x in own.items()}
+        if not defaults and "betas" not in self.defaults:
+            self.defaults.setdefault("momentum", 0.0)  # So OneCycleLR hears which stage is missing.
+        self._replicas = Replicas(parameters, training.state._plan)
 
     @property
-    def _ready(self) -> bool:
-        """Not so within torch's `__init__`."""
-        return bool(self.defaults)
+    def param_groups(self) -> list[dict[str, Any]]:
+        """As torch's. A module's new parameters are in them as soon as anyone looks."""
+        groups = vars(self)["param_groups"]
+        if self._ready and not torch.compiler.is_compiling():
+            self._training.parameters.gather(groups)
+        return groups
+
+    @param_groups.setter
+    def param_groups(self, groups: list[dict[str, Any]]) -> None:
+        vars(self)["param_groups"] = groups
+        self._training.parameters.forget()
 
     def _follow(self) -> Training:
         """The training, once it has followed all that a host may have changed."""
         if self._begun and self._begun[1]:
             raise RuntimeError("optimizer.backward() has begun a step; call optimizer.step() first")
-        self._training.follow(self.param_groups)
+        self._training.follow(vars(self)["param_groups"])
         if self._loan is not None:
             loan, self._loan = self._loan, None
-            loan.take_back(self._training)
+            loan.take_back()
         return self._training
 
-    def _as_state(self, saving: bool = False) -> State:
-        return self._follow().as_state(saving)
+    def _as_state(self, moments: bool) -> State:
+        training = self._follow()
+        if moments:
+            training.filled()
+        return training.as_state()
+
+    def _for_saving(self) -> tuple[State, dict[str, Tensor]]:
+        return flat.save(self._follow())
 
     def _set_hyperparams(self, values: Mapping[str, Any]) -> None:
         self._follow().set_hyperparams(values)
 
     def _load(self, entries: Any, strict: bool) -> None:
-        self._follow().load(entries, strict=strict)
+        flat.load(self._follow(), entries, strict)
+        self._mode.loaded(self._training.state)
+
+    def _surround(
+        self, before: tuple[Stage, ...], clip: tuple[Stage, ...], after: tuple[Stage, ...]
+    ) -> None:
+        _refuse_hosts_work((*before, *after))
+        self._follow().replace(self._training.source.around(before, clip, after))
 
     def scaled(self, loss: Tensor) -> Tensor:
         """The loss times the current scale. With `scale_loss`, call `.backward()` on this."""
@@ -142,16 +190,17 @@ class Optimizer(torch.optim.Optimizer):
         """
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self.backward)(loss, **extra)
-        if self._begun or self._averaging:
+        if self._begun:
             raise RuntimeError(
-                "call optimizer.step() after each optimizer.backward(), and both outside "
-                "`averaged()`; to add up several losses, put gx.accumulate in the chain"
+                "call optimizer.step() after each optimizer.backward(); to add up several losses, "
+                "put gx.accumulate in the chain"
             )
+        self._refuse_other_weights()
         training, rest = self._follow(), None
-        extra, loss = with_loss(training.chain, loss, extra), self.scaled(loss)
-        if self._ddp.may_average(
-            training.parameters.trained.values(), training.state._plan.layout.topology
-        ):
+        plan, extra = training.state._plan, with_loss(training.chain, loss, extra)
+        loss, extra = self._replicas.before_backward(plan, loss, extra)
+        loss = self.scaled(loss)
+        if self._replicas.may_average(plan):
             loss.backward()
         else:
             rest = training.stream(loss, extra)
@@ -159,15 +208,35 @@ class Optimizer(torch.optim.Optimizer):
 
     @_hooked_on_demand
     def step(self, closure: Callable[[], Any] | None = None, **extra: Any) -> Any:
-        """Run the closure, if any, and then the chain on `.grad`. `extra` is as for `tx.step`."""
+        """Run the closure, if any, and then the chain on `.grad`. `extra` is as for `tx.step`.
+
+        A line search, and `sam` with `opaque_mode`, call the closure again at other points.
+        """
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+            if loss is not None and self._training.chain.searches:
+                extra = self._search_with(closure, loss) | extra
             extra = extra if loss is None else with_loss(self._training.chain, loss, extra)
         step = self._step_after_backward if self._begun else self._step
         (torch.compiler.disable(step) if torch.compiler.is_compiling() else step)(extra)
         return loss
+
+    def _search_with(self, closure: Callable[[], Any], loss: Tensor) -> dict[str, Any]:
+        training = self._follow()
+
+        def mean_loss() -> Tensor:
+            return self._replicas.mean(training.state._plan, closure())
+
+        given = {"value": loss} | Closure(mean_loss, training.parameters.trained).keywords()
+        return {k: x for k, x in given.items() if any(s.takes(k) for s in training.chain.stages)}
+
+    def _refuse_other_weights(self) -> None:
+        if self._averaging:
+            raise RuntimeError("the model holds its averaged weights; step after `averaged()` ends")
+        if self._mode.evaluating:
+            raise RuntimeError("the model holds its averaged weights; call optimizer.train() first")
 
     @torch.no_grad()
     def _step_after_backward(self, extra: dict[str, Any]) -> None:
@@ -182,6 +251,7 @@ class Optimizer(torch.optim.Optimizer):
             )
         self._begun = None
         if rest:
+            self._replicas.stop_looking()
             self._training.finish(rest, self.param_groups)
         else:
             self._step(extra | given)
@@ -190,8 +260,8 @@ class Optimizer(torch.optim.Optimizer):
             param.grad = None
 
     def _step(self, extra: dict[str, Any]) -> None:
-        if self._averaging:
-            raise RuntimeError("the model holds its averaged weights; step after `averaged()` ends")
+        if self._averaging or self._mode.evaluating:
+            self._refuse_other_weights()
         training = self._follow()
         plan, params = training.state._plan, training.parameters.trained.values()
         grads = [p.grad for p in params]
@@ -200,20 +270,18 @@ class Optimizer(torch.optim.Optimizer):
                 "the chain unscales the gradients, but the loss was not scaled; call "
                 "optimizer.scaled(loss).backward()"
             )
-        if plan.windowed and not plan.layout.topology.data and self._ddp.unsynchronised(params):
-            warnings.warn(
-                "DDP did not average this gradient (no_sync), and accumulate takes each call's as "
-                "it is, so the replicas will drift apart; drop no_sync, or DDP for gx.shard_reduce",
-                stacklevel=4,
-            )
+        if has_peers():
+            extra = self._replicas.before_step(plan, training.chain, extra)
+        scaler = None
+        if (found_inf := vars(self).get("found_inf")) is not None:
+            scaler = 1.0 if self.grad_scale is None else self.grad_scale, found_inf
         with torch.set_grad_enabled(False):  # Cheaper than no_grad, and a small step notices.
-            training.step(grads, extra)
+            training.step(grads, extra, scaler)
         self._loss_scaled = False
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """As torch's, and also for a module's new or unfrozen parameters."""
-        parameters = self._training.parameters
-        if self._begun or (parameters.model is not None and parameters.changed(self.param_groups)):
+        """As torch's."""
+        if self._begun:
             self._follow()
         self._begun = None
         super().zero_grad(set_to_none)
@@ -222,40 +290,45 @@ class Optimizer(torch.optim.Optimizer):
         """Train more parameters. The others keep their state. On several ranks it is collective."""
         # torch checks it alone, or it would fill in the first group's values, where the chain's
         # for these leaves are meant, and would want names in all groups or in none.
-        groups, defaults = self.param_groups, self.defaults
-        self.param_groups, self.defaults = [], {}
+        groups, defaults, ready = self.param_groups, self.defaults, self._ready
+        own = defaults if self._training.source.real else {}
+        self.param_groups, self.defaults, self._ready = [], own, False
         try:
             super().add_param_group(param_group)
         finally:
-            self.param_groups, self.defaults = groups, defaults
-        before = [(group, list(group["params"])) for group in groups]
-        self._training.parameters.release(groups, param_group["params"])
-        groups.append(param_group)
-        try:
-            if self._ready:
-                self._follow()
-        except Exception:
-            groups[:] = [group for group, _ in before]
-            for group, params in before:
-                group["params"][:] = params
-            raise
+            self.param_groups, self.defaults, self._ready = groups, defaults, ready
+        with self._follow().all_or_nothing() if ready else nullcontext():
+            self._training.parameters.release(groups, param_group["params"])
+            groups.append(param_group)
+            try:
+                if ready:
+                    self._follow()
+            except Exception:
+                groups.pop()
+                raise
 
     @property
     def state(self) -> defaultdict[Tensor, Any]:
-        """By parameter, views of its moments. Entries that are removed or replaced are followed."""
-        self._loan = self._loan or Loan(self._follow())
+        """By parameter, views of its moments, under torch's names where torch has such a moment.
+
+        It is empty until the first step. A host may change, remove or replace entries.
+        """
+        as_saved = called_by_dcp()  # It takes the keys here for those of `state_dict()`.
+        if self._loan is None or self._loan.as_saved != as_saved:
+            self._loan = Loan(self._follow(), as_saved)
         return self._loan.state
 
     @state.setter
     def state(self, state: defaultdict[Tensor, Any]) -> None:
         if self._ready:
-            self._loan = self._loan or Loan(self._follow())
+            self._loan = self._loan or Loan(self._follow(), False)
             self._loan.state = state
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of this rank's state, in torch's form, with any names of the parameters.
 
-        It never communicates, unless `torch.distributed.checkpoint` is the caller.
+        Its `state` is empty until the first step. It never communicates, unless
+        `torch.distributed.checkpoint` is the caller.
         """
         for hook in optimizer_hooks(self, "state_dict_pre"):
             hook(self)
@@ -265,7 +338,7 @@ class Optimizer(torch.optim.Optimizer):
         return saved
 
     def load_state_dict(self, state_dict: dict[str, Any], *, strict: bool = True) -> None:
-        """Load its own `state_dict`, or that of torch's AdamW, Adam, SGD, RMSprop, Adagrad or Muon.
+        """Load its own `state_dict`, or that of one of torch's optimizers that means the same.
 
         Parameters are matched by name where both sides have names, and otherwise by their order. A
         mismatch names the keys and changes nothing. With `strict=False`, new parameters and stages
@@ -275,6 +348,7 @@ class Optimizer(torch.optim.Optimizer):
             state_dict = dict(state_dict)
             state_dict = hook(self, state_dict) or state_dict
         state_dicts.load(self._follow(), state_dict, strict)
+        self._mode.loaded(self._training.state)
         for hook in optimizer_hooks(self, "load_state_dict_post"):
             hook(self)
 
@@ -284,35 +358,38 @@ class Optimizer(torch.optim.Optimizer):
         It is over the same parameters, or over as many in the same order. On several ranks this
         is collective.
         """
+        give_back(optimizer)
         state_dicts.copy_to(self._follow(), optimizer)
+
+    def eval(self) -> None:
+        """Give a schedule-free run's parameters their average, which is the one to evaluate."""
+        if not self._mode.evaluating and has_two_modes(self._training.state):
+            self._mode.eval(self._follow())
+
+    def train(self) -> None:
+        """Undo `eval`."""
+        if self._mode.evaluating:
+            self._mode.train(self._follow())
 
     @contextmanager
     def averaged(self) -> Iterator[None]:
-        """Within the block the parameters hold the average that `track_ema` keeps."""
-        training = self._follow()
-        averages, params = ema_params(training.state), training.parameters.trained
-        # Before the first step the average is the weights, whatever was loaded into them.
-        names = [n for n in params if averages.get(n) is not None] if training.steps() else []
-        kept = {name: params[name].detach().clone() for name in names}
-        before, self._averaging = self._averaging, True
-        try:
-            for name in names:
-                params[name].detach().copy_(averages.pop(name))
-            yield
-        finally:
-            for name, value in kept.items():
-                params[name].detach().copy_(value)
-            self._averaging = before
+        """Within the block the parameters hold the average that `track_ema` keeps.
+
+        Afterwards they have their own values again, and so have the buffers of a module.
+        """
+        before = self._averaging
+        with averaged(self._follow()):
+            self._averaging = True
+            try:
+                yield
+            finally:
+                self._averaging = before
 
     def __getstate__(self) -> dict[str, Any]:
         self._follow()
-        mine = (
-            "defaults",
-            "param_groups",
-            "_training",
-            "_loss_scaled",
-            "_averaging",
-            "_loan",
-            "_ddp",
-        )
-        return {name: getattr(self, name) for name in mine}
+        mine = "defaults param_groups _training _ready _loss_scaled _averaging _loan _mode"
+        return {name: getattr(self, name) for name in mine.split()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._replicas = Replicas(self._training.parameters, self._training.state._plan)

@@ -1,5 +1,9 @@
-"""Following an optimizer's parameters, which hosts replace, move, add, freeze and unfreeze."""
+"""An optimizer's parameters, which hosts replace, rename, move, add, freeze and unfreeze.
 
+A parameter is its object. Its name is what the module calls it now, or else what it was given.
+"""
+
+from collections import Counter
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from itertools import chain, count
 from operator import attrgetter, is_, itemgetter
@@ -11,6 +15,7 @@ from torch.nn.parameter import is_lazy
 
 from gradtx.distributed.dtensors import is_dtensor
 from gradtx.internals import registries
+from gradtx.layout.paths import WRAPPERS
 from gradtx_kernels.internals import lookalike_test
 
 ParamGroups = Sequence[dict[str, Any]]
@@ -21,10 +26,6 @@ def unused(name: str, taken: Container[str]) -> str:
     return next(x for x in chain([name], (f"{name}_{n}" for n in count(1))) if x not in taken)
 
 
-def names_by_id(by_name: Mapping[str, Tensor]) -> dict[int, str]:
-    return {id(p): name for name, p in by_name.items()}
-
-
 def values_in(dicts: Iterable[dict[str, Any]]) -> list[Any]:
     return list(chain.from_iterable(map(dict.values, dicts)))
 
@@ -33,8 +34,8 @@ def identical(a: Sequence[Any], b: Sequence[Any]) -> bool:
     return len(a) == len(b) and all(map(is_, a, b))
 
 
-def ids_in(groups: ParamGroups) -> set[int]:
-    return {id(p) for group in groups for p in group["params"]}
+def held_in(groups: ParamGroups) -> set[Tensor]:
+    return {p for group in groups for p in group["params"]}
 
 
 def _trains(p: Tensor) -> bool:
@@ -43,21 +44,25 @@ def _trains(p: Tensor) -> bool:
 
 
 class Parameters:
-    """Each has a name for good: the module's, the one it was given, or else a number."""
+    """Methods assign new containers and change none, so a shallow copy can undo them."""
 
-    def __init__(self, model: torch.nn.Module | None) -> None:
-        self.model = model
+    def __init__(self, model: torch.nn.Module | None, owned: bool) -> None:
+        """The groups hold all parameters of an `owned` module. Any other only gives names."""
+        self.model, self.owned = model, owned
         self.named = model is not None
         self.names: list[list[str]] = []  # By group.
-        self.by_name: dict[str, Tensor] = {}  # Those in the groups, and those that are waiting.
+        self.by_name: dict[str, Tensor] = {}
         self.trained: dict[str, Tensor] = {}  # Those with state, which freezing does not take.
+        self.repeated: list[str] = []  # Names that were given to more than one.
+        self._known: dict[Tensor, str] = {}  # The names under which the state has them.
         self._of_model: dict[str, Tensor] = {}
-        self._placed: set[str] = set()  # The module's that have been in a group.
-        self._late: set[str] = set()  # The module's that have waited, frozen, outside the groups.
+        self._with_state: set[Tensor] = set()
+        self._loose: set[Tensor] = set()  # They have joined a group by themselves, and may move.
+        self._registries: list[dict[str, Any]] | None = None
         self.forget()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_listed": [], "_fits": None}
+        return vars(self) | {"_listed": [], "_fits": None, "_registries": None}
 
     def forget(self) -> None:
         """Have the next `changed` say yes."""
@@ -66,105 +71,137 @@ class Parameters:
 
     def remember(self, groups: ParamGroups) -> None:
         """From here on, `changed` compares with what there is now."""
-        self._registries = registries(self.model) if self.model is not None else []
         self._dormant = [p for name, p in self.by_name.items() if name not in self.trained]
-        self._listed = self._watched(groups)
-        self._fits = lookalike_test(list(self.by_name.values()))
+        self._listed, self._fits = _members(groups), lookalike_test(list(self.by_name.values()))
 
     def changed(self, groups: ParamGroups) -> bool:
         """On every step, so it is a few native loops."""
+        self.gather(groups)
         return not (
             self._fits
-            and identical(self._watched(groups), self._listed)
+            and identical(_members(groups), self._listed)
             and self._fits(*self.by_name.values())
             and not any(grad is not None for grad in map(attrgetter("grad"), self._dormant))
         )
 
-    def _watched(self, groups: ParamGroups) -> list[Any]:
-        lists = map(itemgetter("params"), groups)
-        # Each group's parameters, and then the group itself.
-        members = chain.from_iterable(chain.from_iterable(zip(lists, zip(groups), strict=True)))
-        return [*members, *values_in(self._registries)]
-
-    def follow(self, groups: ParamGroups) -> None:
-        """Name what the groups and the module hold now."""
-        if self.model is not None:
-            self._follow_model(self.model, groups)
-        names, by_name = self._named(groups)
-        held = ids_in(groups)
-        # One that a host has taken out of its group stays out.
-        self._placed = {*self._placed, *chain(*self.names)} & self._of_model.keys()
-        waiting = {
-            name: p
-            for name, p in self._of_model.items()
-            if id(p) not in held and name not in by_name and name not in self._placed
-        }
-        self.names, self.by_name = names, by_name | waiting
-        self.named |= any(group.get("param_names") for group in groups)
-        self.train(name for name, p in self.by_name.items() if _trains(p))
-
-    def _named(self, groups: ParamGroups) -> tuple[list[list[str]], dict[str, Tensor]]:
-        known, held = names_by_id(self._of_model) | names_by_id(self.by_name), ids_in(groups)
-        for group, before in zip(groups, self.names, strict=False):
-            if len(before) == len(group["params"]):
-                for p, name in zip(group["params"], before, strict=True):
-                    # One that has taken another's place takes its name, and so its state.
-                    if id(self.by_name[name]) not in held:
-                        known.setdefault(id(p), name)
-        taken = {name for key, name in known.items() if key in held} | self._of_model.keys()
-        numbers = (n for n in map(str, count()) if n not in taken and n not in self.by_name)
-        for group in groups:
-            given = group.get("param_names", ())
-            for j, p in enumerate(group["params"]):
-                if id(p) not in known:
-                    known[id(p)] = unused(given[j], taken) if j < len(given) else next(numbers)
-                    taken.add(known[id(p)])
-        names = [[known[id(p)] for p in group["params"]] for group in groups]
-        return names, {known[id(p)]: p for group in groups for p in group["params"]}
-
-    def _follow_model(self, model: torch.nn.Module, groups: ParamGroups) -> None:
-        """Put the module's new parameters in the places of those that they replace."""
-        now: dict[str, Tensor] = dict(model.named_parameters())
+    def gather(self, groups: ParamGroups) -> None:
+        """Follow the module: the groups get its new parameters, and lose those that it has lost."""
+        if self.model is None or (
+            (held := self._registries) is not None
+            and identical([*chain(*held), *values_in(held)], self._registered)
+        ):
+            return
+        now: dict[str, Tensor] = dict(self.model.named_parameters())
         for name, old in self._of_model.items():
             if name in now and is_dtensor(old) and not is_dtensor(now[name]):
                 now[name] = old  # FSDP2 lends the module whole copies.
-        kept, held = names_by_id(now), ids_in(groups)
-        heirs = {id(p): now.get(name) for name, p in self._of_model.items() if id(p) not in kept}
-        for group in groups if heirs else ():
-            pairs = [(p, heirs.get(id(p), p)) for p in group["params"]]
-            group["params"][:] = [
-                new for old, new in pairs if new is old or (new is not None and id(new) not in held)
-            ]
-        for name, p in self.by_name.items():
-            if (heir := heirs.get(id(p))) is not None:
-                self.by_name[name] = heir
-        self._of_model = now
+        before = set(self._of_model.values())
+        gone = before - set(now.values())
+        new = {WRAPPERS.sub("", name): p for name, p in now.items() if p not in before}
+        places = ((p, WRAPPERS.sub("", name)) for name, p in self._of_model.items() if p in gone)
+        heirs = {p: new.pop(name) for p, name in places if name in new}
+        if self.owned:
+            self._regroup(groups, gone, heirs, new.values())
+        self._inherit(heirs)
+        self._of_model, self._registries = now, (held := registries(self.model))
+        self._registered: list[Any] = [*chain(*held), *values_in(held)]
+        self.forget()
+
+    def _regroup(
+        self,
+        groups: ParamGroups,
+        gone: set[Tensor],
+        heirs: Mapping[Tensor, Tensor],
+        new: Iterable[Tensor],
+    ) -> None:
+        held = held_in(groups)
+        leaving = {p for p in gone if heirs.get(p, p) in held}
+        for group in groups:
+            group["params"][:] = [heirs.get(p, p) for p in group["params"] if p not in leaving]
+        joining = [p for p in new if p not in held]
+        groups[0]["params"] += joining
+        self._loose = self._loose.union(joining)
+
+    def _inherit(self, heirs: Mapping[Tensor, Tensor]) -> None:
+        """One that has taken another's place takes its state."""
+        self._known = {heirs.get(p, p): name for p, name in self._known.items()}
+        self._with_state = {heirs.get(p, p) for p in self._with_state}
+        self._loose = {heirs.get(p, p) for p in self._loose}
+
+    def follow(self, groups: ParamGroups) -> dict[str, str]:
+        """Name what the groups hold now. Returns the new names, by the state's."""
+        self.gather(groups)
+        held = held_in(groups)
+        self._inherit(
+            {
+                old: p
+                for group, before in zip(groups, self.names, strict=False)
+                if len(before) == len(group["params"])
+                for p, old in zip(group["params"], map(self.by_name.get, before), strict=True)
+                if old is not None and old not in held and p not in self._known
+            }
+        )
+        names = self._named(groups, held)
+        self.names = [[names[p] for p in group["params"]] for group in groups]
+        self.by_name = {names[p]: p for group in groups for p in group["params"]}
+        self.named |= any(group.get("param_names") for group in groups)
+        self._loose = self._loose & held
+        self.train(name for name, p in self.by_name.items() if _trains(p))
+        return {old: names[p] for p, old in self._known.items() if p in held}
+
+    def _named(self, groups: ParamGroups, held: set[Tensor]) -> dict[Tensor, str]:
+        names = {p: x for p, x in self._known.items() if p in held and x not in self._of_model}
+        names |= {p: name for name, p in self._of_model.items()}
+        taken, given = set(names.values()), []
+        earlier = set(self._known.values())
+        numbers = (n for n in map(str, count()) if n not in taken and n not in earlier)
+        for group in groups:
+            own = group.get("param_names", ())
+            given += own
+            for i, p in enumerate(group["params"]):
+                if p not in names:
+                    names[p] = unused(own[i], taken) if i < len(own) else next(numbers)
+                    taken.add(names[p])
+        self.repeated = (
+            [] if self.model is not None else [x for x, n in Counter(given).items() if n > 1]
+        )
+        return names
 
     def train(self, names: Iterable[str]) -> None:
         """Keep state for these too."""
-        wanted = {*names, *self.trained}
-        self.trained = {name: p for name, p in self.by_name.items() if name in wanted}
+        wanted = self._with_state.union(self.by_name[x] for x in names if x in self.by_name)
+        self.trained = {name: p for name, p in self.by_name.items() if p in wanted}
+
+    def settle(self, groups: ParamGroups, homes: Mapping[str, int]) -> None:
+        """Once the state has these names: move those that joined by themselves to their groups."""
+        first, self._known = not self._known, {p: name for name, p in self.by_name.items()}
+        self._with_state = set(self.trained.values())
+        moves = {p: homes.get(self._known[p], 0) for p in self._loose}
+        # A checkpoint without names goes by the module's order.
+        order = {p: i for i, p in enumerate(self._of_model.values())}
+        for i, group in enumerate(groups):
+            params = [p for p in group["params"] if p not in moves]
+            if joining := [p for p, home in moves.items() if home == i]:
+                params = sorted(params + joining, key=lambda p: order.get(p, len(order)))
+            group["params"][:] = params
+        self.names = [[self._known[p] for p in group["params"]] for group in groups]
+        if first:  # As in torch, those that trained from the start cannot get a second group.
+            self._loose = self._loose - self._with_state
 
     def in_model_order(self) -> list[str]:
-        known = names_by_id(self.by_name)
-        return [known.get(id(p), name) for name, p in self._of_model.items()]
-
-    def join(self, groups: ParamGroups, homes: Mapping[str, int]) -> None:
-        """Put those that were waiting, and are now trained, in these groups or else the first."""
-        waiting = self.by_name.keys() - chain(*self.names)
-        joining = [name for name in self.trained if name in waiting]
-        # Checkpoints without names go by the module's order, whenever a layer was unfrozen.
-        order = {name: i for i, name in enumerate(self.in_model_order())}
-        for i in {homes.get(name, 0) for name in joining}:
-            names = [*self.names[i], *(name for name in joining if homes.get(name, 0) == i)]
-            names.sort(key=lambda name: order.get(name, len(order)))
-            self.names[i], groups[i]["params"][:] = names, [self.by_name[name] for name in names]
-        self._late |= waiting - self.trained.keys()
+        return list(self._of_model)
 
     def release(self, groups: ParamGroups, params: Iterable[Tensor]) -> None:
         """Free these for a new group. Only one that joined another by itself may leave it."""
-        moving = {id(p) for p in params} & ids_in(groups)
-        if not moving <= {id(p) for name, p in self.by_name.items() if name in self._late}:
+        moving = held_in(groups).intersection(params)
+        if not moving <= self._loose:
             raise ValueError("some parameters appear in more than one parameter group")
         for group in groups:
-            group["params"][:] = [p for p in group["params"] if id(p) not in moving]
+            group["params"][:] = [p for p in group["params"] if p not in moving]
+        self._loose = self._loose - moving
+
+
+def _members(groups: ParamGroups) -> list[Any]:
+    """Each group's parameters, and then the group itself."""
+    lists = map(itemgetter("params"), groups)
+    return list(chain.from_iterable(chain.from_iterable(zip(lists, zip(groups), strict=True))))

@@ -1,101 +1,132 @@
-"""Which hyperparameter, of which leaves, each key of each param group stands for."""
+"""Which hyperparameter, of which leaves, each key of each param group sets."""
 
+import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
+from torch import Tensor
 
-from gradtx.bridge.keys import keys_of
 from gradtx.core.chain import Chain
+from gradtx.core.hyperparams import Key, entries_of, is_tree
 from gradtx.core.plan import Plan
-
-NOBODY = -1
+from gradtx.core.stage import Stage
+from gradtx.layout.layout import Layout
+from gradtx.layout.selectors import Scope
 
 
 class Target(NamedTuple):
     """One stage's hyperparameter, for the leaves of one group."""
 
+    group: int
+    key: Key
     name: str  # "stage.hyperparameter"
     place: int  # Of the stage in the chain.
-    part: int  # Of a pair, such as `betas`.
     leaves: np.ndarray  # Their places among the stage's.
-    whole: bool  # They are all that the stage has.
-    shown: float = 0.0  # The chain's value for the key: the largest, if the leaves differ.
-    share: Any = 1.0  # Each leaf's value as a fraction of that, which setting the key keeps.
-
-    def pick(self, value: Any) -> Any:
-        return value[self.part] if isinstance(value, tuple) else value
+    own: np.ndarray  # The chain's value for each. NaN stands for a schedule.
+    largest: float  # Frozen parameters count too, so that unfreezing one changes no other's value.
 
 
-Targets = list[dict[str, list[Target]]]  # By group and key.
+def keys_of(stage: Stage) -> dict[str, Key]:
+    """By hyperparameter."""
+    return {name: limit.key for name, (_, limit) in stage.hyperparams.items() if limit.key}
+
+
+def is_rate(key: Key) -> bool:
+    return key.name == "lr" and not key.follows
+
+
+def reached(chain: Chain, layout: Layout, params: Mapping[str, Tensor]) -> list[list[str]]:
+    """For each stage, the names of its leaves, and then of the frozen ones that it selects."""
+    frozen = [name for name in params if name not in layout.owners and name not in layout.frozen]
+    scope, found = Scope(dict(params), frozen, list(params), layout.holders), []
+    for place, stage in enumerate(chain.stages):
+        found.append([leaf.names[0] for leaf in layout.reaching(place)])
+        with suppress(Exception):  # A mask has to cover only the parameters that are trained.
+            chosen = [scope.select(mask, "a mask") for mask in stage.masks if frozen]
+            found[-1] += [name for name in frozen if all(name in names for names in chosen)]
+    return found
 
 
 def find_targets(
-    chain: Chain, plan: Plan, names: Sequence[Sequence[str]], rates: Sequence[int]
-) -> Targets:
-    """`rates` are the stages whose learning rates the first groups stand for."""
-    targets: Targets = [{} for _ in names]
-    # A scheduler takes the rate of a group that is frozen as a whole for its base too.
-    idle = [i for i, own in enumerate(names) if plan.layout.owners.keys().isdisjoint(own)]
-    for place, key, owners in _owners(chain, plan, names, rates):
-        found = set(owners.tolist()) - {NOBODY}
-        if key == "lr" and place in rates:
-            found.add(rates.index(place))
-        if len(owners) or not plan.layout.leaves:
-            first = len(rates) if key == "lr" else 0
-            found.update(i for i in idle if i >= first and key not in targets[i])
-        for i in found:
-            leaves = np.flatnonzero(owners == i)
-            whole = len(leaves) == len(owners)
-            targets[i].setdefault(key, []).extend(
-                Target(f"{plan.names[place]}.{name}", place, part, leaves, whole)
-                for part, name in enumerate(keys_of(chain.stages[place])[key])
-            )
-    numbers = chain.numbers_for(plan, made_it=True)
-    return [{key: _with_shares(chain, numbers, own[key]) for key in own} for own in targets]
+    chain: Chain,
+    plan: Plan,
+    groups: Sequence[Sequence[str]],
+    reach: Sequence[Sequence[str]],
+    rates: Sequence[int],
+    places: Container[int],
+) -> list[Target]:
+    """A key sets the first hyperparameter of each leaf that answers to it.
+
+    Args:
+        groups: The names in each param group.
+        reach: As from `reached`.
+        rates: The stages whose learning rates the first groups stand for.
+        places: The stages that answer at all.
+    """
+    layout, homes = plan.layout, {name: i for i, names in enumerate(groups) for name in names}
+    taken: dict[tuple[str, int | None], set[str]] = defaultdict(set)
+    scaled: set[str] = set()  # A decay that is added after the rate is not torch's `weight_decay`.
+    scope = layout.scope() if any(is_tree(x) for x, _ in chain.declared.values()) else None
+    targets, spares = [], []
+    for place, stage in (pair for pair in enumerate(chain.stages) if pair[0] in places):
+        names, trained = reach[place], len(layout.reaching(place))
+        for hyperparam, key in keys_of(stage).items():
+            name, given = f"{plan.names[place]}.{hyperparam}", stage.hyperparams[hyperparam][0]
+            entries = scope.spread(given, name) if scope and is_tree(given) else None
+            own = np.array([_number(given if entries is None else entries.get(x)) for x in names])
+            late = scaled if key.name == "weight_decay" and not key.per_rate else ()
+            rate = rates.index(place) if is_rate(key) and place in rates else None
+            members: dict[int, list[int]] = defaultdict(list, {} if rate is None else {rate: []})
+            for i, leaf in enumerate(names):
+                if rate is not None and homes[leaf] < len(rates):
+                    members[rate].append(i)
+                elif key.follows or not (leaf in taken[key[:2]] or leaf in late):
+                    members[homes[leaf]].append(i)
+            taken[key[:2]].update(() if key.follows else names)
+            usual = max(map(_number, entries_of(given)), key=abs, default=0.0)
+            for group, chosen in members.items():
+                leaves = np.array([i for i in chosen if i < trained], dtype=int)
+                largest = float(max(own[chosen], key=abs, default=usual))
+                targets.append(Target(group, key, name, place, leaves, own[leaves], largest))
+            if members or not names:
+                spares.append(Target(0, key, name, place, np.zeros(0, int), np.zeros(0), usual))
+        scaled.update(names if stage.rate_factor == "learning_rate" else ())
+    idle = [i for i, names in enumerate(groups) if layout.owners.keys().isdisjoint(names)]
+    return _with_aliases(_with_spares(targets, spares, idle))
 
 
-def _owners(
-    chain: Chain, plan: Plan, names: Sequence[Sequence[str]], rates: Sequence[int]
-) -> Iterator[tuple[int, str, np.ndarray]]:
-    """For each stage and key, the group that sets it for each leaf. A leaf's first stage wins."""
-    homes = {name: i for i, group in enumerate(names) for name in group}
-    taken: dict[str, set[str]] = defaultdict(set)
-    for place, stage in enumerate(chain.stages):
-        leaves = [leaf.names[0] for leaf in plan.layout.reaching(place)]
-        home = np.array([homes.get(name, NOBODY) for name in leaves], dtype=int)
-        for key in keys_of(stage):
-            owners = np.where([name not in taken[key] for name in leaves], home, NOBODY)
-            taken[key].update(leaves)
-            if key == "lr" and place in rates:
-                owners = np.where(home < len(rates), rates.index(place), owners)
-            yield place, key, owners
+def _number(value: Any) -> float:
+    if value is None or callable(value):
+        return 0.0 if value is None else math.nan
+    return float(value.detach() if isinstance(value, Tensor) else value)
 
 
-def _with_shares(chain: Chain, numbers: Sequence[Any], targets: list[Target]) -> list[Target]:
-    def values(target: Target) -> np.ndarray:
-        declared, number = chain.declared[target.name][0], numbers[chain.forms[target.name].first]
-        if isinstance(number, np.ndarray):
-            return number[target.leaves] if len(target.leaves) else abs(number).max(initial=0)[None]
-        return np.array([] if callable(declared) else [float(declared)])
-
-    result = []
-    for target in targets:
-        alike = np.concatenate([values(other) for other in targets if other.part == target.part])
-        shown, own = float(max(alike, key=abs, default=0.0)), values(target)
-        share = 1.0 if (own == shown).all() else (own / shown).squeeze()
-        result.append(target._replace(shown=shown, share=share))
-    return result
+def _with_spares(targets: list[Target], spares: list[Target], idle: list[int]) -> list[Target]:
+    """A group that trains nothing has all of the chain's keys, as schedulers expect."""
+    found = {(target.group, *target.key[:2]) for target in targets}
+    missing = {(i, *x.key[:2]): x._replace(group=i) for x in reversed(spares) for i in idle}
+    return targets + [target for slot, target in missing.items() if slot not in found]
 
 
-def with_arrays(chain: Chain, targets: Targets) -> Chain:
-    """The chain with a number for each leaf, wherever groups share a stage."""
+def _with_aliases(targets: list[Target]) -> list[Target]:
+    """OneCycleLR cycles the momentum of all groups under one key: `betas`, if any has that."""
+    with_betas = {target.group for target in targets if target.key.name == "betas"}
+    return targets + [
+        target._replace(key=Key("betas", 0, follows=True))
+        for target in targets
+        if with_betas and target.key.name == "momentum" and target.group not in with_betas
+    ]
+
+
+def by_leaf(chain: Chain, targets: Sequence[Target]) -> Chain:
+    """The chain with a number for each leaf, wherever a key can set one."""
     stages = list(chain.stages)
-    split = {(t.place, t.name) for own in targets for key in own for t in own[key] if not t.whole}
-    for place, name in split:
-        value = chain.declared[name][0]
-        if np.isscalar(value):
-            values = {key: old for key, (old, _) in stages[place].hyperparams.items()}
-            stages[place] = stages[place].bound(values | {name.partition(".")[2]: {"": value}})
+    for place, name in {(target.place, target.name) for target in targets}:
+        value, stage = chain.declared[name][0], stages[place]
+        if not (stage.whole or is_tree(value) or callable(value)):
+            values = {key: old for key, (old, _) in stage.hyperparams.items()}
+            stages[place] = stage.bound(values | {name.partition(".")[2]: {"": value}})
     return Chain(stages)

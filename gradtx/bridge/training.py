@@ -1,38 +1,47 @@
 """An optimizer's state, kept in step with its parameters and its groups."""
 
-import warnings
-from collections.abc import Callable, Collection, Iterable, Mapping
+import copy
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
-from itertools import product
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from gradtx.bridge import stand_ins
+from gradtx.bridge.entries import renamed, unclear_leaves
 from gradtx.bridge.groups import Groups
-from gradtx.bridge.keys import keys_of
-from gradtx.bridge.parameters import Parameters, ParamGroups, ids_in
+from gradtx.bridge.parameters import Parameters, ParamGroups
 from gradtx.bridge.skip_log import SkipLog
+from gradtx.bridge.source import Source
+from gradtx.bridge.targets import find_targets, is_rate, keys_of, reached
 from gradtx.checkpoint.loading import load
 from gradtx.checkpoint.local import leaf_views, local_entries
 from gradtx.checkpoint.portable import state_dict
 from gradtx.core import outcomes
-from gradtx.core.chain import Chain
+from gradtx.core.hyperparams import is_tree
 from gradtx.core.plan import NUMBERS, OVERRIDES
 from gradtx.core.state import State, usable
 from gradtx.distributed.dtensors import form_of, local
-from gradtx.internals import called_by_grad_scaler
 from gradtx.layout.build import Options
 from gradtx.layout.holders import Holder, holders_in
 from gradtx.layout.match import Given, match_paths
+from gradtx.layout.paths import listed
+from gradtx.layout.selectors import reads_names
 from gradtx.reporting.metrics import STUCK_AFTER
 from gradtx.reporting.report import report
 from gradtx.runtime.backward import obstacle, streamed, survey
 from gradtx.runtime.call import call
 from gradtx.runtime.repeat import repeated
 from gradtx.runtime.request import Request
+from gradtx.transformation.chunks import first_chunks, hollow_chunks
 from gradtx.transformation.initialise import initialise
 from gradtx.transformation.tuning import set_hyperparams, settable
 from gradtx_kernels.mailbox import Mailbox
+
+# A state that was made under inference_mode could not be written to outside it.
+_as_ordinary_tensors = torch.inference_mode(False)
 
 
 class Training:
@@ -42,55 +51,138 @@ class Training:
     state: State
     groups: Groups
 
-    def __init__(self, chain: Chain, model: torch.nn.Module | None, options: Options) -> None:
-        self.chain, self.parameters = chain, Parameters(model)
+    def __init__(self, source: Source, parameters: Parameters, options: Options) -> None:
+        self.source, self.parameters, self.chain = source, parameters, source.chain
         self.options = replace(options, ties=list(options.ties))
-        # A module has a group for each learning rate. These are their places in the chain.
-        places = [place for place, stage in enumerate(chain.stages) if "lr" in keys_of(stage)]
-        self.rates = [] if model is None else places
         self.mailbox, self.log = Mailbox(), SkipLog()
-        self._outline: Any = None  # Of the parameters that the state was made for.
-        self._loaded = False
+        self.hollow = True  # The moments have no memory yet.
+        self.fresh = True  # It has neither stepped nor loaded.
+        # The copies of weights that hold no history. Weights may be loaded until the next step.
+        self._unset: set[str] = set()
+        self._outline: Any = None  # Of the chain and parameters that the state was made for.
 
     def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key != "_match"}
+        return {key: value for key, value in vars(self).items() if key != "_given"}
+
+    @property
+    def rates(self) -> list[int]:
+        """A module has a group for each learning rate. These are their places in the chain."""
+        keys = enumerate(keys_of(stage).values() for stage in self.chain.stages)
+        return [place for place, own in keys if self.parameters.owned and any(map(is_rate, own))]
 
     def follow(self, param_groups: ParamGroups) -> None:
-        if self.parameters.changed(param_groups):
-            self.param_groups, before = param_groups, ids_in(param_groups)
-            self.parameters.follow(param_groups)
-            self._rebuild()
-            if called_by_grad_scaler():
-                _drop_scaled(p for g in param_groups for p in g["params"] if id(p) not in before)
-        self.groups.read(param_groups)
+        if self.parameters.changed(param_groups) or (
+            self.groups.read(param_groups) and self.source.for_groups(param_groups) != self.source
+        ):
+            self._rebuild(param_groups)
 
-    def step(self, grads: list[Any], extra: dict[str, Any]) -> None:
-        state, bound = usable(self.state), self.groups
-        plan, topology = state._plan, state._plan.layout.topology
+    def steps(self) -> int:
+        step = self.state._read(outcomes.STEP)
+        return 0 if step.is_meta else int(step)
+
+    def writable(self, name: str) -> Tensor:
+        """A trained parameter's memory, as the state knows it."""
+        leaf = self.parameters.trained[name].detach()
+        return stand_ins.as_real(leaf) if self.source.real else leaf
+
+    def _leaf(self, name: str, values: bool = True) -> Tensor:
+        if not stand_ins.is_opaque(leaf := self.writable(name)):
+            return leaf
+        reads = values and any(stage.needs_params for stage in self.chain.stages)
+        return stand_ins.values_of(name, leaf) if reads else stand_ins.zeros_for(leaf)
+
+    @_as_ordinary_tensors
+    @torch.no_grad()
+    def filled(self) -> State:
+        """The state, with memory for its moments and with the weights in its unset copies."""
+        state = usable(self.state)
+        plan, layout = state._plan, state._plan.layout
+        if self.hollow:
+            pieces = [local(self._leaf(leaf.names[0])) for leaf in layout.leaves]
+            self.state = state._with(first_chunks(plan.chunks, layout, pieces))
+            views = leaf_views(plan, self.state._tensors) if self.fresh else {}
+            self.hollow, self._unset = (
+                False,
+                {k for k, x in views.items() if x.chunks.start is None},
+            )
+        elif self._unset:
+            views = leaf_views(plan, state._tensors)
+            for view in map(views.__getitem__, self._unset):
+                view.write(view.cut(local(self._leaf(view.leaf.names[0]))))
+        return self.state
+
+    def hollow_out(self) -> None:
+        """Free the moments, of which a host has taken a copy."""
+        plan = self.state._plan
+        self.state, self.hollow = self.state._with(hollow_chunks(plan.chunks, plan.layout)), True
+
+    def _begin(self) -> None:
+        if self.hollow or self._unset or self.fresh:
+            self.filled()
+            self._unset, self.fresh = set(), False
+            self.source.retire()
+
+    def step(self, grads: list[Any], extra: dict[str, Any], scaler: Any = None) -> None:
+        plan = usable(self.state)._plan
+        topology = plan.layout.topology
         alone = not (plan.windowed or topology.data or topology.pipeline)
         if alone and all(grad is None for grad in grads):
-            state._read(outcomes.OUTCOME).fill_(outcomes.EMPTY)
+            self.state._read(outcomes.OUTCOME).fill_(outcomes.EMPTY)
             return
-        held, _, position = state._next(extra.get("flush"))
-        params, kind = list(self.parameters.trained.values()), (True, True, held)
-        done = not extra and repeated(bound.chain, state, grads, params, kind, bound.numbers)
-        self._advance((done or call(self._request(grads, extra), None))[1], position)
+        if self._unclear and alone:
+            self._refuse_unclear(grads)
+        self._begin()
+        if self._stand_ins:
+            return self._step_stand_ins(grads, extra, scaler)
+        self._step(grads, list(self.parameters.trained.values()), extra, scaler)
 
-    def _request(self, grads: list[Any], extra: dict[str, Any]) -> Request:
-        state, bound, params = usable(self.state), self.groups, self.parameters.trained.values()
+    def _step(
+        self, grads: list[Any], params: list[Any], extra: dict[str, Any], scaler: Any
+    ) -> None:
+        state, bound = self.state, self.groups
+        held, _, position = state._next(extra.get("flush"))
+        kind = True, True, held
+        done = not (extra or scaler) and repeated(
+            bound.chain, state, grads, params, kind, bound.numbers
+        )
+        request = None if done else self._request(grads, params, extra)._replace(scaler=scaler)
+        self._advance((done or call(request, None))[1], position)  # type: ignore[arg-type]
+
+    def _step_stand_ins(self, grads: list[Any], extra: dict[str, Any], scaler: Any) -> None:
+        trained = self.parameters.trained
+        leaves = {name: self._leaf(name) for name in trained}
+        before = {x: leaves[x].clone() for x, p in trained.items() if stand_ins.is_opaque(p)}
+        real = list(map(stand_ins.as_real, grads)) if self.source.real else grads
+        self._step(real, list(leaves.values()), extra, scaler)
+        for name, old in before.items():
+            if (change := leaves[name].sub_(old)).any():  # Writing may round it anew.
+                stand_ins.add_to(trained[name], change)
+
+    def _refuse_unclear(self, grads: list[Any]) -> None:
+        for name, grad in zip(self.parameters.trained, grads, strict=True):
+            if grad is None and name in self._unclear:
+                raise ValueError(
+                    f"{name!r} has no gradient, so its state must rest, but gradtx cannot tell "
+                    f"whether {self._unclear[name]!r} is its state; key that by the parameters' "
+                    "names, as tree_map does, or give the parameter a gradient of zeros"
+                )
+
+    def _request(self, grads: list[Any], params: list[Any], extra: dict[str, Any]) -> Request:
+        state, bound = usable(self.state), self.groups
         held, flushed, _ = state._next(extra.get("flush"))
         return Request(
             bound.chain, state._plan, state._tensors, bound.numbers, bound.tensors,
-            Given(self._match, grads), Given(self._match, list(params)),
+            self._given._replace(leaves=grads), self._given._replace(leaves=params),
             True, True, held, flushed, extra,
         )  # fmt: skip
 
-    def stream(self, loss: torch.Tensor, extra: dict[str, Any]) -> Request | None:
+    def stream(self, loss: Tensor, extra: dict[str, Any]) -> Request | None:
         """Run backward. Returns the rest of the step if the chain has taken the gradients."""
         layout, trained = self.state._plan.layout, self.parameters.trained
         leaves = [trained[leaf.names[0]] for leaf in layout.leaves]
         plain = all(getattr(p, "grad_dtype", p.dtype) == p.dtype for p in leaves if p.requires_grad)
-        if obstacle(self.chain, self.state._plan) or len(leaves) < len(trained) or not plain:
+        odd = self._stand_ins or len(leaves) < len(trained) or not plain
+        if odd or obstacle(self.chain, self.state._plan):
             loss.backward()
             return None
         turns, hides = survey(loss, leaves)
@@ -98,7 +190,9 @@ class Training:
         if hides:  # Its gradients still go in this way, as other ranks' may.
             backward()
             turns, backward = [None] * len(leaves), lambda: None
-        if not (rest := streamed(self._request([], extra), leaves, turns, backward)):
+        self._begin()
+        request = self._request([], list(trained.values()), extra)
+        if not (rest := streamed(request, leaves, turns, backward)):
             backward()
         return rest
 
@@ -108,132 +202,176 @@ class Training:
         tensors = call(rest._replace(numbers=bound.numbers, tensors=bound.tensors), None)[1]
         self._advance(tensors, self.state._next(rest.extra.get("flush"))[2])
 
-    def _advance(self, tensors: dict[str, torch.Tensor], position: int) -> None:
+    def _advance(self, tensors: dict[str, Tensor], position: int) -> None:
         bound, self.state = self.groups, State(self.chain, self.state._plan, tensors, position)
         # The report's counts open the state's numbers.
         if heard := self.mailbox.exchange(self.state._tensors[NUMBERS], 3):
             step, skipped, in_a_row = heard
             self.log.hear(skipped, in_a_row >= STUCK_AFTER, lambda: report(self.as_state()))
             if bound.scheduled:
-                bound.show(self.param_groups, int(step), bound.scheduled)
-
-    def steps(self) -> int:
-        step = self.state._read(outcomes.STEP)
-        return 0 if step.is_meta else int(step)
+                bound.advance(self.param_groups, int(step))
 
     def wake(self, names: Collection[str]) -> None:
         """Keep state for those of these parameters that there are, even if they are frozen."""
         if self.parameters.by_name.keys() & names - self.parameters.trained.keys():
-            self.parameters.train(names)
-            self._rebuild()
+            self._rebuild(self.param_groups, names)
 
-    def _rebuild(self) -> None:
-        parameters, trained = self.parameters, self.parameters.trained
+    def replace(self, source: Source) -> None:
+        with self.all_or_nothing():
+            self.source = source
+            self._rebuild(self.param_groups)
+
+    def restart(self) -> None:
+        """Forget all that it has learned."""
+        if not self.fresh:
+            self._outline, self.fresh = None, True
+            self._rebuild(self.param_groups)
+            self.groups.advance(self.param_groups, 0)
+            self.log.restart(0)
+
+    @_as_ordinary_tensors
+    def _rebuild(self, param_groups: ParamGroups, waking: Collection[str] = ()) -> None:
+        parameters, self.param_groups = self.parameters, param_groups
         parameters.forget()  # So that the next call starts again, should this one fail.
+        renames, source = parameters.follow(param_groups), self.source.for_groups(param_groups)
+        parameters.train([*parameters.trained, *waking])
+        trained = parameters.trained
         outline = [
-            (name, p.shape, p.stride(), p.dtype, p.device, form_of(p))
-            for name, p in trained.items()
+            (x, p.shape, p.stride(), p.dtype, p.device, form_of(p)) for x, p in trained.items()
         ]
-        if outline != self._outline:
-            self.state, self._outline = self._carried_over(), outline
-        layout, rates = self.state._plan.layout, self.rates[: len(self.param_groups)]
-        homes = {  # A module's parameter joins the first rate that reaches it.
-            name: i
-            for i, place in reversed(list(enumerate(rates)))
-            for leaf in layout.reaching(place)
-            for name in leaf.names
-        }
-        parameters.join(self.param_groups, homes)
-        self.groups = self._bound(self.param_groups)
-        self.groups.fixed = set(_overrides(self.state))
-        self._match = match_paths(layout, list(trained))
-        parameters.remember(self.param_groups)
-
-    def _carried_over(self) -> State:
-        """A state for the parameters as they are now, with all of the last one's that fits."""
-        params = {name: p.detach() for name, p in self.parameters.trained.items()}
-        dormant = [name for name in self.parameters.by_name if name not in params]
-        known = {} if self.parameters.model is None else holders_in(self.parameters.model)
-        holders = {n: known.get(id(p), Holder.UNKNOWN) for n, p in self.parameters.trained.items()}
-        fresh = initialise(
-            self.chain, params, self.options, dormant=dormant, holders=holders, skips_missing=True
-        )
-        if self._outline is None:
-            return fresh
-        old = usable(self.state)
-        if old._tensors[NUMBERS].is_meta or fresh._tensors[NUMBERS].is_meta:
-            return fresh
-        if old._read(outcomes.OUTCOME) == outcomes.NEW and not self._loaded:
-            return set_hyperparams(fresh, **_overrides(old))
-        entries = state_dict(old) if old._plan.layout.topology.process_group else local_entries(old)
-        return load(fresh, entries, strict=False, in_place=True, quiet=True)
-
-    def _bound(self, param_groups: ParamGroups) -> Groups:
-        shown = self.groups.shown if hasattr(self, "groups") else []
-        rates = self.rates[: len(param_groups)]
-        groups = Groups(self.chain, self.state._plan, self.parameters.names, rates, shown)
-        groups.show(param_groups, self.steps(), product(range(len(param_groups)), groups.keys))
+        moved = any(old != new for old, new in renames.items())
+        if moved or (source, outline, parameters.by_name.keys()) != self._outline:
+            self._carry_over(source, renames)
+            self._outline = source, outline, set(parameters.by_name)
+        plan, rates = self.state._plan, self.rates[: len(param_groups)]
+        reach = reached(self.chain, plan.layout, parameters.by_name)
+        # A module's parameter joins the first rate that reaches it.
+        homes = {name: i for i, place in reversed(list(enumerate(rates))) for name in reach[place]}
+        parameters.settle(param_groups, homes)
+        targets = find_targets(self.chain, plan, parameters.names, reach, rates, source.places)
+        groups = Groups(self.chain, plan, parameters.names, targets)
+        groups.show(param_groups, self.steps(), vars(self).get("groups"))
         groups.read(param_groups)
-        return groups
+        groups.fixed, self.groups = set(_overrides(self.state)), groups
+        self._given = Given(match_paths(plan.layout, list(trained)), (), tuple(trained))
+        self._stand_ins = any(
+            stand_ins.is_opaque(p) or (source.real and p.is_complex()) for p in trained.values()
+        )
+        self._unclear = unclear_leaves(self.state)
+        parameters.remember(param_groups)
+
+    def _carry_over(self, source: Source, renames: Mapping[str, str]) -> None:
+        """Make a state for the parameters as they are now, with all of the last one's that fits."""
+        parameters, new = self.parameters, copy.copy(self)
+        self._refuse_repeated_names(source)
+        new.source, new.chain, new.hollow, new.fresh = source, source.chain, True, True
+        known = {} if parameters.model is None else holders_in(parameters.model)
+        new.state = initialise(
+            new.chain,
+            {name: new._leaf(name, values=False) for name in parameters.trained},
+            self.options,
+            dormant=[name for name in parameters.by_name if name not in parameters.trained],
+            holders={x: known.get(id(p), Holder.UNKNOWN) for x, p in parameters.by_name.items()},
+            skips_missing=True,
+        )
+        old = self._outline and usable(self.state)
+        if old and not (old._tensors[NUMBERS].is_meta or new.state._tensors[NUMBERS].is_meta):
+            if self.fresh:
+                new.state = set_hyperparams(new.state, **_overrides(old))
+            else:
+                new._take(self, renames)
+        vars(self).update(vars(new))
+
+    def _take(self, old: "Training", renames: Mapping[str, str]) -> None:
+        state, fresh = old.state, self.filled()
+        ranks = state._plan.layout.topology.process_group
+        entries = state_dict(state) if ranks else local_entries(state)
+        entries = {key: value for key, value in entries.items() if key not in old._unset}
+        entries = renamed(entries, state._plan, fresh._plan, renames)
+        self.state = load(
+            fresh, entries, strict=False, in_place=True, quiet=True, unset=self._unset
+        )
+        self.fresh = False
+
+    def _refuse_repeated_names(self, source: Source) -> None:
+        chain, options = source.chain, self.options
+        if self.parameters.repeated and (
+            any(reads_names(mask) for stage in chain.stages for mask in stage.masks)
+            or any(is_tree(value) for value, _ in chain.declared.values())
+            or options.frozen is not None
+            or options.ties
+            or options.placements
+        ):
+            raise ValueError(
+                f"several parameters are called {listed(self.parameters.repeated)}, so a mask or a "
+                "dict cannot select them by name; give them names that differ, as "
+                "named_parameters(prefix=...) or one nn.ModuleList of the models does"
+            )
 
     def as_state(self, saving: bool = False) -> State:
         """The state, with the values of the groups' keys as if `set_hyperparams` had set them."""
         return set_hyperparams(self.state, **self.groups.hyperparams(uniform=saving))
 
+    @_as_ordinary_tensors
     def set_hyperparams(self, values: Mapping[str, Any]) -> None:
         if self.state._tensors[OVERRIDES].is_meta:
             raise RuntimeError("a state on the meta device holds no values; load the weights first")
         values = {settable(self.chain, name, value): value for name, value in values.items()}
-        self.state = set_hyperparams(self.state, **values)
-        self._hand_over(self.param_groups)
+        with self.all_or_nothing():
+            self.state = set_hyperparams(self.state, **values)
+            self._hand_over()
 
-    def _hand_over(self, param_groups: ParamGroups) -> None:
+    def _hand_over(self, then: Callable[[], Any] = lambda: None) -> None:
         """What the groups can say lives there and not in the state, so a host can change it."""
         values = _overrides(self.state)
-        written = self.groups.write(param_groups, values)
+        written = self.groups.write(self.param_groups, values)
         rest = {name: value for name, value in values.items() if name not in written}
         cleared = self.state._with({OVERRIDES: torch.zeros_like(self.state._tensors[OVERRIDES])})
         self.state, self.groups.fixed = set_hyperparams(cleared, **rest), ()
-        self.groups.read(self.param_groups)
+        then()
+        self.follow(self.param_groups)
         self.groups.fixed = set(rest)
 
-    def load(self, entries: Any, values: ParamGroups | None = None, **options: Any) -> None:
-        """Load the entries and any `values` for the groups' keys, or fail and change nothing."""
-        param_groups = [dict(group) for group in self.param_groups]
-        for i, saved in enumerate(values or ()):
-            # A schedule's key only ever shows the chain's value.
-            param_groups[i] |= {k: saved[k] for k in saved if (i, k) not in self.groups.scheduled}
-        groups = self._bound(param_groups)
-        if not self.steps() and not self._loaded:
-            self._refresh_copies()
-        self.state = load(self.state, entries, in_place=True, **options)
-        self.groups, self._loaded = groups, True
-        for group, new in zip(self.param_groups, param_groups, strict=True):
+    def set_keys(self, values: ParamGroups) -> None:
+        """Give the groups these values. A schedule's key only ever shows the chain's."""
+        for group, new in zip(self.param_groups, values, strict=True):
             group.update(new)
-        # Where both the saved groups and the entries have a value, the groups' holds.
-        self._hand_over(self.param_groups if values is None else param_groups)
-        groups.show(self.param_groups, self.steps(), groups.scheduled)
-        self.mailbox = Mailbox()
+        self.groups.advance(self.param_groups, self.steps())
+        fixed, self.groups.fixed = self.groups.fixed, ()
+        self.follow(self.param_groups)
+        self.groups.fixed = fixed
+
+    @_as_ordinary_tensors
+    def load(self, entries: Any, then: Callable[[], Any] = lambda: None, **options: Any) -> None:
+        """`then` sets the keys whose values hold over the entries' hyperparameters."""
+        unset = set(self._unset) if self.state._spent() else self._unset_once_filled()
+        self.state = load(self.state, entries, in_place=True, unset=unset, **options)
+        self._unset, self.fresh, self.mailbox = unset, False, Mailbox()
+        self.groups.advance(self.param_groups, self.steps())
+        self._hand_over(then)
         self.log.restart(float(self.state._read(outcomes.SKIPPED)))
 
-    @torch.no_grad()
-    def _refresh_copies(self) -> None:
-        """The first step copies weights that were loaded after `init`. A resumed run has none."""
-        for view in leaf_views(self.state._plan, self.state._tensors).values():
-            if view.chunks.start is None:
-                view.write(view.cut(local(self.parameters.trained[view.leaf.names[0]])))
+    def _unset_once_filled(self) -> set[str]:
+        self.filled()
+        return set(self._unset)
 
-
-def _drop_scaled(newcomers: Iterable[torch.Tensor]) -> None:
-    """GradScaler has unscaled only what was in the groups before the step."""
-    for p in newcomers:
-        if p.grad is not None:
-            p.grad = None
-            warnings.warn(
-                "GradScaler did not unscale the gradients of the module's new or unfrozen "
-                "parameters, so they sit this step out; call zero_grad() after such a change",
-                stacklevel=2,
-            )
+    @contextmanager
+    def all_or_nothing(self) -> Iterator[None]:
+        """Undo a change that is refused. A load checks everything before it writes."""
+        parts = self, self.parameters, self.groups
+        before = [dict(vars(part)) for part in parts]
+        groups = [(group, dict(group), list(group["params"])) for group in self.param_groups]
+        try:
+            yield
+        except Exception:
+            for part, attributes in zip(parts, before, strict=True):
+                vars(part).update(attributes)
+            for group, values, params in groups:
+                group.clear()
+                group.update(values)
+                group["params"][:] = params
+            self.parameters.forget()
+            raise
 
 
 def _overrides(state: State) -> dict[str, float]:

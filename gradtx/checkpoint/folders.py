@@ -5,14 +5,14 @@ over the folder's others. But whether leaves have their own counts is the folder
 version entry tells the planner which to read.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from gradtx.checkpoint.counts import SEEN, is_leaf_count
-from gradtx.checkpoint.schema import VERSION_KEY
+from gradtx.checkpoint.schema import GROUPS, VERSION, VERSION_KEY
 from gradtx.internals import before_dcp_plans
 
 _ABSENT = -1  # In a count that the folder does not have.
@@ -30,10 +30,10 @@ class Marker(Tensor):
         return self.clone().as_subclass(type(self))
 
 
-class _Version(Marker):
-    counts: Collection[Tensor] = ()  # Those of the state's entries that a folder may lack.
-    group_keys: Collection[str] = ()  # The same among the keys of an optimizer's param groups.
-    found: Mapping[str, Tensor] = {}  # The folder's counts that the state had no entry for.
+class _Planning(Marker):
+    """A version entry that changes which entries `dcp.load` reads."""
+
+    found: Mapping[Any, Any] = {}  # What it has had read, beyond the entries around it.
 
     @property
     def device(self) -> torch.device:  # type: ignore[override]
@@ -42,15 +42,44 @@ class _Version(Marker):
         return super().device
 
     def _follow(self, wanted: dict[str, Any], folder: Collection[str]) -> None:
+        raise NotImplementedError
+
+
+class _Placeholder(_Planning):
+    """Stands for the state of an optimizer that has made none yet."""
+
+    make: Callable[[], Mapping[int, Mapping[str, Any]]]
+
+    def _follow(self, wanted: dict[str, Any], folder: Collection[str]) -> None:
         own = next((key for key, value in wanted.items() if value is self), None)
-        if own is None or own not in folder:
+        if own is None or own in folder:
+            return
+        del wanted[own]
+        self.found, start = self.make(), own.removesuffix(VERSION_KEY)
+        made = {f"{start}state.{i}.{k}": x for i, by in self.found.items() for k, x in by.items()}
+        wanted.update(made)
+        for version in (x for x in made.values() if isinstance(x, _Version)):
+            version._follow(wanted, folder)
+
+
+class _Version(_Planning):
+    counts: Collection[Tensor] = ()  # Those of the state's entries that a folder may lack.
+    group_keys: Collection[str] = ()  # The same among the keys of an optimizer's param groups.
+    extras: Collection[Tensor] = ()  # Those that a folder of torch's own optimizer lacks.
+
+    def _follow(self, wanted: dict[str, Any], folder: Collection[str]) -> None:
+        own = next((key for key, value in wanted.items() if value is self), None)
+        if own is None or not (own in folder or self.extras):
             return
         start, counts = own.removesuffix(VERSION_KEY), set(map(id, self.counts))
+        extras = set(map(id, () if own in folder else self.extras))
         groups = tuple(
             f"{own[:i]}param_groups." for i in range(len(own)) if own[i:][:6] == "state."
         )
         for key in [key for key in wanted if key not in folder]:
-            if id(wanted[key]) in counts:
+            if id(wanted[key]) in extras or key.startswith(start + GROUPS):
+                del wanted[key]
+            elif id(wanted[key]) in counts:
                 wanted.pop(key).fill_(_ABSENT)
             elif key.startswith(groups) and any(f".{x}." in f"{key}." for x in self.group_keys):
                 del wanted[key]
@@ -66,6 +95,18 @@ def for_folders(entries: Mapping[str, Tensor], group_keys: Collection[str] = ())
     version.counts = [x for key, x in entries.items() if _is_optional(key, entries)]
     version.group_keys = group_keys
     return {**entries, VERSION_KEY: version}
+
+
+def may_be_torchs(version: Tensor, extras: Collection[Tensor]) -> None:
+    """Let `dcp.load` fill the other entries from a folder that one of torch's optimizers saved."""
+    vars(version)["extras"] = extras
+
+
+def placeholder(make: Callable[[], Mapping[int, Mapping[str, Any]]]) -> Tensor:
+    """A version entry for an empty `state`. If `dcp.load` meets it, it fills what `make` gives."""
+    version = torch.tensor(VERSION, device="cpu").as_subclass(_Placeholder)
+    version.make = make
+    return version
 
 
 def as_in_folder(saved: Mapping[str, Any]) -> dict[str, Any]:

@@ -30,6 +30,7 @@ def load(
     collective: bool = True,
     new: Collection[str] = (),
     quiet: bool = False,
+    unset: set[str] | None = None,
 ) -> State:
     """A state like this one, with the values of a portable checkpoint or of this rank's own.
 
@@ -38,6 +39,7 @@ def load(
             it is left out, and logged unless `quiet`.
         in_place: Take over the memory of `state`, which is used up.
         collective: All ranks make this call, so they can fail together.
+        unset: Keys of the state's entries. Those that get a value are taken out of it.
     """
     topology = state._plan.layout.topology
     ranks = topology.process_group if collective else None
@@ -62,6 +64,8 @@ def load(
 
     tensors |= _callbacks_tensors(state, found, own) | _memory(state, in_place)
     _fill_chunks(plan, tensors, found, own)
+    if unset:
+        unset -= found.keys()
     loaded = State(state._chain, plan, {key: tensors[key] for key in plan.tensors}, position)
     if POSITION in found and not own:
         Window(loaded).share_out(loaded._tensors)

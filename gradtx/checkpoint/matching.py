@@ -62,6 +62,9 @@ def match(state: State, saved: Mapping[str, Any], expected: Outline, others: set
     saved = {key: value for key, value in saved.items() if key not in counts}
     hyperparams = {key: saved.pop(key) for key in list(saved) if key.startswith(overrides.PREFIX)}
     found, problems = overrides.placed(state, hyperparams)
+    groups = {key: saved.pop(key) for key in list(saved) if key.startswith(schema.GROUPS)}
+    if apart := [key for key, value in groups.items() if not value.isnan()]:
+        problems.append(f"only a gx.Optimizer with the same param groups can hold {listed(apart)}")
 
     misfits, missing = {}, []
     for key in (key for key in expected if key not in found):
@@ -95,6 +98,8 @@ def _is_needed(key: str) -> bool:
 def _misfit(value: Any, shape: tuple[int, ...], dtype: torch.dtype) -> str | None:
     if not isinstance(value, Tensor | Coded) or value.is_meta:
         return f"a {type(value).__name__}, not a tensor with values"
+    if isinstance(value, Tensor) and value.layout != torch.strided:
+        return "a sparse tensor, not a dense one"
     if value.shape != shape or _kind(value.dtype) != _kind(dtype):
         return f"{value.dtype} {tuple(value.shape)}, not {dtype} {shape}"
     return None

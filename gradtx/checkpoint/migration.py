@@ -18,8 +18,8 @@ def _from_format_1(saved: Entries) -> Entries:
     return {k: x for k, x in saved.items() if k != SEEN and not is_leaf_count(k, saved)}
 
 
-# From each format to the next.
-_MIGRATIONS: dict[int, Callable[[Entries], Entries]] = {1: _from_format_1}
+# From each format to the next. Format 3 has only gained entries, which may be missing.
+_MIGRATIONS: dict[int, Callable[[Entries], Entries]] = {1: _from_format_1, 2: dict}
 
 
 def migrate(saved: Any) -> Entries:
@@ -37,3 +37,15 @@ def migrate(saved: Any) -> Entries:
     for older in range(int(number), VERSION):
         entries = _MIGRATIONS[older](entries)
     return entries | {VERSION_KEY: torch.tensor(VERSION, device="cpu")}
+
+
+def migrate_group(version: Tensor, group: Entries, decay: float | None) -> Entries:
+    """The keys of a param group that was saved in this format.
+
+    `decay` is the chain's own weight decay, if that comes after the learning rate, as Adafactor's
+    does. Up to format 2 the key held that number itself, and now the rate multiplies it.
+    """
+    if decay is None or version > 2 or "weight_decay" not in group:
+        return group
+    old = (group := dict(group)).pop("weight_decay")
+    return group if old == decay else group | {"weight_decay": old / (group["lr"] or 1)}

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from gradtx.checkpoint.counts import is_leaf_count
-from gradtx.layout.paths import DDP, WRAPPERS
+from gradtx.layout.paths import DDP, WRAPPERS, parametrized
 
 _DDP = re.compile(f"(?<![^./]){re.escape(DDP)}")
 
@@ -16,7 +16,7 @@ def factory_of(stage: str) -> str:
 
 
 def with_own_paths(saved: Mapping[str, Any], keys: Collection[str]) -> dict[str, Any]:
-    """Paths may have been saved with the prefixes of torch's wrappers."""
+    """Paths may have been saved with the prefixes of torch's wrappers, or its older names."""
     ends = {key.partition("/")[2] for key in keys}
     # DDP's prefix is also a name that a submodule may have, and is left out only if all share it.
     spellings = {_DDP.sub("", end, count=1): end for end in ends} | {end: end for end in ends}
@@ -24,7 +24,8 @@ def with_own_paths(saved: Mapping[str, Any], keys: Collection[str]) -> dict[str,
     def respelled(key: str) -> str:
         stage, slash, end = key.partition("/")
         bare = WRAPPERS.sub("", end)
-        known = (spellings[x] for x in (end, bare, _DDP.sub("", bare, count=1)) if x in spellings)
+        inner = _DDP.sub("", bare, count=1)
+        known = (spellings[x] for x in (end, bare, inner, parametrized(inner)) if x in spellings)
         new = stage + slash + next(known, end)
         return key if new in saved else new
 

@@ -35,8 +35,9 @@ def state_dict(state: State, *, full: bool = False) -> dict[str, Tensor]:
     >>> [key for key in saved if key.startswith("scale_by_adam")]
     ['scale_by_adam/mu/w', 'scale_by_adam/nu/w', 'scale_by_adam/count']
     """
+    groups: dict[str, Tensor] = {}
     if (optimizer := optimizer_of(state)) is not None:
-        state = optimizer._as_state(saving=True)
+        state, groups = optimizer._for_saving()
     plan, tensors = usable(state)._plan, state._tensors
     if shape := batch_shape(plan, tensors):
         return stacked([state_dict(state._with(x)) for x in members(tensors, shape)], shape)
@@ -46,7 +47,7 @@ def state_dict(state: State, *, full: bool = False) -> dict[str, Tensor]:
         pieces = {schema.spelled(plan, key): leaf for key, leaf in users_pieces(state).items()}
     if plan.windowed:
         state = state._with(Window(state).totalled(tensors))
-    saved = _owner_entry(state)
+    saved = _owner_entry(state) | groups
     for key, entry in (schema.small_entries(state) | leaf_counts(state)).items():
         if key in pieces:
             saved[key] = entry_of(pieces[key], entry, topology, spread=False, full=full)

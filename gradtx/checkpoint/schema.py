@@ -13,7 +13,8 @@ from gradtx.core.plan import NUMBERS, OVERRIDES, POSITION, Plan
 from gradtx.core.state import State
 from gradtx.distributed.dtensors import whole
 
-VERSION, VERSION_KEY = 2, "format_version"
+GROUPS = "param_groups/"  # Opens the keys of an optimizer's values that differ between its leaves.
+VERSION, VERSION_KEY = 3, "format_version"
 _UNSAVED = f"accumulate/{outcomes.OWN_FAULT}"
 RANKS_KEPT = 256  # A fixed length, so that the entry fits any number of ranks.
 

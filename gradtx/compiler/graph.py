@@ -23,6 +23,7 @@ class Kind(NamedTuple):
         tuple[Hashable, int], ...
     ] = ()  # Of users' rules, each with its tensors' count.
     streams: bool = False  # The gradients arrive one by one.
+    scaled: bool = False  # They come from torch's GradScaler, with its scale and its verdict.
 
 
 @dataclass

@@ -12,7 +12,7 @@ from gradtx.compiler.graph import Graph, Kind
 from gradtx.compiler.measuring import recheck_place, report_places
 from gradtx.compiler.origins import note_origin
 from gradtx.core import outcomes
-from gradtx.core.chain import PRESENT, VALUE, WEIGHT, Chain, Form
+from gradtx.core.chain import FOUND_INF, GRAD_SCALE, PRESENT, VALUE, WEIGHT, Chain, Form
 from gradtx.core.context import Context, as_stored
 from gradtx.core.grads import Grads, inverse
 from gradtx.core.hyperparams import follows_schedule, join
@@ -115,7 +115,7 @@ class _Tracer:
             ctx = replace(self._context(place), params=self.ctx.params)
             asked = stage.prepare(self.state.of_stage[ctx.name], ctx)
             self.ctx = replace(self.ctx, params=asked.params, scale=asked.scale)
-        g = self._gradient()
+        g = self._unscaled(self._gradient()) if kind.scaled else self._gradient()
         summing, rechecked = summing_place(stages), recheck_place(stages)
         for place in self._outermost(range(len(stages))):
             stage, g = stages[place], self._add_up_parts(g) if place == summing else g
@@ -189,6 +189,11 @@ class _Tracer:
                 self.ctx.per_group(lambda _, group: 1 if group.sharding.prereduced else mean)
             )
         return g
+
+    def _unscaled(self, g: Grads) -> Grads:
+        """GradScaler says that there was an overflow. Checking again finds the leaf."""
+        g, (overflows,) = g * (1 / _input(GRAD_SCALE)), self.ctx.sum_over_ranks(_input(FOUND_INF))
+        return g.skip_unless(g.all_finite() & (overflows == 0), "nonfinite")
 
     def _present(self) -> Value:
         """A leaf whose gradient lies in parts always counts, as another rank may hold one."""

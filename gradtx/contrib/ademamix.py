@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from gradtx.core.hyperparams import BELOW_ONE, FRACTION, NON_NEGATIVE, Hyperparam
+from gradtx.core.hyperparams import EPS, FRACTION, NON_NEGATIVE, Hyperparam, betas
 from gradtx.core.stage import PerElement
 from gradtx.layout.selectors import Selector
 from gradtx.transformation.chain import GradientTransformation, chain
@@ -33,11 +33,8 @@ def scale_by_ademamix(
     mu_dtype: Any = None,
 ) -> GradientTransformation:
     """Adam with `m1 + alpha * m2` for its mean, where `m2` is a slow average with decay `b3`."""
-    hyper = (
-        BELOW_ONE.on(b1=b1, b2=b2)
-        | FRACTION.on(b3=b3)
-        | NON_NEGATIVE.on(alpha=alpha, eps=eps, eps_root=eps_root)
-    )
+    hyper = betas(b1, b2) | FRACTION.on(b3=b3) | NON_NEGATIVE.on(alpha=alpha)
+    hyper |= EPS.on(eps=eps) | NON_NEGATIVE.on(eps_root=eps_root)
     return rule_stage(
         "scale_by_ademamix",
         _ademamix,

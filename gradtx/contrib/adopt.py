@@ -8,11 +8,12 @@ from torch import Tensor
 
 from gradtx.core.hyperparams import (
     BOUND,
+    EPS,
     FRACTION,
-    NON_NEGATIVE,
     Curve,
     Hyperparam,
     Schedule,
+    betas,
 )
 from gradtx.transformation.chain import GradientTransformation, chain
 from gradtx.transforms.momentum import (
@@ -59,8 +60,8 @@ def scale_by_adopt(
     `step ** 0.25`. The first update is zero.
     """
     hyper = (
-        FRACTION.on(b1=b1, b2=b2)
-        | NON_NEGATIVE.on(eps=eps)
+        betas(b1, b2, FRACTION)
+        | EPS.on(eps=eps)
         | BOUND.on(clip_value=clip_value_fn if use_clipping else math.inf)
     )
     return rule_stage(

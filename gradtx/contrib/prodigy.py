@@ -8,7 +8,14 @@ import torch
 
 from gradtx.core.context import Context
 from gradtx.core.grads import Grads, inverse
-from gradtx.core.hyperparams import BELOW_ONE, FRACTION, NON_NEGATIVE, POSITIVE, Hyperparam
+from gradtx.core.hyperparams import (
+    BELOW_ONE,
+    EPS,
+    FRACTION,
+    POSITIVE,
+    RATE,
+    Hyperparam,
+)
 from gradtx.core.stage import (
     CopyOfParams,
     Number,
@@ -37,11 +44,11 @@ class Prodigy(Stage):
     factory, role = "prodigy", Role.OPTIMIZER
     needs_params = has_moments = whole = every_leaf = True
 
-    learning_rate: Any = hyperparam(NON_NEGATIVE)
-    b1: Any = hyperparam(BELOW_ONE)
-    b2: Any = hyperparam(BELOW_ONE)
+    learning_rate: Any = hyperparam(RATE)
+    b1: Any = hyperparam(BELOW_ONE.answering("betas", 0))
+    b2: Any = hyperparam(BELOW_ONE.answering("betas", 1))
     beta3: Any = hyperparam(FRACTION)
-    eps: Any = hyperparam(NON_NEGATIVE)
+    eps: Any = hyperparam(EPS)
     estim_lr0: Any = hyperparam(POSITIVE)
     estim_lr_coef: Any = hyperparam(POSITIVE)
     safeguard_warmup: bool = False

@@ -31,7 +31,7 @@ class ScheduleFree(Stage):
     factory, role = "schedule_free", Role.OPTIMIZER
     needs_params = has_moments = whole = every_leaf = True
 
-    weight_lr: Any = hyperparam(NON_NEGATIVE)
+    weight_lr: Any = hyperparam(NON_NEGATIVE.answering("lr", follows=True))
     b1: Any = hyperparam(ABOVE_ZERO)
     weight_lr_power: Any = hyperparam(NON_NEGATIVE)
 

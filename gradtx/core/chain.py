@@ -30,7 +30,7 @@ from gradtx.layout.selectors import Scope
 from gradtx.layout.walk import mapped
 
 # The inputs that each call brings. Those of the chain count from 0, and rules' tensors follow them.
-VALUE, WEIGHT, PRESENT, FLUSHED, FINGERPRINT = range(-5, 0)
+GRAD_SCALE, FOUND_INF, VALUE, WEIGHT, PRESENT, FLUSHED, FINGERPRINT = range(-7, 0)
 _OPTIONAL = ("value", "grad", "value_fn")  # Code written for optax passes these to any chain.
 PARAMS = "params"  # The keyword under which a line search gets the caller's whole tree.
 

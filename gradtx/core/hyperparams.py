@@ -29,12 +29,34 @@ _BY_LEAF = (
 )
 
 
+class Key(NamedTuple):
+    """The key of torch's param groups that sets a hyperparameter."""
+
+    name: str
+    part: int | None = None  # Its place in a tuple, such as `betas`.
+    follows: bool = False  # Another hyperparameter stands for the key, and this one moves with it.
+    per_rate: bool = False  # The hyperparameter is the key times the group's `lr`.
+    words: tuple[Any, ...] = ()  # The key's values that are not numbers. They come as -1, -2, ...
+
+    def number(self, value: Any) -> Any:
+        return -1 - self.words.index(value) if value in self.words else value
+
+    def value(self, number: float) -> Any:
+        return self.words[-1 - int(number)] if self.words and number < 0 else number
+
+
 class Limit(NamedTuple):
+    """The values that a hyperparameter may take, and the key that it answers to."""
+
     words: str
     holds: Callable[[float], bool]
+    key: Key | None = None
 
     def __reduce__(self) -> Any:
-        return _limit, (self.words,)
+        return _limit, (self.words, None, self.key)
+
+    def answering(self, name: str, part: int | None = None, **how: Any) -> "Limit":
+        return self._replace(key=Key(name, part, **how))
 
     def on(self, **hyperparams: Hyperparam) -> dict[str, tuple[Hyperparam, "Limit"]]:
         return {name: (value, self) for name, value in hyperparams.items()}
@@ -43,8 +65,8 @@ class Limit(NamedTuple):
 _limits: dict[str, Limit] = {}
 
 
-def _limit(words: str, holds: Any = None) -> Limit:
-    return _limits.setdefault(words, Limit(words, holds))
+def _limit(words: str, holds: Any = None, key: Key | None = None) -> Limit:
+    return _limits.setdefault(words, Limit(words, holds))._replace(key=key)
 
 
 ANY = _limit("anything", lambda x: True)
@@ -56,6 +78,15 @@ POSITIVE = _limit("finite and above 0", lambda x: 0 < x < math.inf)
 FRACTION = _limit("from 0 to 1", lambda x: 0 <= x <= 1)
 ABOVE_ZERO = _limit("above 0 and at most 1", lambda x: 0 < x <= 1)
 BELOW_ONE = _limit("at least 0 and below 1", lambda x: 0 <= x < 1)
+
+RATE, EPS, WEIGHT_DECAY = map(NON_NEGATIVE.answering, ("lr", "eps", "weight_decay"))
+
+
+def betas(
+    b1: Hyperparam, b2: Hyperparam, first: Limit = BELOW_ONE, second: Limit | None = None
+) -> dict[str, tuple[Hyperparam, Limit]]:
+    """Two decays that answer to torch's `betas`. The second has the first's limit by default."""
+    return first.answering("betas", 0).on(b1=b1) | (second or first).answering("betas", 1).on(b2=b2)
 
 
 def check_value(what: str, value: Any, limit: Limit) -> None:

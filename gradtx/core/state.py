@@ -111,10 +111,10 @@ def optimizer_of(source: Any) -> Any:
     return source if not isinstance(source, State) and hasattr(source, "_as_state") else None
 
 
-def state_of(source: Any) -> State:
-    """A state, or that of a `gx.Optimizer`."""
+def state_of(source: Any, moments: bool = True) -> State:
+    """A state, or that of a `gx.Optimizer`, which makes its moments only if they are asked for."""
     optimizer = optimizer_of(source)
-    return usable(source if optimizer is None else optimizer._as_state())
+    return usable(source if optimizer is None else optimizer._as_state(moments))
 
 
 def usable(state: Any) -> State:

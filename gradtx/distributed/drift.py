@@ -1,13 +1,10 @@
 """Noticing data ranks that have drifted apart, from numbers that ride along with their weights."""
 
-import gc
-import weakref
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
-from torch.nn.parallel import DistributedDataParallel
 
 from gradtx.distributed.process_group import ProcessGroup, has_peers
 from gradtx.distributed.topology import Topology
@@ -42,34 +39,6 @@ def refuse_unknown_peers(topology: Topology, what: str) -> None:
             f"{what}, so replicas under DDP would drift apart. Use gx.shard_reduce in place of "
             "DDP, or pass init the mesh= of the ranks that train this model, if only this one"
         )
-
-
-class Replicas:
-    """The DDP wrappers of some parameters, which an optimizer is seldom given."""
-
-    def __init__(self) -> None:
-        self._wrappers: weakref.WeakSet[DistributedDataParallel] | None = None
-
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return Replicas, ()
-
-    def unsynchronised(self, params: Iterable[Tensor]) -> bool:
-        """Whether the last forward was under `no_sync`."""
-        return any(not wrapper.require_forward_param_sync for wrapper in self._of(params))
-
-    def may_average(self, params: Iterable[Tensor], topology: Topology) -> bool:
-        """Whether DDP, or anything else that gradtx does not know of, needs to see `.grad`."""
-        return has_peers() and (not topology.process_group or bool(self._of(params)))
-
-    def _of(self, params: Iterable[Tensor]) -> Collection[DistributedDataParallel]:
-        """The first call searches for them."""
-        if self._wrappers is None:
-            held, objects = set(map(id, params)), gc.get_objects() if has_peers() else []
-            wrappers = (x for x in objects if issubclass(type(x), DistributedDataParallel))
-            self._wrappers = weakref.WeakSet(
-                x for x in wrappers if not held.isdisjoint(map(id, x.parameters()))
-            )
-        return self._wrappers
 
 
 class DriftCheck:

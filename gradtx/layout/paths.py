@@ -57,6 +57,14 @@ def unwrapped(paths: Sequence[str]) -> list[str]:
     return bare if len(set(bare)) == len(set(paths)) else list(paths)
 
 
+def parametrized(path: str) -> str:
+    """The path that a weight of the old `weight_norm` or `spectral_norm` has under the new one."""
+    numbers = {"g": "0", "v": "1", "orig": ""}
+    return re.sub(
+        r"([^./]+)_(g|v|orig)$", lambda x: f"parametrizations.{x[1]}.original{numbers[x[2]]}", path
+    )
+
+
 def prefixes(path: str) -> list[str]:
     """The path, then each subtree that holds it, up to the root."""
     parts = path.split(".")

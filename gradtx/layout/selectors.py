@@ -36,8 +36,15 @@ class Labelled:
 class OfScope:
     """A function from a `Scope` to an entry for each of its paths, for one that needs selectors."""
 
+    reads_names = True
+
     def __call__(self, scope: "Scope") -> dict[str, Any]:
         raise NotImplementedError
+
+
+def reads_names(selector: Selector) -> bool:
+    """Whether what it selects may depend on what the leaves are called."""
+    return getattr(getattr(selector, "labels", selector), "reads_names", True)
 
 
 @dataclass(frozen=True)

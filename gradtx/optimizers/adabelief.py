@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from gradtx.core.hyperparams import BELOW_ONE, NON_NEGATIVE, Hyperparam
+from gradtx.core.hyperparams import EPS, NON_NEGATIVE, Hyperparam, betas
 from gradtx.layout.selectors import Selector
 from gradtx.transformation.chain import GradientTransformation, chain
 from gradtx.transforms.momentum import average, debiased, look_ahead, quotient
@@ -29,7 +29,7 @@ def scale_by_belief(
     nesterov: bool = False,
 ) -> GradientTransformation:
     """`mu / (sqrt(nu) + eps)`, where `nu` averages `(g - mu) ** 2` and gains `eps_root` a step."""
-    hyper = BELOW_ONE.on(b1=b1, b2=b2) | NON_NEGATIVE.on(eps=eps, eps_root=eps_root)
+    hyper = betas(b1, b2) | EPS.on(eps=eps) | NON_NEGATIVE.on(eps_root=eps_root)
     return rule_stage(
         "scale_by_belief", _belief, hyper, {"mu": 0.0, "nu": 0.0}, power=2, nesterov=nesterov
     )

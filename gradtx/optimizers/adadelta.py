@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from gradtx.core.hyperparams import FRACTION, NON_NEGATIVE, Hyperparam
+from gradtx.core.hyperparams import EPS, FRACTION, Hyperparam
 from gradtx.layout.selectors import Selector
 from gradtx.transformation.chain import GradientTransformation, chain
 from gradtx.transforms.momentum import average, quotient
@@ -20,7 +20,7 @@ def _adadelta(
 
 def scale_by_adadelta(rho: Hyperparam = 0.9, eps: Hyperparam = 1e-6) -> GradientTransformation:
     """`x = g * sqrt(e_x + eps) / sqrt(e_g + eps)`, of moving averages of `x ** 2` and `g ** 2`."""
-    hyper = FRACTION.on(rho=rho) | NON_NEGATIVE.on(eps=eps)
+    hyper = FRACTION.answering("rho").on(rho=rho) | EPS.on(eps=eps)
     return rule_stage("scale_by_adadelta", _adadelta, hyper, {"e_g": 0.0, "e_x": 0.0}, power=2)
 
 

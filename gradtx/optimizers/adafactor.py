@@ -15,10 +15,16 @@ from gradtx.transformation.chain import GradientTransformation, chain
 from gradtx.transforms.leafwise import leafwise
 from gradtx.transforms.momentum import average, ema, quotient
 from gradtx.transforms.rules import rule_stage
-from gradtx.transforms.scaling import add_decayed_weights, scale, scale_by_learning_rate
+from gradtx.transforms.scaling import (
+    decay_stage,
+    scale,
+    scale_by_learning_rate,
+)
 from gradtx.transforms.storage import stored_as
 
 Shape = tuple[int, ...]
+# The learning rate does not scale optax's decay, and does scale that of torch's Adafactor.
+_DECAY_AFTER_RATE = NON_NEGATIVE.answering("weight_decay", per_rate=True)
 
 
 def _factored_axes(shape: Shape, factored: bool, min_dim_size_to_factor: int) -> list[int]:
@@ -136,6 +142,8 @@ def adafactor(
         stages.append(scale_by_param_block_rms())
     if momentum is not None:
         stages.append(ema(momentum, False, dtype_momentum))
-    if weight_decay_rate is not None:
-        stages.append(add_decayed_weights(weight_decay_rate, weight_decay_mask))
+    # A chain that needs the parameters anyway has the stage, so that a param group can set it.
+    if weight_decay_rate is not None or multiply_by_parameter_scale:
+        decay = 0.0 if weight_decay_rate is None else weight_decay_rate
+        stages.append(decay_stage(decay, weight_decay_mask, _DECAY_AFTER_RATE))
     return chain(*stages, scale(-1.0))

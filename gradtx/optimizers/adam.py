@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from gradtx.core.hyperparams import BELOW_ONE, NON_NEGATIVE, Hyperparam
+from gradtx.core.hyperparams import EPS, NON_NEGATIVE, Hyperparam, betas
 from gradtx.layout.selectors import Selector
 from gradtx.transformation.chain import GradientTransformation, chain
 from gradtx.transforms.momentum import average, debiased, look_ahead, quotient
@@ -32,8 +32,7 @@ def scale_by_adam(
     nesterov: bool = False,
 ) -> GradientTransformation:
     """`mu / (sqrt(nu + eps_root) + eps)`, of debiased moving averages of `g` and its square."""
-    hyper = {"b1": (b1, BELOW_ONE), "b2": (b2, BELOW_ONE)}
-    hyper |= {"eps": (eps, NON_NEGATIVE), "eps_root": (eps_root, NON_NEGATIVE)}
+    hyper = betas(b1, b2) | EPS.on(eps=eps) | NON_NEGATIVE.on(eps_root=eps_root)
     return rule_stage(
         "scale_by_adam",
         _adam,

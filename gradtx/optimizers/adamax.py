@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from gradtx.core.hyperparams import BELOW_ONE, FRACTION, NON_NEGATIVE, Hyperparam
+from gradtx.core.hyperparams import BELOW_ONE, EPS, FRACTION, Hyperparam, betas
 from gradtx.layout.selectors import Selector
 from gradtx.transformation.chain import GradientTransformation, chain
 from gradtx.transforms.momentum import average, debiased, quotient
@@ -21,7 +21,7 @@ def scale_by_adamax(
     b1: Hyperparam = 0.9, b2: Hyperparam = 0.999, eps: Hyperparam = 1e-8
 ) -> GradientTransformation:
     """Adam's debiased `mu`, over `nu = max(b2 * nu, |g| + eps)`."""
-    hyper = BELOW_ONE.on(b1=b1) | FRACTION.on(b2=b2) | NON_NEGATIVE.on(eps=eps)
+    hyper = betas(b1, b2, BELOW_ONE, FRACTION) | EPS.on(eps=eps)
     return rule_stage("scale_by_adamax", _adamax, hyper, {"mu": 0.0, "nu": 0.0}, power=1)
 
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from gradtx.core.hyperparams import BELOW_ONE, NON_NEGATIVE, Hyperparam
+from gradtx.core.hyperparams import BELOW_ONE, EPS, NON_NEGATIVE, Hyperparam, betas
 from gradtx.core.stage import Count, PerElement
 from gradtx.layout.selectors import Selector
 from gradtx.transformation.chain import GradientTransformation, chain
@@ -35,7 +35,8 @@ def scale_by_adan(
     `m` follows `g`, `v` its change `d` since the last step, and `n` follows
     `(g + (1 - b2) * d) ** 2`.
     """
-    hyper = BELOW_ONE.on(b1=b1, b2=b2, b3=b3) | NON_NEGATIVE.on(eps=eps, eps_root=eps_root)
+    hyper = betas(b1, b2) | BELOW_ONE.on(b3=b3)
+    hyper |= EPS.on(eps=eps) | NON_NEGATIVE.on(eps_root=eps_root)
     moments = {"m": 0.0, "v": 0.0, "n": 0.0, "g": PerElement(least_bits=16), "t": Count()}
     return rule_stage("scale_by_adan", _adan, hyper, moments, power=2)
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from gradtx.core.hyperparams import BELOW_ONE, NON_NEGATIVE, Hyperparam
+from gradtx.core.hyperparams import EPS, NON_NEGATIVE, Hyperparam, betas
 from gradtx.transformation.chain import GradientTransformation, chain
 from gradtx.transforms.momentum import average, debiased, quotient
 from gradtx.transforms.rules import rule_stage
@@ -33,7 +33,7 @@ def scale_by_amsgrad(
     bias_correction_nu: bool = True,
 ) -> GradientTransformation:
     """Adam with the largest `nu` so far. As in optax, and unlike torch, `nu` is debiased first."""
-    hyper = BELOW_ONE.on(b1=b1, b2=b2) | NON_NEGATIVE.on(eps=eps, eps_root=eps_root)
+    hyper = betas(b1, b2) | EPS.on(eps=eps) | NON_NEGATIVE.on(eps_root=eps_root)
     return rule_stage(
         "scale_by_amsgrad",
         _amsgrad,

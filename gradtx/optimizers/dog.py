@@ -8,7 +8,7 @@ import torch
 
 from gradtx.core.context import Context
 from gradtx.core.grads import Grads, inverse
-from gradtx.core.hyperparams import FINITE, NON_NEGATIVE, POSITIVE, Hyperparam
+from gradtx.core.hyperparams import EPS, FINITE, POSITIVE, Hyperparam
 from gradtx.core.stage import CopyOfParams, PerLeaf, Role, Setup, Slot, Stage, Values, hyperparam
 from gradtx.core.value import maximum, where
 from gradtx.transformation.chain import GradientTransformation, of_stages
@@ -21,7 +21,7 @@ class DistanceOverGradients(Stage):
     needs_params = has_moments = True
 
     reps_rel: Any = hyperparam(POSITIVE)
-    eps: Any = hyperparam(NON_NEGATIVE)
+    eps: Any = hyperparam(EPS)
     global_scale: Any = hyperparam(FINITE)
 
     def init(self, setup: Setup) -> Mapping[str, Slot]:

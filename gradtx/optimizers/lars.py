@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from gradtx.core.hyperparams import NON_NEGATIVE, Hyperparam
+from gradtx.core.hyperparams import RATE, Hyperparam
 from gradtx.layout.selectors import Selector
 from gradtx.optimizers.lamb import scale_by_trust_ratio
 from gradtx.transformation.chain import GradientTransformation, chain
@@ -41,5 +41,5 @@ def fromage(learning_rate: Hyperparam, min_norm: Hyperparam = 1e-6) -> GradientT
     """Move each leaf by `learning_rate` times its norm, and divide it by `sqrt(1 + rate ** 2)`."""
     return chain(
         scale_by_trust_ratio(min_norm),
-        rule_stage("fromage", _fromage, NON_NEGATIVE.on(learning_rate=learning_rate)),
+        rule_stage("fromage", _fromage, RATE.on(learning_rate=learning_rate)),
     )

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from gradtx.core.hyperparams import FRACTION, Hyperparam
+from gradtx.core.hyperparams import FRACTION, Hyperparam, betas
 from gradtx.core.stage import Role
 from gradtx.layout.selectors import Selector
 from gradtx.transformation.chain import GradientTransformation, chain, of_stages
@@ -38,7 +38,7 @@ def scale_by_lion(
     """
     if mode not in ("hard", "smooth", "refined"):
         raise ValueError(f'scale_by_lion: mode must be "hard", "smooth" or "refined", not {mode!r}')
-    hyper = {"b1": (b1, FRACTION), "b2": (b2, FRACTION)}
+    hyper = betas(b1, b2, FRACTION)
     # A tensor among the options has to be found again on every call.
     kind = RetracedRule if mode == "smooth" and isinstance(smooth_beta, Tensor) else Elementwise
     options = {"mode": mode, "smooth_beta": smooth_beta}

@@ -70,6 +70,10 @@ class Labels(OfScope):
     numbers: Any
     matrices: Selector | None
 
+    @property
+    def reads_names(self) -> bool:  # type: ignore[override]
+        return self.matrices is not None or self.numbers is not None
+
     def __call__(self, scope: Scope) -> dict[str, str]:
         given, params = _given(scope, self.numbers), by_path(scope.params)
         chosen = None if self.matrices is None else scope.select(self.matrices, "matrices")

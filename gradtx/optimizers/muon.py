@@ -112,7 +112,7 @@ def scale_by_muon(
         rule_stage(
             "scale_by_muon",
             _momentum,
-            {"beta": (beta, BELOW_ONE)},
+            BELOW_ONE.answering("momentum").on(beta=beta),
             {"mu": PerElement(least_bits=16)},  # Orthogonalising magnifies the noise of rounding.
             storage=stored_as("mu", mu_dtype=mu_dtype),
             nesterov=nesterov,

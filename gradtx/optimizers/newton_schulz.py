@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gradtx.core.context import Arguments, Context
 from gradtx.core.grads import Grads
-from gradtx.core.hyperparams import NON_NEGATIVE
+from gradtx.core.hyperparams import EPS
 from gradtx.core.stage import Role, Setup, Slot, Stage, Values, hyperparam
 from gradtx.distributed.dtensors import whole
 from gradtx.distributed.process_group import ProcessGroup
@@ -62,7 +62,7 @@ def newton_schulz(x: Tensor, eps: Tensor, steps: Sequence[Any], preconditioning:
 class Orthogonalize(Stage):
     factory, role = "orthogonalize", Role.OPTIMIZER
 
-    eps: Any = hyperparam(NON_NEGATIVE)
+    eps: Any = hyperparam(EPS)
     steps: Sequence[Sequence[float]] = ()
     adaptive: bool = False
     preconditioning: str = "frobenius"

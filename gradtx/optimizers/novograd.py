@@ -4,7 +4,7 @@ from typing import Any
 
 from gradtx.core.context import Context
 from gradtx.core.grads import inverse
-from gradtx.core.hyperparams import FRACTION, NON_NEGATIVE, Hyperparam
+from gradtx.core.hyperparams import EPS, FRACTION, NON_NEGATIVE, WEIGHT_DECAY, Hyperparam, betas
 from gradtx.core.stage import PerLeaf
 from gradtx.core.value import Value, where
 from gradtx.transformation.chain import GradientTransformation, chain
@@ -36,9 +36,8 @@ def scale_by_novograd(
 
     `nu` is one number for each leaf: a moving average of the squared norm of its gradient.
     """
-    hyper = FRACTION.on(b1=b1, b2=b2) | NON_NEGATIVE.on(
-        eps=eps, eps_root=eps_root, weight_decay=weight_decay
-    )
+    hyper = betas(b1, b2, FRACTION) | EPS.on(eps=eps) | NON_NEGATIVE.on(eps_root=eps_root)
+    hyper |= WEIGHT_DECAY.on(weight_decay=weight_decay)
     return rule_stage(
         "scale_by_novograd",
         _novograd,

@@ -5,7 +5,7 @@ from typing import Any
 
 from gradtx.core.context import Context
 from gradtx.core.grads import Grads
-from gradtx.core.hyperparams import BOUND, FINITE, NON_NEGATIVE, Hyperparam
+from gradtx.core.hyperparams import BOUND, EPS, FINITE, Hyperparam
 from gradtx.core.stage import Role, Stage, Values, hyperparam
 from gradtx.core.value import minimum, where
 from gradtx.transformation.chain import GradientTransformation, chain, of_stages
@@ -21,7 +21,7 @@ class Polyak(Stage):
 
     f_min: Any = hyperparam(FINITE)
     max_learning_rate: Any = hyperparam(BOUND)
-    eps: Any = hyperparam(NON_NEGATIVE)
+    eps: Any = hyperparam(EPS)
     only_descends: bool = False
 
     def update(self, g: Grads, state: Values, ctx: Context) -> tuple[Grads, Values]:

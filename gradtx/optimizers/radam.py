@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from gradtx.core.hyperparams import BELOW_ONE, BOUND, NON_NEGATIVE, Hyperparam
+from gradtx.core.hyperparams import BOUND, EPS, NON_NEGATIVE, Hyperparam, betas
 from gradtx.transformation.chain import GradientTransformation, chain
 from gradtx.transforms.momentum import average, debiased, look_ahead, quotient
 from gradtx.transforms.rules import rule_stage
@@ -36,11 +36,8 @@ def scale_by_radam(
 
     While it averages fewer than `threshold`, the update is the debiased `mu` alone.
     """
-    hyper = (
-        BELOW_ONE.on(b1=b1, b2=b2)
-        | NON_NEGATIVE.on(eps=eps, eps_root=eps_root)
-        | BOUND.on(threshold=threshold)
-    )
+    hyper = betas(b1, b2) | EPS.on(eps=eps) | NON_NEGATIVE.on(eps_root=eps_root)
+    hyper |= BOUND.on(threshold=threshold)
     return rule_stage(
         "scale_by_radam", _radam, hyper, {"mu": 0.0, "nu": 0.0}, power=2, nesterov=nesterov
     )

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from gradtx.core.hyperparams import BELOW_ONE, FRACTION, NON_NEGATIVE, Hyperparam, check_number
+from gradtx.core.hyperparams import BELOW_ONE, EPS, FRACTION, NON_NEGATIVE, Hyperparam, check_number
 from gradtx.core.stage import PerElement
 from gradtx.transformation.chain import GradientTransformation, chain
 from gradtx.transforms.momentum import average, debiased, quotient, trace
@@ -50,7 +50,12 @@ def _root_stage(
     # A variance is the difference of two moments, which rounding them would wipe out.
     slots = {key: PerElement(float(x), 32 if "mu" in moments else 8) for key, x in moments.items()}
     return rule_stage(
-        name, rule, {"decay": (decay, limit), "eps": (eps, NON_NEGATIVE)}, slots, power=2, **flags
+        name,
+        rule,
+        limit.answering("alpha").on(decay=decay) | EPS.on(eps=eps),
+        slots,
+        power=2,
+        **flags,
     )
 
 
@@ -110,9 +115,7 @@ def scale_by_rss(
 ) -> GradientTransformation:
     """`g / sqrt(sum + eps)`, where `sum` adds up the squares of all gradients so far."""
     start = check_number("initial_accumulator_value", initial_accumulator_value, NON_NEGATIVE)
-    return rule_stage(
-        "scale_by_rss", _rss, {"eps": (eps, NON_NEGATIVE)}, {"sum_of_squares": start}, power=2
-    )
+    return rule_stage("scale_by_rss", _rss, EPS.on(eps=eps), {"sum_of_squares": start}, power=2)
 
 
 def adagrad(

@@ -34,9 +34,12 @@ def scale_by_rprop(
     and the element rests. As in optax, and unlike torch, each step is taken one call late.
     """
     start = check_number("scale_by_rprop: learning_rate", learning_rate, NON_NEGATIVE)
-    hyper = NON_NEGATIVE.on(
-        eta_minus=eta_minus, eta_plus=eta_plus, min_step_size=min_step_size
-    ) | BOUND.on(max_step_size=max_step_size)
+    hyper = {
+        "eta_minus": (eta_minus, NON_NEGATIVE.answering("etas", 0)),
+        "eta_plus": (eta_plus, NON_NEGATIVE.answering("etas", 1)),
+        "min_step_size": (min_step_size, NON_NEGATIVE.answering("step_sizes", 0)),
+        "max_step_size": (max_step_size, BOUND.answering("step_sizes", 1)),
+    }
     moments = {"step_sizes": PerElement(start, 16), "prev_updates": PerElement(0.0, 16)}
     return rule_stage("scale_by_rprop", _rprop, hyper, moments)
 

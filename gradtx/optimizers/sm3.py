@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gradtx.core.context import Context
-from gradtx.core.hyperparams import FRACTION, NON_NEGATIVE, Hyperparam
+from gradtx.core.hyperparams import EPS, FRACTION, Hyperparam, betas
 from gradtx.core.stage import Role, Setup, Slot
 from gradtx.core.value import Value
 from gradtx.transformation.chain import GradientTransformation, chain, of_stages
@@ -53,7 +53,7 @@ def scale_by_sm3(
 
     An element's sum is the least of those that cover it. With `b2` below 1 it is a moving average.
     """
-    hyper = FRACTION.on(b1=b1, b2=b2) | NON_NEGATIVE.on(eps=eps)
+    hyper = betas(b1, b2, FRACTION) | EPS.on(eps=eps)
     return of_stages(
         SM3("scale_by_sm3", Role.OPTIMIZER, _sm3, hyper, {}, {"nu": 0.0}, _shapes, power=2)
     )

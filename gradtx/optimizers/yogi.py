@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from gradtx.core.hyperparams import BELOW_ONE, NON_NEGATIVE, Hyperparam, check_number
+from gradtx.core.hyperparams import EPS, NON_NEGATIVE, Hyperparam, betas, check_number
 from gradtx.transformation.chain import GradientTransformation, chain
 from gradtx.transforms.momentum import average, debiased, quotient
 from gradtx.transforms.rules import rule_stage
@@ -27,7 +27,7 @@ def scale_by_yogi(
 ) -> GradientTransformation:
     """Adam whose `nu` moves towards `g ** 2` by `(1 - b2) * g ** 2`, however far away that is."""
     start = check_number("initial_accumulator_value", initial_accumulator_value, NON_NEGATIVE)
-    hyper = BELOW_ONE.on(b1=b1, b2=b2) | NON_NEGATIVE.on(eps=eps, eps_root=eps_root)
+    hyper = betas(b1, b2) | EPS.on(eps=eps) | NON_NEGATIVE.on(eps_root=eps_root)
     return rule_stage("scale_by_yogi", _yogi, hyper, {"mu": 0.0, "nu": start}, power=2)
 
 

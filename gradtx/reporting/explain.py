@@ -40,7 +40,7 @@ def explain(state: State) -> Explanation:
     >>> print(str(gx.explain(tx.init(torch.zeros(8)))).splitlines()[0])
     A step: 2 passes, 32 bytes a parameter
     """
-    state = state_of(state)
+    state = state_of(state, moments=False)
     plan, chain = state._plan, state._chain
     elements = max(sum(sum(group.packing.sizes) for group in plan.layout.groups), 1)
     variants = [chain.stages[place].variant() for place in chain.retraced]

@@ -43,7 +43,7 @@ class History:
 
     def append(self, state: State) -> None:
         """Record a state, a batch of states, or a `gx.Optimizer`."""
-        state = state_of(state)
+        state = state_of(state, moments=False)
         plan, shape = state._plan, batch_shape(state._plan, state._tensors)
         if not shape:
             check_tensors(plan, state._tensors)

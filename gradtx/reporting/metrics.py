@@ -29,7 +29,7 @@ def metrics(state: State) -> dict[str, Tensor]:
     >>> gx.metrics(gx.sgd(0.5).init(torch.zeros(2)))["learning_rate"]
     tensor(0.5000, dtype=torch.float64)
     """
-    state = state_of(state)
+    state = state_of(state, moments=False)
     key, norm, streak = (
         state._plan.scale,
         state._read(outcomes.NORM),

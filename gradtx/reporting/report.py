@@ -61,7 +61,7 @@ def report(state: State) -> Report:
     >>> gx.report(state).offenders
     (Offender(path='b', nans=0, infs=1),)
     """
-    state = state_of(state)
+    state = state_of(state, moments=False)
     plan, tensors = state._plan, state._tensors
     check_tensors(plan, tensors)
     with torch.no_grad():

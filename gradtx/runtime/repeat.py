@@ -98,7 +98,9 @@ def remember(request: Request, grads: Leaves, params: Leaves) -> None:
         request.plan.layout,
         request.params.match,
     )
-    bare = not (request.extra or request.intake or request.tensors or chain.schedules)
+    bare = not (
+        request.extra or request.scaler or request.intake or request.tensors or chain.schedules
+    )
     plain = grads.plain and params.plain and not (grads.others or params.others)
     odd = request.grads.match.strangers or match.strangers or match.shared or layout.untied
     zeros = not request.steps and (request.held or None in match.owners)

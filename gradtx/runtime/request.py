@@ -9,7 +9,7 @@ from torch import Tensor
 from gradtx.compiler.cache import program_for
 from gradtx.compiler.graph import Kind
 from gradtx.compiler.program import Program
-from gradtx.core.chain import FLUSHED, PRESENT, VALUE, WEIGHT, Chain
+from gradtx.core.chain import FLUSHED, FOUND_INF, GRAD_SCALE, PRESENT, VALUE, WEIGHT, Chain
 from gradtx.core.hyperparams import ANY, NON_NEGATIVE, check_value
 from gradtx.core.plan import Plan
 from gradtx.layout.match import Given
@@ -36,6 +36,7 @@ class Request(NamedTuple):
     # If gradients arrive one by one: when each is expected, and the intake once it has taken them.
     turns: Sequence[int | None] | None = None
     intake: Any = None
+    scaler: tuple[Any, Tensor] | None = None  # GradScaler's `grad_scale` and `found_inf`.
 
     @property
     def weighting(self) -> str | None:
@@ -109,6 +110,8 @@ class Request(NamedTuple):
             inputs[WEIGHT] = self.extra[weighting]
         if chain.needs_value:
             inputs[VALUE] = self.extra["value"]
+        if self.scaler:
+            inputs[GRAD_SCALE], inputs[FOUND_INF] = self.scaler
         layout = self.plan.layout
         if self.plan.skips_missing:
             inputs[PRESENT] = present = layout.ones.copy() if grads.others else layout.ones
@@ -117,7 +120,8 @@ class Request(NamedTuple):
         if layout.topology.data:
             inputs[FLUSHED] = float(self.flushed)
         flags = self.held, self.steps, self.donates, self.params is not None
-        kind = Kind(*flags, weighting, grads.dtypes, tuple(variants), self.turns is not None)
+        streams, scaled = self.turns is not None, self.scaler is not None
+        kind = Kind(*flags, weighting, grads.dtypes, tuple(variants), streams, scaled)
         return program_for(chain, self.plan, kind), inputs
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from gradtx.core.state import State, usable
+from gradtx.distributed.ddp import wrappers_in
 from gradtx.layout.paths import Tree
 from gradtx.layout.walk import by_path, filled, mapped
 from gradtx.runtime.backward import survey
@@ -81,6 +82,12 @@ def differentiator(
     may_be_constant: bool,
 ) -> Callable[..., tuple[Tree, Any]]:
     layout = usable(state)._plan.layout
+    if module is not None and wrappers_in(module):
+        raise ValueError(
+            "DDP averages only what .backward() leaves in the module's own .grad, so these "
+            "gradients would differ by rank; pass the module without DDP, and put "
+            "gx.shard_reduce in the chain"
+        )
     may_be_constant = may_be_constant or layout.topology.process_group is not None  # An idle rank.
 
     def differentiate(params: Tree, *args: Any, **kwargs: Any) -> tuple[Tree, Any]:

@@ -1,8 +1,6 @@
 """The first state: a place and a starting value for each stage's slots."""
 
 import dataclasses
-import re
-from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -26,14 +24,13 @@ from gradtx.core.stage import (
 )
 from gradtx.distributed.drift import refuse_unknown_peers
 from gradtx.distributed.dtensors import DTensorForm, form_of, local
-from gradtx.layout import slices
-from gradtx.layout.layout import Layout, Leaf
+from gradtx.layout.layout import Layout
+from gradtx.layout.owners import find_owners
 from gradtx.layout.paths import flatten, paths_of
+from gradtx.transformation.chunks import first_chunks, hollow_chunks
 from gradtx_kernels.formats import Bfloat16, Format, Logarithmic, Remainder
 from gradtx_kernels.internals import transformed
-from gradtx_kernels.memory import empty
 from gradtx_kernels.norms import widest
-from gradtx_kernels.torch_backend.formats import encode
 
 _FORMATS = {16: Bfloat16(), 8: Logarithmic()}
 
@@ -96,12 +93,18 @@ class Slots:
                 case PerElement():
                     for i in groups:
                         self._moment(key, i, slot, stage, reduced)
-                case CopyOfParams(some, extra_bits):
+                case CopyOfParams(some, None):
                     for i in some:
-                        self._copy(key, i, extra_bits)
+                        format = Format(layout.groups[i].compute)
+                        self._chunks(key, i, layout.is_sliced(i), None, format)
+                case CopyOfParams(some, int(bits)):
+                    for i in some:
+                        self._chunks(key, i, layout.is_sliced(i), 0, Remainder(bits=bits))
                 case Tensors(tree):
                     self._tree(name, tree)
-                    self._find_owners(name, layout.reaching(place))
+                    own = {key: self.tensors[f"{name}/{key}"] for key in self.trees[name]}
+                    owners = find_owners(own, layout.reaching(place))
+                    self.owners |= {f"{name}/{key}": number for key, number in owners.items()}
 
     def finished(self, hyperparams: int) -> dict[str, Tensor]:
         home = self.layout.home
@@ -112,7 +115,8 @@ class Slots:
     def _carry_value(self, name: str) -> None:
         if self.window and f"{self.window}/value" not in self.entries:
             self._number(f"{self.window}/value", Number())
-        refuse_unknown_peers(self.layout.topology, f"{name} sees only this rank's value=")
+        if not self.skips_missing:  # An optimizer checks at its step, once DDP may have come.
+            refuse_unknown_peers(self.layout.topology, f"{name} sees only this rank's value=")
 
     def _number(self, key: str, slot: Number, extent: tuple[int, ...] | None = None) -> None:
         shape = slot.shape if extent is None else (len(extent),)
@@ -123,7 +127,7 @@ class Slots:
 
     def _chunks(
         self, name: str, i: int, sliced: bool, start: float | None, format: Format, seed: int = 0
-    ) -> list[Column]:
+    ) -> None:
         packing = self.layout.groups[i].packed(sliced)
         columns = []
         for part in format.parts:
@@ -131,20 +135,13 @@ class Slots:
             keys = tuple(f"{stem}/{i}.{n}" for n in range(len(packing.lengths)))
             columns.append(Column(keys, i, sliced, part, packing.by_span(part.span)))
         self.chunks.append(Chunks(name, i, sliced, start, format, seed, tuple(columns)))
-        return columns
-
-    def _filled(
-        self, name: str, i: int, sliced: bool, start: float, format: Format, seed: int = 0
-    ) -> None:
-        group, flats = self.layout.groups[i], []
-        for column in self._chunks(name, i, sliced, start, format, seed):
-            lengths, dtype = column.packing.lengths, column.part.dtype
-            chunks = [empty(n, dtype, group.device).zero_() for n in lengths]
-            self.tensors.update(zip(column.keys, chunks, strict=True))
-            flats += [column.packing.unpack(chunks)] if start else []
-        for parts in zip(*flats, strict=True):
-            value = torch.full((), start, dtype=group.compute, device=group.device)
-            encode(format, value.expand(len(parts[0])), parts)
+        made, layout = self.chunks[-1:], self.layout
+        # An optimizer makes its moments at its first step, as torch's do.
+        self.tensors |= (
+            hollow_chunks(made, layout)
+            if self.skips_missing
+            else first_chunks(made, layout, self.params)
+        )
 
     def _moment(self, name: str, i: int, slot: PerElement, stage: Stage, reduced: bool) -> None:
         group, (bits, seed) = self.layout.groups[i], stage.storage_of(name.partition("/")[2], slot)
@@ -154,17 +151,7 @@ class Slots:
                 "mask it out, or train torch.view_as_real of it"
             )
         format = _FORMATS.get(bits) or Format(group.compute)
-        self._filled(name, i, reduced and self.layout.is_sliced(i), slot.start, format, seed)
-
-    def _copy(self, name: str, i: int, extra_bits: int | None) -> None:
-        group, sliced = self.layout.groups[i], self.layout.is_sliced(i)
-        if extra_bits is not None:
-            return self._filled(name, i, sliced, 0, Remainder(bits=extra_bits))
-        pairs = zip(group.leaves, self.params[self.layout.spans[i]], strict=True)
-        flats = [leaf.flat(piece) for leaf, piece in pairs]
-        wide = [x.to(group.compute) for x in (slices.cut(group, flats) if sliced else flats)]
-        (column,) = self._chunks(name, i, sliced, None, Format(group.compute))
-        self.tensors.update(zip(column.keys, column.packing.pack(wide), strict=True))
+        self._chunks(name, i, reduced and self.layout.is_sliced(i), slot.start, format, seed)
 
     def _tree(self, name: str, tree: Any) -> None:
         leaves, spec = flatten(tree)
@@ -176,22 +163,6 @@ class Slots:
         self.trees[name] = {key: form_of(leaf) for key, leaf in named.items()}
         self.specs[name] = spec, keys
         self.tensors |= {f"{name}/{key}": local(leaf) for key, leaf in named.items()}
-
-    def _find_owners(self, name: str, leaves: Sequence[Leaf]) -> None:
-        """A tensor is a leaf's if its key ends in that path, and every leaf has such a tensor.
-
-        So a user's `count` is not taken for the state of a parameter of that name. gradtx's own
-        keys, in which a slash comes before the path, need no such care.
-        """
-        numbers = {path: leaf.number for leaf in leaves for path in (leaf.path, leaf.names[0])}
-        by_start: dict[str, dict[str, int]] = defaultdict(dict)
-        for key in self.trees[name]:
-            for at in (0, *(separator.end() for separator in re.finditer(r"[./]", key))):
-                if key[at:] in numbers:
-                    by_start[key[:at]][f"{name}/{key}"] = numbers[key[at:]]
-        for start, owners in by_start.items():
-            if start.endswith("/") or len(owners) == len(leaves):
-                self.owners |= owners
 
 
 def for_each_member(tensors: dict[str, Tensor], params: Sequence[Tensor]) -> dict[str, Tensor]:

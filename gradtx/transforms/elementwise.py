@@ -11,13 +11,13 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from gradtx.core.context import Arguments, Context
-from gradtx.core.hyperparams import NUMBER, Hyperparam
+from gradtx.core.hyperparams import Hyperparam
 from gradtx.core.stage import Role, Setup, Slot
 from gradtx.core.steps import hashed, unhashed
 from gradtx.core.value import Value, apply
 from gradtx.transformation.chain import GradientTransformation, of_stages
 from gradtx.transformation.custom import factory_name
-from gradtx.transforms.rules import Elementwise, argument, starts
+from gradtx.transforms.rules import Elementwise, argument, starts, with_keys
 from gradtx.transforms.symbols import UNFUSED, AnyReal, Symbol, unwrapped
 from gradtx_kernels import ir
 from gradtx_kernels.internals import observed
@@ -186,5 +186,5 @@ def elementwise(
     for word in (name, *named, *hyperparams):
         if not word.isidentifier() or word in ("param", "count"):
             raise ValueError(f"elementwise: {word!r} must be an identifier, and not param or count")
-    given = {key: (value, NUMBER) for key, value in hyperparams.items()}
+    given = with_keys(hyperparams)
     return of_stages(RetracedRule(name, Role.OPTIMIZER, rule, given, {}, starts(name, named)))

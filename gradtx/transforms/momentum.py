@@ -41,7 +41,7 @@ def trace(
     decay: Hyperparam, nesterov: bool = False, accumulator_dtype: Any = None
 ) -> GradientTransformation:
     """Heavy-ball momentum: `trace = g + decay * trace`."""
-    hyper = {"decay": (decay, NON_NEGATIVE)}
+    hyper = NON_NEGATIVE.answering("momentum").on(decay=decay)
     storage = stored_as("trace", accumulator_dtype=accumulator_dtype)
     return rule_stage(
         "trace", _trace, hyper, {"trace": 0.0}, power=1, storage=storage, nesterov=nesterov

@@ -10,7 +10,7 @@ import torch
 
 from gradtx.core.context import Context
 from gradtx.core.grads import Grads
-from gradtx.core.hyperparams import FINITE, Hyperparam, Limit, check_number
+from gradtx.core.hyperparams import FINITE, NUMBER, Hyperparam, Key, Limit, check_number
 from gradtx.core.stage import Count, PerElement, Role, Setup, Slot, Stage, Storage, Values
 from gradtx.core.value import Value, lift, where
 from gradtx.layout.layout import Group
@@ -158,6 +158,15 @@ def saturated(g: Grads, power: float) -> Value:
 
 def argument(name: Any, extent: ir.Extent = None) -> Value:
     return Value(ir.node("argument", attr=name, extent=extent))
+
+
+def with_keys(hyperparams: Mapping[str, Hyperparam]) -> Hyperparams:
+    """A user's hyperparameters. Those with torch's or optax's usual names answer to those keys."""
+    keys = {name: Key(name) for name in ("lr", "eps", "weight_decay", "momentum", "alpha")}
+    keys["learning_rate"] = keys["lr"]
+    if {"b1", "b2"} <= hyperparams.keys():
+        keys |= {"b1": Key("betas", 0), "b2": Key("betas", 1)}
+    return {name: (x, NUMBER._replace(key=keys.get(name))) for name, x in hyperparams.items()}
 
 
 def starts(factory: str, moments: Mapping[str, Any] | None) -> dict[str, Any]:

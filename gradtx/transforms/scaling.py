@@ -2,7 +2,14 @@
 
 from torch import Tensor
 
-from gradtx.core.hyperparams import FINITE, NON_NEGATIVE, Hyperparam, Schedule
+from gradtx.core.hyperparams import (
+    FINITE,
+    RATE,
+    WEIGHT_DECAY,
+    Hyperparam,
+    Limit,
+    Schedule,
+)
 from gradtx.core.stage import Role, Stage
 from gradtx.layout.selectors import Selector
 from gradtx.transformation.chain import GradientTransformation, of_stages
@@ -40,7 +47,7 @@ def scale_by_learning_rate(
     """Multiply by minus the learning rate. This is the rate that `report` shows."""
     if learning_rate is None:
         return identity()
-    hyper = {"learning_rate": (learning_rate, NON_NEGATIVE)}
+    hyper = RATE.on(learning_rate=learning_rate)
     rule = _descend if flip_sign else _ascend
     return rule_stage("scale_by_learning_rate", rule, hyper, rate_factor="learning_rate")
 
@@ -53,9 +60,11 @@ def add_decayed_weights(
     weight_decay: Hyperparam = 0.0, mask: Selector | None = None
 ) -> GradientTransformation:
     """Add `weight_decay * param`, to the leaves that `mask` selects if there is one."""
-    decay = rule_stage(
-        "add_decayed_weights", _decay, {"weight_decay": (weight_decay, NON_NEGATIVE)}
-    )
+    return decay_stage(weight_decay, mask, WEIGHT_DECAY)
+
+
+def decay_stage(rate: Hyperparam, mask: Selector | None, limit: Limit) -> GradientTransformation:
+    decay = rule_stage("add_decayed_weights", _decay, limit.on(weight_decay=rate))
     return decay if mask is None else masked(decay, mask)
 
 

@@ -53,7 +53,9 @@ class LineSearch(Stage):
                 f"{setup.name} cannot run across ranks: each would search its own loss, and take "
                 "another step. Use one process, or lbfgs(learning_rate, linesearch=None)"
             )
-        refuse_unknown_peers(setup.layout.topology, f"{setup.name} searches this rank's loss alone")
+        if not setup.skips_missing:  # An optimizer checks at its step, once DDP may have come.
+            what = f"{setup.name} searches this rank's loss alone"
+            refuse_unknown_peers(setup.layout.topology, what)
         groups = setup.groups.values()
         real = reduce(torch.promote_types, (g.compute for g in groups), torch.float32).to_real()
 
@@ -83,7 +85,7 @@ class LineSearch(Stage):
         if not given.numbers[0]:  # A skipped step evaluates nothing.
             return [direction], old
         params = given.keywords[PARAMS]
-        if params.structure is None:  # gx.Optimizer and torch.compile bring the leaves alone.
+        if params.structure is None:  # torch.compile brings the leaves alone.
             tree = filled(
                 layout.skeleton, dict(zip(params.match.paths, params.leaves, strict=True))
             )

@@ -1,0 +1,90 @@
+"""Putting the weights to evaluate into the model, and the training ones back."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from gradtx.bridge.training import Training
+from gradtx.checkpoint.averages import ema_params
+from gradtx.contrib.schedule_free import ScheduleFree, schedule_free_eval_params
+from gradtx.core.state import State
+from gradtx.internals import version_of
+from gradtx.transformation.tuning import current
+
+
+@contextmanager
+def averaged(training: Training) -> Iterator[None]:
+    """The average of `track_ema`. Buffers come back too, as `update_bn` may have changed them."""
+    averages, model = ema_params(training.filled()), training.parameters.model
+    leaves = {x: training.writable(x) for x, mean in averages.items() if mean is not None}
+    buffers = [] if model is None else list(model.buffers())
+    kept = [(x, x.clone()) for x in (*leaves.values(), *(x.detach() for x in buffers))]
+    try:
+        for name, leaf in leaves.items():
+            leaf.copy_(averages.pop(name))
+        yield
+    finally:
+        for x, value in kept:
+            x.copy_(value)
+
+
+class ScheduleFreeMode:
+    """Schedule-free training takes its gradients at `b1 * x + (1 - b1) * z`, and evaluates x.
+
+    The state keeps the `b1` that the parameters were made with. It is 1 while they hold x, so a
+    checkpoint that is saved then is consistent.
+    """
+
+    def __init__(self) -> None:
+        self.evaluating = False
+        self._kept: dict[Tensor, tuple[Tensor, int | None]] = {}  # To go back to the bit.
+
+    def loaded(self, state: State) -> None:
+        self._kept = {}
+        self.evaluating = any(
+            state._read(f"{name}/b1") == 1 != current(state, "b1")[name]
+            for name in _stages(state)
+            if not state._read(f"{name}/b1").is_meta and state._read(f"{name}/step_count") > 1
+        )
+
+    def eval(self, training: Training) -> None:
+        if training.fresh:
+            return
+        params = training.parameters.trained.values()
+        kept = {p: p.detach().clone() for p in params}
+        _move(training)
+        for name in _stages(training.state):
+            training.state._read(f"{name}/b1").fill_(1)
+        self.evaluating, self._kept = True, {p: (kept[p], version_of(p)) for p in params}
+
+    def train(self, training: Training) -> None:
+        state = training.filled()
+        slots = [(state._read(f"{x}/b1"), current(state, "b1", True)[x]) for x in _stages(state)]
+        # A weight that was loaded meanwhile must stay.
+        kept = {p: value for p, (value, version) in self._kept.items() if version_of(p) == version}
+        for slot, b1 in slots:
+            slot.copy_(1 / b1)  # So the way from the parameters to x leads back.
+        _move(training)
+        for slot, b1 in slots:
+            slot.copy_(b1)
+        for p, value in kept.items():
+            p.detach().copy_(value)
+        self.evaluating, self._kept = False, {}
+
+
+def has_two_modes(state: State) -> bool:
+    return bool(_stages(state))
+
+
+def _stages(state: State) -> list[str]:
+    pairs = zip(state._plan.names, state._stages, strict=True)
+    return [name for name, stage in pairs if isinstance(stage, ScheduleFree)]
+
+
+@torch.no_grad()
+def _move(training: Training) -> None:
+    leaves = {name: training.writable(name) for name in training.parameters.trained}
+    for name, value in schedule_free_eval_params(training.filled(), leaves).items():
+        leaves[name].copy_(value)
