@@ -137,7 +137,9 @@ def test_every_field_of_every_transform_carries_over(name):
         # These hold a report, or count from its step, which is no field.
         if not re.search("^report/|^flatten/|/lag", key):
             assert_same_bits(value, saved[key])
-    assert_same_bits(*(train(tx.step, tx, tree(0), x, [2])[0] for x in (fresh, state)))
+    ends = [train(tx.step, tx, tree(0), x, [2])[0] for x in (fresh, state)]
+    assert_close(*(end.pop("h") for end in ends), 2**-7)  # Its rounding is drawn from that step.
+    assert_same_bits(*ends)
 
 
 def test_none_or_several():

@@ -102,11 +102,12 @@ class Groups:
 
     def advance(self, groups: ParamGroups, step: int) -> None:
         """Show the values of the chain's schedules."""
+        up_to_date = identical(values_in(groups), self._values)
         for target in self.scheduled:
             i, number = target.group, self._scheduled(target.name, step)
             for values in groups[i], self.shown[i], self.now[i]:
                 _put(values, target.key, number)
-        self._values = self._values and values_in(groups)
+        self._values = values_in(groups) if up_to_date else []
 
     def read(self, groups: ParamGroups) -> Collection[tuple[int, str]]:
         """Follow the keys that have changed since the last call, all or none, and return them."""

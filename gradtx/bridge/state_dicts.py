@@ -96,7 +96,7 @@ def load(training: Training, saved: Mapping[str, Any], strict: bool, resumes: bo
     states = getattr(saved.get(VERSION_KEY), "found", None) or saved["state"]
     names = _names_in(groups, parameters)
     indices = zip(chain(*names), chain(*(group["params"] for group in groups)), strict=True)
-    by_name = {name: states[i] for name, i in indices if states.get(i)}
+    by_name = _without_stale({name: states[i] for name, i in indices if states.get(i)})
     with training.all_or_nothing():
         training.wake(by_name)
         values = _values_for(parameters.names, groups, names, parameters.trained if strict else ())
@@ -108,6 +108,14 @@ def load(training: Training, saved: Mapping[str, Any], strict: bool, resumes: bo
         else:
             training.restart()
             training.set_keys(_answered(training, values))
+
+
+def _without_stale(by_name: ByName) -> ByName:
+    """torch's optimizer keeps gradtx's entries as it loaded them, cast to the parameters' dtype."""
+    versions = (own.get(SHARED + VERSION_KEY) for own in by_name.values())
+    if not any(isinstance(x, Tensor) and x.is_floating_point() for x in versions):
+        return by_name
+    return {name: {k: x for k, x in own.items() if "/" not in k} for name, own in by_name.items()}
 
 
 def _is_torchs(training: Training, saved: Mapping[str, Any], by_name: ByName) -> bool:

@@ -120,7 +120,7 @@ class Training:
         if self.hollow or self._unset or self.fresh:
             self.filled()
             self._unset, self.fresh = set(), False
-            self.source.retire()
+        self.source.retire()
 
     def step(self, grads: list[Any], extra: dict[str, Any], scaler: Any = None) -> None:
         plan = usable(self.state)._plan

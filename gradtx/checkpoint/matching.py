@@ -55,7 +55,8 @@ class Match:
 
 def match(state: State, saved: Mapping[str, Any], expected: Outline, others: set[str]) -> Match:
     """`others` are the keys that other pipeline stages expect."""
-    saved = with_own_paths(saved, expected.keys() | others)
+    counted = {key: [f"{key}/{x}" for x in own] for key, own in counted_paths(state._plan).items()}
+    saved = with_own_paths(saved, others.union(expected, *counted.values()))
     saved = {key: value for key, value in saved.items() if key in expected or key not in others}
     saved = with_own_stages(saved, expected)
     counts = {key: value for key, value in saved.items() if is_leaf_count(key, saved)}
@@ -74,8 +75,7 @@ def match(state: State, saved: Mapping[str, Any], expected: Outline, others: set
             misfits[key] = f"{key!r} is {why}"
         else:
             found[key] = value
-    for key, paths in counted_paths(state._plan).items():
-        wanted = [f"{key}/{path}" for path in paths]
+    for key, wanted in counted.items():
         if key in found and any(own.startswith(f"{key}/") for own in counts):
             missing += [own for own in wanted if own not in counts]
         for own in (own for own in wanted if own in counts):

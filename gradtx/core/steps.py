@@ -56,6 +56,8 @@ class _AsPython(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = func.__name__.strip("_"), kwargs or {}
         tensors = [x for x in args if isinstance(x, Tensor)]
+        # torch takes no Python int beyond int64.
+        args = [float(x) if type(x) is int and abs(x) >= 2**63 else x for x in args]
         if name in _COUNTING:
             args = [x.long() if getattr(x, "dtype", None) is torch.bool else x for x in args]
         if not tensors or any(x.dtype not in (torch.int64, torch.bool) for x in tensors):
@@ -78,8 +80,7 @@ def at_step(function: Callable[..., Any], step: Tensor, /, **keywords: Any) -> A
         with _AsPython():
             value = function(hashed(count), **keywords)
         return unhashed(value)
-    if not torch.compiler.is_dynamo_compiling():
-        _refuse_lookups(function, keywords)
+    _refuse_lookups(function, keywords)
     with _AsPython():
         # Indexing a table with a 0-d tensor reads it, which a trace cannot do.
         value = function(count if step.ndim else count[None], **keywords)

@@ -9,7 +9,7 @@ import inspect
 import sys
 from argparse import Namespace
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from types import (
@@ -27,7 +27,6 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from gradtx.core.chain import Chain
 from gradtx.core.hyperparams import Curve
 from gradtx_kernels.tensors import PLAIN
 
@@ -54,15 +53,14 @@ def is_real(tensor: Tensor) -> bool:
 
 
 class Closures:
-    """The places of all that the code of a chain's stages names."""
+    """The places of all that the code of these values names."""
 
-    def __init__(self, chain: Chain) -> None:
+    def __init__(self, values: Iterable[Any]) -> None:
         self.tensors: list[Place] = []
         self.others: list[Place] = []  # Constants and functions.
         self._seen: set[int] = set()
-        for stage in chain.stages:
-            for name, value in vars(stage).items():
-                self._root(value if name != "masks" else None)
+        for value in values:
+            self._root(value)
         self.requires_grad = any(read(place).requires_grad for place in self.tensors)
 
     def _root(self, value: Any) -> None:

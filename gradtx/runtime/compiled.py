@@ -13,7 +13,7 @@ from torch import Tensor
 
 from gradtx.core.plan import Plan, plans
 from gradtx.core.state import SPENT, State
-from gradtx.internals import control_flow
+from gradtx.internals import control_flow, is_new
 from gradtx.layout.match import Given, match_paths
 from gradtx.layout.paths import Tree
 from gradtx.layout.walk import by_path, filled, mapped
@@ -38,10 +38,9 @@ def enter_compiled(
     """`trees` are the gradients, parameters and updates' form; `flags` are as in a `Request`."""
     plan, (grads, params, like) = state._plan, trees
     given = None if params is None else by_path(params)
+    grads = _once_for_ties(plan, by_path(grads), given)
     form = None if like is None else by_path(like)
-    flat = [
-        None if t is None else (list(t), list(t.values())) for t in (by_path(grads), given, form)
-    ]
+    flat = [None if t is None else (list(t), list(t.values())) for t in (grads, given, form)]
     extra = without(extra, state._chain.ignored) if extra else extra
     numbers = (
         ("weight", "count", "value") if extra and state._chain.needs_value else ("weight", "count")
@@ -65,7 +64,8 @@ def enter_compiled(
         {key: _as_tensor(v) if key in numbers else v for key, v in extra.items()},
     )
     for key in plan.marked if flags[0] else ():
-        setattr(state._tensors[key], SPENT, True)
+        if not is_new(state._tensors[key]):  # One that the graph has made takes no attribute.
+            setattr(state._tensors[key], SPENT, True)
     results = dict(zip(form or given or (), leaves, strict=True))
     for name, first in plan.layout.aliases.items():  # Dynamo does not know that they are one.
         if name in results and first in results and not looped:
@@ -76,6 +76,16 @@ def enter_compiled(
         chain_after(transformation, inputs, hyperparams),
         new,
     )
+
+
+def _once_for_ties(plan: Plan, grads: dict[str, Any], params: Any) -> dict[str, Any]:
+    """A tied weight's `.grad` under several names counts once, and a graph knows no `.grad`."""
+    for name, first in plan.layout.aliases.items() if plan.layout.tied_grads == "auto" else ():
+        param, grad = params and params.get(name), grads.get(name)
+        seen = grad is not None and grad is grads.get(first)
+        if seen and isinstance(param, torch.nn.Parameter) and param.grad is grad:
+            grads[name] = None
+    return grads
 
 
 def _is_tracked(state: State, trees: Sequence[Flat | None], extra: dict[str, Any]) -> bool:

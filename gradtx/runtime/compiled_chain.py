@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from gradtx.core.chain import Chain, TracedChain
-from gradtx.core.hyperparams import Curve, tensors_in, with_tensors
+from gradtx.core.hyperparams import NUMBER, Curve, as_scalar, scheduled, tensors_in, with_tensors
 from gradtx.internals import at_compile_time, closures_allowed, make_returnable
+from gradtx.lazy import allow_in_graph
 from gradtx.runtime.closures import Closures, Substitution, is_real, read
 from gradtx.runtime.recipes import Recipe, described, keep, kept, rebuilt
 from gradtx_kernels.internals import any_requires_grad, observed
@@ -76,7 +77,8 @@ def example_of(transformation: Any) -> Any:
 
 def _closures(key: str, plain: bool, differentiable: bool) -> str | None:
     deferred = getattr(kept, key, None)
-    found = Closures(deferred.transformation._chain if deferred else chains[key])
+    stages = (deferred.transformation._chain if deferred else chains[key]).stages
+    found = Closures(x for stage in stages for name, x in vars(stage).items() if name != "masks")
     wanted = plain or (deferred and deferred.hidden) or (differentiable and found.requires_grad)
     return keep(found) if wanted and (found.tensors or found.others) else None
 
@@ -88,9 +90,37 @@ def chain_inputs(transformation: Any, plain: bool, donates: bool = False) -> Inp
     plain = plain or (differentiable and any(x.requires_grad for x in tensors))
     if (name := at_compile_time(_closures, key, plain, differentiable)) is None:
         return key, tensors, None, []
+    return key, tensors, name, _closed_over(name)
+
+
+def _closed_over(name: str) -> list[Tensor]:
     closures = getattr(kept, name)
     at_compile_time(len, [read(place) for place in closures.others])  # For the guards.
-    return key, tensors, name, [read(place) for place in closures.tensors]
+    return [read(place) for place in closures.tensors]
+
+
+def scheduled_in_graph(key: str, schedule: Any, step: Tensor) -> Tensor:
+    """A schedule's value, as eager code computes it."""
+    found: list[tuple[Tensor, bool]] = []
+    recipe = described(schedule, found)
+    tensors = [tensor for tensor, _ in found]
+    name = at_compile_time(_closures_of, recipe, tensors)
+    return _scheduled(key, name, tensors, _closed_over(name), step)
+
+
+def _closures_of(recipe: Recipe, tensors: Sequence[Tensor]) -> str:
+    name = keep(Closures([rebuilt(recipe, tensors)]))
+    setattr(kept, f"{name}_recipe", recipe)
+    return name
+
+
+@allow_in_graph
+def _scheduled(
+    key: str, name: str, tensors: list[Tensor], closed: list[Tensor], step: Tensor
+) -> Tensor:
+    with closures_allowed(), Substitution(getattr(kept, name).tensors, closed):
+        schedule = rebuilt(getattr(kept, f"{name}_recipe"), tensors)
+        return as_scalar(scheduled(key, schedule, NUMBER, step), step.device).clone()
 
 
 @contextmanager

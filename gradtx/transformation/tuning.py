@@ -22,6 +22,7 @@ from gradtx.core.plan import OVERRIDES
 from gradtx.core.state import State, optimizer_of, usable
 from gradtx.layout.aliasing import visible
 from gradtx.layout.paths import listed
+from gradtx.runtime.compiled_chain import scheduled_in_graph
 from gradtx_kernels.internals import observed, transformed
 
 
@@ -108,6 +109,8 @@ def evaluated(state: State, key: str, value: Any, latest: bool = False) -> Tenso
         value = _after_vmap(value, overrides.shape[:-1])
     if callable(value):
         step = (state._chain.step_for(key, state._read) - int(latest)).clamp(min=0)
+        if torch.compiler.is_dynamo_compiling():
+            return scheduled_in_graph(key, value, step).detach()
         return as_scalar(scheduled(key, value, NUMBER, step), home).detach()
     at = 2 * list(state._chain.declared).index(key)
     is_set, to = overrides[..., at], overrides[..., at + 1]

@@ -262,7 +262,7 @@ def test_a_groups_decay_for_adafactor_is_torchs(own):
     optimizer = gx.Optimizer([{"params": [model.w], "weight_decay": 0.1}], tx)
     for _ in range(10):
         step_all(model, optimizer, 0)
-        saved, optimizer = optimizer.state_dict(), gx.Optimizer(model, tx)
+        saved, optimizer = optimizer.state_dict(), gx.Optimizer([model.w], tx)
         optimizer.load_state_dict(saved)
     assert values(model) == [0.990045]
 

@@ -136,8 +136,8 @@ def takes_a_rate():
 # As in optax, their average weighs a step by the next value of a schedule in the chain. Under a
 # scheduler it is weighed by its own rate, as in the paper.
 AHEAD = {"schedule_free_sgd", "schedule_free_adamw"}
-# They take no schedule: the rate is where a moment starts.
-NO_SCHEDULE = {"rprop"}
+# The first takes no schedule: its rate is where a moment starts. The second refuses a scheduler.
+NO_SCHEDULE = {"rprop", "optimistic_adam"}
 WITH_A_RATE = {k: x for k, x in takes_a_rate() if k not in AHEAD | NO_SCHEDULE}
 
 

@@ -53,7 +53,7 @@ def test_one_group_for_each_rate():
     model = net()
     tx = gx.partition({0: gx.sgd(0.1), 1: gx.sgd(0.2)}, lambda p: {k: int(k[0] == "2") for k in p})
     optimizer, before = gx.Optimizer(model, tx), copy_of(gx.params(model))
-    assert [(g["lr"], len(g["params"])) for g in optimizer.param_groups] == [(0.1, 2), (0.2, 2)]
+    assert [(g["lr"], len(g["params"])) for g in optimizer.param_groups] == [(0.1, 4), (0.2, 2)]
     optimizer.param_groups[1]["lr"] = 0.0
     train(model, optimizer, [0])
     assert [torch.equal(p, before[k]) for k, p in gx.params(model).items()] == [
@@ -99,7 +99,7 @@ def test_a_parameter_without_a_gradient_keeps_its_value_and_moments(tx):
 def test_saving_resumes_to_the_bit(dtype):
     model = net().to(dtype)
     optimizer = gx.Optimizer(model, CHAIN)
-    assert optimizer.state and set(optimizer.state_dict()) == {"state", "param_groups"}
+    assert not optimizer.state and not optimizer.state_dict()["state"]
     optimizer.param_groups[0]["lr"] = 0.03
     train(model, optimizer, range(3))
     file = io.BytesIO()

@@ -228,8 +228,8 @@ def test_state_that_a_host_removes_starts_afresh(reset):
 def test_an_entry_that_the_chain_would_not_read_is_refused():
     model = net()
     optimizer = gx.Optimizer(model, ADAMW)
-    optimizer.state[model.a.bias]["exp_avg"] = torch.ones(3)
-    with pytest.raises(ValueError, match="exp_avg"):
+    optimizer.state[model.a.bias]["square_avg"] = torch.ones(3)
+    with pytest.raises(ValueError, match="square_avg"):
         train(model, optimizer, [0])
 
 
@@ -288,7 +288,7 @@ def test_zero_grad_reaches_a_layer_that_was_just_unfrozen():
     assert all(p.grad is None for p in model.parameters())
 
 
-def test_a_gradient_that_grad_scaler_did_not_see_is_not_applied():
+def test_grad_scaler_sees_a_layer_that_was_just_unfrozen():
     model, scaler = scalars(torch.float32, a=0.0, b=0.0), torch.amp.GradScaler("cpu")
     model.b.requires_grad_(False)
     optimizer = gx.Optimizer(model, gx.sgd(1.0))
@@ -300,10 +300,9 @@ def test_a_gradient_that_grad_scaler_did_not_see_is_not_applied():
         optimizer.zero_grad()
 
     model.requires_grad_()
-    with pytest.warns(UserWarning, match="sit this step out"):
-        step()
     step()
-    assert [model.a.item(), model.b.item()] == [-2, -1]
+    step()
+    assert [model.a.item(), model.b.item()] == [-2, -2]
 
 
 def test_a_lazy_module_trains():

@@ -140,7 +140,7 @@ def test_rates_follow_their_labels_in_any_order(carry):
 def test_saving_copies_and_loading_is_in_place():
     model, optimizer = trained()
     saved = optimizer.state_dict()
-    kept, moment = copy_of(saved), optimizer.state[model.b.bias]["scale_by_adam/mu"]
+    kept, moment = copy_of(saved), optimizer.state[model.b.bias]["exp_avg"]
     train(model, optimizer, [3])
     optimizer.load_state_dict(saved)
     assert torch.equal(moment, kept["state"][3]["scale_by_adam/mu"])

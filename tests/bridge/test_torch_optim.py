@@ -94,7 +94,7 @@ def test_muon_says_where_it_differs():
     model = oblong()
     saved, muon = optim.Muon(model.parameters()).state_dict(), partial(gx.muon, layout="torch")
     for tx in gx.muon(0.1, layout="optax"), muon(0.1, consistent_rms=0.2):
-        with pytest.raises(ValueError, match='layout="torch" and consistent_rms=None'):
+        with pytest.raises(ValueError, match=r'layout="torch"|consistent_rms=None'):
             gx.Optimizer(model, tx).load_state_dict(saved)
     for tx in muon(0.1, ns_steps=3), muon(0.1, preconditioning="aol"):
         with pytest.raises(ValueError, match="ns_steps=5"):

@@ -142,7 +142,7 @@ def test_a_new_leaf_starts_afresh_and_a_removed_one_is_dropped(caplog):
     assert "fresh state for 'scale_by_adam/mu/c'" in caplog.text
     assert "dropped 'scale_by_adam/mu/b'" in caplog.text
     saved = gx.state_dict(state)
-    assert saved["format_version"] == 2
+    assert saved["format_version"] == 3
     assert (saved["scale_by_adam/count/a"], saved["scale_by_adam/count/c"]) == (5, 2)
     end = resumed(tx, params, saved, range(5, 7))[0]
     expected = {"a": torch_adam(AB["a"], range(7)), "c": torch_adam(t(4, 5, 6), range(3, 7))}

@@ -70,7 +70,7 @@ DAMAGE = {
         s | {"accumulate/sum/embed": torch.ones(6)}
     ),
     "'report/step' is a int": lambda s: s | {"report/step": 3},
-    "version 3.*upgrade": lambda s: s | {"format_version": torch.tensor(3)},
+    "version 4.*upgrade": lambda s: s | {"format_version": torch.tensor(4)},
     "window of 3": lambda s: s | {"accumulate/position": torch.tensor(3)},
     "not a gradtx checkpoint": lambda s: torch.optim.SGD([torch.ones(1)]).state_dict(),
     "no 'format_version'": lambda s: "checkpoint.pt",

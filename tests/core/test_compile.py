@@ -70,9 +70,10 @@ def test_graphs_do_not_grow_with_windows_weights_flushes_or_new_states(call, don
                 {"a.weight": torch.randn(2), "n": None},
                 {"weight": i % 4, "flush": i in (7, 8)},
             )
-            expected = getattr(tx, call)(grads, state, params, **extra)
+            leaves, after = getattr(tx, call)(grads, state, params, **extra)
+            expected = leaves, copy_of(gx.state_dict(after))
             result, state = compiled(grads, state, copy_of(params), donate=donate, **extra)
-            assert_close((result, gx.state_dict(state)), (expected[0], gx.state_dict(expected[1])))
+            assert_close((result, gx.state_dict(state)), expected)
     assert counter.frame_count <= 4
 
 

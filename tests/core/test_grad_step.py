@@ -160,8 +160,8 @@ def test_sparse_half_precision_and_constant_losses():
         return rows.sum() + p["half"].sum()
 
     params, state, _ = tx.grad_step(loss_fn, tx.init(params), params)
-    params, *_ = tx.grad_step(lambda p: torch.ones(()), state, params)
-    assert (params["table"].flatten().tolist(), params["half"].item()) == ([0, 0, -1], -0.5)
+    params, *_ = tx.grad_step(lambda p: torch.ones(()), state, params, weight=0)
+    assert (params["table"].flatten().tolist(), params["half"].item()) == ([0, 0, -2], -1)
 
 
 def test_under_transforms_and_the_compiler(fresh_compiler):

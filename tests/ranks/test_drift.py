@@ -149,7 +149,7 @@ def test_a_users_state_before_the_reduction_is_each_ranks_own(tmp_path):
 
 @pytest.mark.parametrize("given", ["wrapper", "module", "parameters"])
 @on_ranks(2)
-def test_no_sync_with_accumulate_is_told(given):
+def test_no_sync_with_accumulate_is_refused(given):
     model = DistributedDataParallel(torch.nn.Linear(2, 1))
     first = {"wrapper": model, "module": model.module, "parameters": model.parameters()}[given]
     optimizer = gx.Optimizer(first, gx.chain(gx.accumulate(2), gx.sgd(0.1)), own_loop=True)
@@ -158,7 +158,7 @@ def test_no_sync_with_accumulate_is_told(given):
         optimizer.step()
         with model.no_sync():
             model(t(1, 2)).sum().backward()
-            with pytest.warns(UserWarning, match="no_sync"):
+            with pytest.raises(RuntimeError, match="no_sync"):
                 optimizer.step()
 
 

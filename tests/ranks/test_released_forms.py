@@ -57,7 +57,7 @@ def test_a_functional_folder_gives_an_optimizer_the_shared_count(tmp_path):
     dcp.load(saved := gx.state_dict(optimizer), checkpoint_id=tmp_path)
     assert counts(gx.load_state_dict(optimizer, saved)) == [2, 2]
     assert gx.state_dict(optimizer)["accumulate/seen/bias"] == 1
-    assert gx.state_dict(state)["format_version"] == 2
+    assert gx.state_dict(state)["format_version"] == 3
 
 
 def test_a_folder_that_lacks_a_moment_is_still_refused():

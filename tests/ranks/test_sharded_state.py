@@ -242,7 +242,7 @@ def test_the_optimizer_on_fsdp2_with_tensor_parallelism():
     expected = gx.state_dict(optimizers[1], full=True)
     # The leaves' counts are equal, so a functional state keeps just one.
     expected = {key: x for key, x in expected.items() if "/count/" not in key}
-    assert_close(gx.state_dict(portable, full=True), expected | {"format_version": torch.tensor(1)})
+    assert_close(gx.state_dict(portable, full=True), expected)
 
 
 @on_ranks(2)

@@ -110,6 +110,9 @@ def test_step_equals_update_then_apply(tx):
     updates, after = told(tx.update, tx)(tree(2), state, params)
     stepped, expected = told(tx.step, tx)(tree(2), state, params)
     applied = gx.apply_updates(params, updates)
+    after, expected = gx.state_dict(after), gx.state_dict(expected)
+    for saved in after, expected:  # It follows the weight, which only a step rounds at random.
+        saved.pop("track_ema/params/h", None)
     assert_same_bits(after, expected)
     # A bfloat16 update is rounded once more than a step is.
     slack = 2**-8 * updates["h"].abs().max().item()

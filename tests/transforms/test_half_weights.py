@@ -72,7 +72,7 @@ def test_it_lands_on_a_neighbour_with_the_right_odds(dtype, start, share):
     w, tx = torch.full((1 << 16,), start, dtype=dtype), gx.identity()
     other = torch.nextafter(w[0], torch.tensor(math.copysign(math.inf, share), dtype=dtype))
     if abs(gap := (other.double() - w[0].double()).item()) < 1e-30:
-        gap, other = 1.0, w[0] + abs(share)  # bfloat16 has float32's range, and so no steps here.
+        other = torch.tensor(abs(share))  # bfloat16 has float32's range, and so no steps here.
         assert_close(tx.step(w.float() + abs(share), tx.init(w), w)[0].float().mean(), other, 2e-3)
         return
     moved = tx.step(torch.full(w.shape, abs(share) * gap), tx.init(w), w)[0]
@@ -153,6 +153,8 @@ def mean_move(tx, dtype, size):
     for i in range(12):
         grads = {k: x * (1 + torch.rand(x.shape, generator=draw)) for k, x in signs.items()}
         params, state = told(tx.step, tx, 2.0 + i % 3)(grads, state, params)
+    saved = gx.state_dict(state)  # Where there are master weights, those are what moves.
+    params = {k: saved.get(f"master_weights/params/{k}", x) for k, x in params.items()}
     moves = torch.cat([((params[k].double() - start[k]) * signs[k]).view(-1) for k in "wh"])
     return moves.mean().item(), moves.std().item()
 

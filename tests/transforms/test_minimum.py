@@ -56,4 +56,5 @@ def test_lbfgs_stays_at_the_minimum(search, dtype, monkeypatch):
         g, value = grad_and_value(loss)(params)
         params, state = tx.step(g, state, params, value=value, grad=g, value_fn=loss)
     assert_finite(params, state)
-    assert params["w"].abs().max() < 1e-15
+    # Steepest descent converges only linearly.
+    assert params["w"].abs().max() < (1e-10 if search == "zoom alone" else 1e-15)

@@ -224,7 +224,7 @@ def test_an_embedding_is_refused_with_the_selector_to_pass():
         gx.Optimizer(model, gx.muon(0.1))
     saved = gx.state_dict(gx.Optimizer(model, gx.muon(0.1, matrices=["body.*", "head.*"])))
     assert "scale_by_adam/mu/table.weight" in saved
-    gx.Optimizer(model, gx.partition({0: gx.adam(0.1), 1: gx.muon(0.1)}, {"table": 0, "*": 1}))
+    gx.Optimizer(model, gx.partition({0: gx.adam(0.1), 1: gx.muon(0.1)}, {"table.*": 0, "*": 1}))
 
 
 @pytest.mark.parametrize("preconditioning", newton_schulz.PRECONDITIONINGS)
@@ -264,7 +264,7 @@ def test_matrices_of_one_shape_are_one_batch(monkeypatch):
         ({"ns_coeffs": "dion", "ns_steps": 3}, "five rows"),
         ({"matrices": "conv"}, 'not a matrix; pass layout="torch"'),
         ({"matrices": "nothing"}, "matches no leaf"),
-        ({"muon_weight_dimension_numbers": Numbers()}, "'bias': its shape"),
+        ({"muon_weight_dimension_numbers": Numbers()}, "does not fit 'bias'"),
         ({"muon_weight_dimension_numbers": {"conv": Numbers(1, -3)}}, "once each"),
         ({"muon_weight_dimension_numbers": {"conv": Numbers(0, 4)}}, "axes that it has"),
         ({"muon_weight_dimension_numbers": {"conv": (0, 1)}}, "must be MuonDimensionNumbers"),

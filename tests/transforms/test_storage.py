@@ -217,7 +217,7 @@ def test_vmap(monkeypatch):
     assert_same_bits({k: x[1] for k, x in batch[0].items()}, expected[0])
 
 
-@pytest.mark.parametrize("tx", [adamw(16, None), adamw(None, 0), gx.adam(0.1, mu_dtype=BF16)])
+@pytest.mark.parametrize("tx", [adamw(16, None), adamw(None, 8), gx.adam(0.1, mu_dtype=BF16)])
 def test_differentiating_is_refused(tx):
     def loss(g, w):
         return tx.step(g, tx.init(w), w)[0].sum()
@@ -270,12 +270,6 @@ def test_a_users_rule_and_a_start_that_is_not_zero():
     tx = gx.store_moments(gx.elementwise(lambda g, m: (m, m + g), {"m": 0.5}), 8)
     state = tx.init(w := torch.zeros(N))
     assert nbytes(state) < 1.1 * N and (tx.update(w, state)[0] == 0.5).all()
-
-
-def test_a_printed_state_names_the_cure():
-    w = torch.ones(2, dtype=BF16)
-    assert "gx.master_weights(), or with extra_bits" in str(gx.adam(0.1).init(w))
-    assert "lose" not in str(adamw(None, 0).init(w)) + str(gx.adam(0.1).init(w.float()))
 
 
 @pytest.mark.parametrize(

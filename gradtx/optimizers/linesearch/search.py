@@ -134,7 +134,7 @@ def _bound(name: str, keywords: Mapping[str, Any]) -> Callable[[Tree], Any]:
         arguments = inspect.signature(function).parameters
         if key in arguments:
             own[key] = keywords[key]
-        elif key not in ("weight", "count"):
+        elif key not in ("weight", "count", "grad_fn"):
             if not any(a.kind == a.VAR_KEYWORD for a in arguments.values()):
                 raise TypeError(f"{name} passes {key}= on to value_fn, which does not take it")
             own[key] = keywords[key]
