@@ -65,7 +65,7 @@ def load(
     tensors |= _callbacks_tensors(state, found, own) | _memory(state, in_place)
     _fill_chunks(plan, tensors, found, own)
     if unset:
-        unset -= found.keys()
+        unset.difference_update(found)
     loaded = State(state._chain, plan, {key: tensors[key] for key in plan.tensors}, position)
     if POSITION in found and not own:
         Window(loaded).share_out(loaded._tensors)

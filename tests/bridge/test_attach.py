@@ -1,6 +1,7 @@
 """`attach`, in real runs of Hugging Face's Trainer against stock ones."""
 
 import os
+from contextlib import contextmanager
 from unittest import mock
 
 import pytest
@@ -135,28 +136,48 @@ def test_attaching_twice_is_refused(tmp_path):
         gx.attach(gx.attach(trainer_for(tmp_path)))
 
 
-def on_a_rank(folder, shards):
+@contextmanager
+def as_launched():
+    """The environment that `torchrun` gives a rank."""
     from accelerate.state import AcceleratorState
 
     rank = str(dist.get_rank())
     launched = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
     launched |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0", "OMP_NUM_THREADS": "1"}
-    options = BRISK | {"per_device_train_batch_size": 2, "ddp_backend": "gloo"}
-
-    def make(name):
-        return trainer_for(folder / name, **options)
-
     with mock.patch.dict(os.environ, launched):
         try:
-            weights(make("stock"))
-            whole = weights(gx.attach(make("ours"), before=GUARDS))
-            resumed = [
-                weights(gx.attach(make("again"), before=GUARDS), folder / x)
-                for x in ("ours", "stock")
-            ]
+            yield
         finally:
             AcceleratorState._reset_state(reset_partial_state=True)
-    return tree_to_lists([whole, *resumed])
+
+
+def with_fsdp2(trainer):
+    """As `fsdp=True` sets it up. accelerate grants that only where there is a GPU."""
+    from accelerate import DistributedType, FullyShardedDataParallelPlugin
+
+    state, trainer.is_fsdp_enabled = trainer.accelerator.state, True
+    state.distributed_type = DistributedType.FSDP
+    state.fsdp_plugin = FullyShardedDataParallelPlugin(
+        fsdp_version=2,
+        auto_wrap_policy="transformer_based_wrap",
+        state_dict_type="SHARDED_STATE_DICT",
+    )
+    return trainer
+
+
+def on_a_rank(folder, shards):
+    options = BRISK | {"per_device_train_batch_size": 2, "ddp_backend": "gloo"}
+
+    def trained(name, resume=None):
+        with as_launched():
+            trainer = (with_fsdp2 if shards else lambda x: x)(trainer_for(folder / name, **options))
+            return weights(
+                trainer if name == "stock" else gx.attach(trainer, before=GUARDS), resume
+            )
+
+    trained("stock")
+    whole = trained("ours")
+    return tree_to_lists([whole, *(trained("again", folder / x) for x in ("ours", "stock"))])
 
 
 def tree_to_lists(runs):
@@ -165,8 +186,42 @@ def tree_to_lists(runs):
 
 @pytest.mark.xdist_group("ranks")
 @pytest.mark.sweep
-def test_two_processes_take_the_steps_of_one(tmp_path):
+@pytest.mark.parametrize("shards", [False, True], ids=["DDP", "FSDP2"])
+def test_two_processes_take_the_steps_of_one(shards, tmp_path):
     expected = weights(trainer_for(tmp_path / "alone", **BRISK))
-    for runs in run(2, on_a_rank, tmp_path, False):
+    for runs in run(2, on_a_rank, tmp_path, shards):
         for own in runs:
             assert_close({name: torch.tensor(x) for name, x in own.items()}, expected, 1e-4, 1e-5)
+
+
+def accelerated(folder, steps, load=False):
+    from accelerate import Accelerator
+
+    torch.manual_seed(0)
+    host, model, batches = Accelerator(cpu=True), torch.nn.Linear(4, 4), torch.randn(6, 4, 4)
+    before = gx.chain(gx.check_finite(), gx.clip_by_global_norm(0.1))
+    optimizer = gx.from_torch(torch.optim.AdamW(model.parameters(), 0.1), before=before)
+    prepared, optimizer = host.prepare(model, optimizer)
+    if load:
+        host.load_state(folder)
+    for x in batches[steps, host.process_index :: host.num_processes]:
+        host.backward((prepared(x) - x).square().mean())
+        optimizer.step()
+        optimizer.zero_grad()
+    if not load:
+        host.save_state(folder)
+        host.wait_for_everyone()
+    return model.weight.tolist()
+
+
+def resumed_on_a_rank(folder):
+    with as_launched():
+        accelerated(folder, slice(3))
+        return accelerated(folder, slice(3, 6), load=True)
+
+
+@pytest.mark.xdist_group("ranks")
+@pytest.mark.sweep
+def test_accelerate_resumes_on_two_processes(tmp_path):
+    expected = accelerated(tmp_path / "alone", slice(6))
+    assert_close(run(2, resumed_on_a_rank, tmp_path), [expected] * 2, 1e-5, 1e-6)

@@ -83,10 +83,18 @@ def corrected_state(name, record):
     return record | {"end": end}
 
 
+def corrected_optimizer(name, record):
+    """A chain with no rate showed an `lr` of 0, and so hid what a scheduler did to it."""
+    rates = {"rates": [1.0]} if name == "no_rate" else {}
+    return record | {key: record[key] | rates for key in ("saved", "end")}
+
+
 def main():
     os.environ["GRADTX_BACKEND"] = "torch"
     runs = [(seed, corrected_run(seed, recorded)) for seed, recorded in load("runs")]
     states = {name: corrected_state(name, record) for name, record in load("states").items()}
+    optimizers = {name: corrected_optimizer(name, x) for name, x in load("optimizers").items()}
+    save("optimizers", optimizers)
     save("runs", runs)
     save("states", states)
 
