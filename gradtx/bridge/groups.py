@@ -121,7 +121,7 @@ class Groups:
             for key in new.keys() | old.keys()
             if new.get(key, self) != old.get(key, self)
         ]
-        names = set()
+        names: set[str] = set()
         for i, key in changed:
             self._check(i, key, now[i])
             names.update(target.name for target in self.by_key[i].get(key, ()))
@@ -197,7 +197,7 @@ class Groups:
         ignored = self._unrated[i] and not idle if key == "lr" else value and not targets
         if ignored and self._stages[i]:
             raise unanswered(key, value, i)
-        if targets and np.shape(value) != np.shape(shown):
+        if targets and np.shape(value) != np.shape(shown or 0):
             kind = f"{len(shown)} numbers" if isinstance(shown, tuple) else "a number"
             raise ValueError(f"{key} of group {i} must be {kind}, not {value}")
         if key == "lr" and "initial_lr" in values and not idle:

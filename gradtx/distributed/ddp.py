@@ -36,7 +36,8 @@ class Lookout:
 
     def stop(self) -> None:
         if self._hook:
-            self._hook, _ = None, self._hook()
+            self._hook()
+            self._hook = None
 
     def _look(self, module: nn.Module, _: Any) -> None:
         if not torch.compiler.is_compiling():

@@ -50,7 +50,7 @@ class Report(Facts):
         return views.report_view(self).html()
 
 
-def report(state: State) -> Report:
+def report(state: Any) -> Report:
     """Say what the last call did, and why. It also takes a `gx.Optimizer`.
 
     It is the one call that waits for the device. It never communicates.

@@ -3,6 +3,7 @@
 import copy
 import itertools
 from functools import partial
+from tempfile import mkdtemp
 
 import pytest
 import torch
@@ -162,10 +163,11 @@ def test_it_loads_a_folder_that_torchs_optimizer_saved(kind, tmp_path):
     def program(model, take):
         old = kind(model.parameters())
         train(model, old, range(3))
-        dcp.save(get_optimizer_state_dict(model, old), checkpoint_id=tmp_path)
+        folder = mkdtemp(dir=tmp_path)
+        dcp.save(get_optimizer_state_dict(model, old), checkpoint_id=folder)
         optimizer = take(kind(model.parameters()))
         saved = get_optimizer_state_dict(model, optimizer)
-        dcp.load(saved, checkpoint_id=tmp_path)
+        dcp.load(saved, checkpoint_id=folder)
         set_optimizer_state_dict(model, optimizer, saved)
         train(model, optimizer, range(3, 6))
 

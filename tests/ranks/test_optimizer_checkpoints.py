@@ -141,7 +141,9 @@ def test_a_functional_state_of_another_rank_is_refused_on_all():
 def test_slices_that_have_moved_are_refused_even_if_not_strict():
     def optimizer_of(**sizes):
         params = [(name, torch.ones(n, requires_grad=True)) for name, n in sizes.items()]
-        return gx.Optimizer(params, gx.chain(gx.shard_reduce(), gx.adam(0.1)), own_loop=True)
+        optimizer = gx.Optimizer(params, gx.chain(gx.shard_reduce(), gx.adam(0.1)), own_loop=True)
+        optimizer.step()
+        return optimizer
 
     with pytest.raises(ValueError, match=r"this rank's slices .* gx.state_dict"):
         optimizer_of(a=900, b=300).load_state_dict(optimizer_of(a=900).state_dict(), strict=False)
@@ -151,7 +153,10 @@ def test_slices_that_have_moved_are_refused_even_if_not_strict():
 @pytest.mark.parametrize("kind", ["zero", "replicas"])
 @on_ranks(2)
 def test_a_ranks_own_state_is_not_saved_as_that_of_all(kind, later, tmp_path):
-    saved = {"optimizer": started(kind)[1].state_dict()}
+    with plain_torch:
+        model, optimizer = started(kind)
+        train(model, optimizer, range(1))
+    saved = {"optimizer": optimizer.state_dict()}
     with pytest.raises((dcp.CheckpointException, ValueError), match="only this rank's share"):
         if later:
             dcp.async_save(saved, checkpoint_id=tmp_path).result()

@@ -190,7 +190,7 @@ def take_out(
 
 def put_in(state: State, by_name: Mapping[str, dict[str, Any]]) -> dict[str, Any]:
     """The way back from `take_out`."""
-    entries = {}
+    entries: dict[str, Any] = {}
     for name, route in _routes(state).items():
         own, slots = by_name.get(name, {}), list(route.slots())
         entries |= {key: _inward(x, own[x], route) for x, key, _ in slots if x in own}
