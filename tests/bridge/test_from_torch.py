@@ -137,7 +137,10 @@ def test_a_scheduler_and_hooks_of_the_old_optimizer_go_on():
 
 
 @each_class
-def test_its_checkpoints_and_torchs_are_one(kind):
+def test_its_checkpoints_and_torchs_are_one(kind, request):
+    # torch's NAdam keeps a number in the default dtype, and casts it to the weights' as it loads.
+    request.addfinalizer(partial(torch.set_default_dtype, torch.get_default_dtype()))
+    torch.set_default_dtype(torch.float64)
     options = {"momentum": 0.9, "dampening": 0.5} if kind is optim.SGD else {}
 
     def program(model, take):

@@ -97,7 +97,7 @@ def test_muon_says_where_it_differs():
         with pytest.raises(ValueError, match=r'layout="torch"|consistent_rms=None'):
             gx.Optimizer(model, tx).load_state_dict(saved)
     for tx in muon(0.1, ns_steps=3), muon(0.1, preconditioning="aol"):
-        with pytest.raises(ValueError, match="ns_steps=5"):
+        with pytest.raises(ValueError, match=r"Muon is the stages .*frobenius"):
             gx.Optimizer(model, tx).load_state_dict(saved)
 
 
