@@ -30,7 +30,7 @@ notebooks: $(VENV)/.dev
 
 bench: $(VENV)/.dev
 	$(BIN)/pip install --quiet --no-deps -r requirements/peers.txt
-	set -e; for name in step small optimizers muon functional costs agreement simulated backward \
+	set -e; for name in loop paths step small optimizers muon functional costs agreement simulated backward \
 		storage losses; do \
 		$(BIN)/python -m benchmarks.$$name; done
 	$(BIN)/python -m benchmarks.norm --rounds 51

@@ -34,16 +34,19 @@ def chain(optimizer=None):
     )
 
 
-def gradtx(sizes, device, optimizer=None, donate=True, compiled=False, **layout):
+def gradtx(
+    sizes, device, optimizer=None, donate=True, compiled=False, extra=None, missing=None, **layout
+):
     tx, gradients = chain(optimizer), fresh_gradients(sizes, device, **layout)
     carried = [shapes.tree(sizes, device, **layout)]
     carried.append(tx.init(carried[0]))
     step = torch.compile(tx.step, fullgraph=True) if compiled else tx.step
+    extra, absent = extra or {}, {missing: None} if missing else {}
 
     def work(grads):
-        carried[:] = step(grads, carried[1], carried[0], donate=donate)
+        carried[:] = step(grads, carried[1], carried[0], donate=donate, **extra)
 
-    return lambda: partial(work, gradients())
+    return lambda: partial(work, gradients() | absent)
 
 
 def rates_for(sizes, count):

@@ -7,8 +7,7 @@ from gradtx.bridge.optimizer import Optimizer
 from gradtx.bridge.trainer import attach
 from gradtx.checkpoint.averages import ema_params
 from gradtx.checkpoint.portable import load_state_dict, state_dict
-from gradtx.core.state import State
-from gradtx.lazy import with_dynamo as _with_dynamo
+from gradtx.core.state import State, latest
 from gradtx.optimizers.adabelief import adabelief, scale_by_belief
 from gradtx.optimizers.adadelta import adadelta, scale_by_adadelta
 from gradtx.optimizers.adafactor import (
@@ -75,7 +74,6 @@ from gradtx.transformation.chain import (
     chain,
     named_chain,
 )
-from gradtx.transformation.factories import defer_factories as _defer_factories
 from gradtx.transformation.norm import global_norm
 from gradtx.transformation.signatures import (
     ArrayTree,
@@ -216,6 +214,7 @@ __all__ = [
     "keep_params_nonnegative",
     "lamb",
     "lars",
+    "latest",
     "lbfgs",
     "linear_onecycle_schedule",
     "linear_schedule",
@@ -323,5 +322,3 @@ __all__ = [
     "yogi",
     "zero_nans",
 ]
-
-_with_dynamo(lambda: _defer_factories([*globals().values(), *vars(contrib).values()]))

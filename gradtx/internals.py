@@ -1,15 +1,15 @@
-"""Every use of torch's private API in this package."""
+"""Every use of torch's private API in this package, but for Dynamo's, which is in `dynamo`."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
-from types import CellType, FunctionType
+from itertools import repeat
 from typing import Any
 
 import torch.utils._cxx_pytree  # Mirrors torch's pytree nodes in optree's NAMESPACE.
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack as outside_transforms
 from torch._subclasses.fake_tensor import FakeTensor, fake_tensor_tls
+from torch.autograd.graph import _engine_run_backward
 from torch.nn.utils.stateless import _reparametrize_module as reparametrize
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._python_dispatch import _disable_current_modes
@@ -66,9 +66,24 @@ def with_piece(dtensor: Any, piece: torch.Tensor) -> Any:
     return type(dtensor)(piece, dtensor._spec, requires_grad=False)
 
 
+def local_pieces(values: Sequence[Any]) -> list[Any]:
+    """Each DTensor's local tensor, and other values as they are. `to_local` is 30 times slower."""
+    return list(map(getattr, values, repeat("_local_tensor"), values))
+
+
+def dtensor_specs(values: Sequence[Any]) -> list[Any]:
+    """Each DTensor's mesh, placements and shape as one object, and None for other values."""
+    return list(map(getattr, values, repeat("_spec"), repeat(None)))
+
+
 def registries(model: torch.nn.Module) -> list[dict[str, Any]]:
     """The dicts that hold its parameters and submodules: far quicker to watch than to walk."""
     return [held for part in model.modules() for held in (part._parameters, part._modules)]
+
+
+def own_registry(module: torch.nn.Module) -> dict[str, Any]:
+    """The dict of its own parameters. Unlike `setattr`, it takes any tensor."""
+    return module._parameters
 
 
 def optimizer_hooks(optimizer: torch.optim.Optimizer, when: str) -> list[Any]:
@@ -131,6 +146,19 @@ def before_dcp_plans(edit: Callable[[dict[str, Any], Any], None]) -> None:
     planner.create_local_plan = edited
 
 
+def run_backward(loss: torch.Tensor, inputs: Sequence[torch.Tensor] = ()) -> Any:
+    """`torch.autograd.grad` with `allow_unused`, or without inputs `loss.backward()`.
+
+    Their checks of arguments in general take a twentieth of a small model's whole loop.
+    """
+    if type(loss) is not torch.Tensor or loss.ndim or not loss.requires_grad or loss.is_complex():
+        return torch.autograd.grad(loss, inputs, allow_unused=True) if inputs else loss.backward()
+    roots = (loss,), (torch.ones_like(loss),)
+    return _engine_run_backward(
+        *roots, False, False, tuple(inputs), True, accumulate_grad=not inputs
+    )
+
+
 def creation_order(node: Any) -> int:
     """Backward runs the nodes of a graph from the last that was made to the first."""
     return node._sequence_nr()
@@ -149,139 +177,3 @@ def with_autograd() -> Iterator[None]:
     key = torch._C.DispatchKey.AutogradFunctionality
     with torch._C._SetExcludeDispatchKeyGuard(key, False), torch.enable_grad():
         yield
-
-
-def eagerly(function: Callable[..., Any], *args: Any) -> Any:
-    """A call that Dynamo keeps out of."""
-    return torch._dynamo.disable(function)(*args)
-
-
-def graph_break(reason: str) -> None:
-    torch._dynamo.graph_break(reason)
-
-
-def accept_as_operand(kind: type) -> None:
-    """`torch.cond` takes any pytree, but Dynamo's check knows only tuples, lists and dicts."""
-    module: Any = torch._dynamo.variables.higher_order_ops
-    find = module.find_mismatched_vars
-
-    def find_others(*args: Any, **keywords: Any) -> Any:
-        return {x for x in find(*args, **keywords) if getattr(x, "value_type", None) is not kind}
-
-    module.find_mismatched_vars = find_others
-
-
-# Dynamo traces the functions below. Each asks it about its own picture of a value, a `variable`.
-
-
-def at_compile_time(function: Callable[..., Any], *args: Any) -> Any:
-    """Call it once, with fake tensors. The graph is guarded on the other arguments."""
-    if not torch.compiler.is_dynamo_compiling():  # It has given up on the caller's frame.
-        return function(*args)
-    return _ask(_result, (function, *args))
-
-
-def is_new(value: Any) -> bool:
-    """Whether the compiled function made or changed it."""
-    return _ask(_is_new, value)
-
-
-def attributes_of(value: Any) -> tuple[str, ...]:
-    """The names in an object's `__dict__`, which Dynamo cannot list in torch 2.11."""
-    return _ask(_attributes, value)
-
-
-def closure_of(function: Any) -> tuple[Any, ...]:
-    """Of a new function: one with its code and globals, its cells' values, and both defaults."""
-    return _ask(_closure, function)
-
-
-def control_flow() -> tuple[str, ...]:
-    """Which of `scan`, `cond` and torch's other loops this is the body of."""
-    return _ask(_control_flow, None)
-
-
-def make_returnable(value: Any, leaves: list[torch.Tensor]) -> None:
-    """Let a body of `scan` or `cond` return a new object, as it can a tuple of these leaves."""
-    _ask(_make_returnable, (value, leaves))
-
-
-def _ask(question: Callable[[Any, Any], Any], value: Any) -> Any:
-    from torch._dynamo.comptime import comptime
-
-    answer = None
-    comptime(_answer)
-    return answer
-
-
-def _answer(context: Any) -> None:
-    tracer = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
-    names = tracer.symbolic_locals
-    answer = names["question"].as_python_constant()(tracer, names["value"].realize())
-    names["answer"] = torch._dynamo.variables.VariableTracker.build(tracer, answer)
-
-
-def _result(tracer: Any, call: Any) -> Any:
-    function, *args = _real(tracer, call)
-    with tracer.fake_mode:
-        return function(*args)
-
-
-def _real(tracer: Any, variable: Any) -> Any:
-    dynamo: Any = torch._dynamo
-    variables, variable = dynamo.variables, variable.realize()
-    if isinstance(variable, variables.TupleVariable | variables.ListVariable):
-        return tuple(_real(tracer, item) for item in variable.items)
-    if variable.is_tensor():
-        return variable.as_proxy().node.meta["example_value"]
-    if isinstance(variable, variables.SymNodeVariable):
-        return variable.evaluate_expr(tracer.output)
-    if variable.source and not isinstance(variable, variables.ConstantVariable):
-        dynamo.guards.install_guard(variable.make_guard(dynamo.guards.GuardBuilder.ID_MATCH))
-    if isinstance(variable, variables.UserDefinedObjectVariable):
-        return variable.value
-    return variable.as_python_constant()
-
-
-def _is_new(tracer: Any, variable: Any) -> bool:
-    if variable.is_tensor():
-        return variable.source is None
-    variables: Any = torch._dynamo.variables
-    if isinstance(variable, variables.UserDefinedObjectVariable):
-        return bool(variable.mutation_type) and tracer.output.side_effects.is_modified(variable)
-    return isinstance(variable, variables.NestedUserFunctionVariable)
-
-
-def _attributes(tracer: Any, variable: Any) -> tuple[str, ...]:
-    deleted = torch._dynamo.variables.DeletedVariable
-    changed = tracer.output.side_effects.store_attr_mutations.get(variable, {})
-    return tuple(k for k, x in (vars(variable.value) | changed).items() if type(x) is not deleted)
-
-
-def _closure(tracer: Any, function: Any) -> tuple[Any, ...]:
-    cells = function.closure.items if function.closure else ()
-    values = tuple(map(tracer.output.side_effects.load_cell, cells))
-    like = _scopes(function.get_code()).setdefault(
-        id(function.f_globals),
-        FunctionType(function.get_code(), function.f_globals, closure=(CellType(),) * len(cells)),
-    )
-    return like, values, function.defaults, function.kwdefaults
-
-
-@cache
-def _scopes(code: Any) -> dict[int, FunctionType]:
-    return {}
-
-
-def _make_returnable(tracer: Any, pair: Any) -> None:
-    variable, leaves = pair.items
-    if _control_flow(tracer, None):  # At the body's end, Dynamo forgets new attributes.
-        vars(variable.value).update(tracer.output.side_effects.store_attr_mutations[variable])
-        variable.as_proxy = leaves.as_proxy
-
-
-def _control_flow(tracer: Any, _: Any) -> tuple[str, ...]:
-    graph, names = tracer.output.current_tracer, set[str]()
-    while graph.parent:
-        graph, names = graph.parent, names | {getattr(graph.source_target, "__name__", "")}
-    return tuple(names & {"scan", "cond", "while_loop", "map_impl", "associative_scan"})

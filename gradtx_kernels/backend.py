@@ -25,9 +25,13 @@ class Frame(Protocol):
 
     head: np.ndarray  # int64, on the host.
     memory: Tensor  # float64: all of the frame, on the device.
+    is_remote: bool  # Otherwise kernels read the head itself.
 
     def upload(self) -> None:
         """Have later launches see the head as it is now. Cheap if it has not changed."""
+
+    def forget(self) -> None:
+        """Assume nothing of what the device holds, as a CUDA graph may be replayed at any time."""
 
 
 class Operands(NamedTuple):

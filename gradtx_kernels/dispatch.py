@@ -27,9 +27,13 @@ def capturing(device: torch.device) -> bool:
     return device != _CPU and device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
+def forced() -> str | None:
+    return os.getenv("GRADTX_BACKEND") or None
+
+
 def choose(device: torch.device) -> Backend | None:
     """The back end for this device. None stands for plain torch."""
-    return _choose(device, os.getenv("GRADTX_BACKEND") or None)
+    return _choose(device, forced())
 
 
 @cache
@@ -43,10 +47,11 @@ def _choose(device: torch.device, forced: str | None) -> Backend | None:
     if backend is not None and backend.accepts(device):
         try:
             backend.stream(device)  # Triton's driver is built here, with the system's C compiler.
-        except (RuntimeError, OSError, CalledProcessError) as error:
+        # It asserts that it has found libcuda.
+        except (RuntimeError, OSError, CalledProcessError, AssertionError) as error:
             if forced:
                 raise
-            cure = "install a C compiler and Python's headers"
+            cure = "install a C compiler, Python's headers and the GPU's driver"
             warnings.warn(
                 f"{name} cannot start ({error}); using plain torch, so {cure}", stacklevel=2
             )

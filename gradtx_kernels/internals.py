@@ -9,12 +9,14 @@ import torch
 from torch.autograd import forward_ad
 
 _functorch = torch._C._functorch
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_transforms_active = torch._C._are_functorch_transforms_active
 _is_nested = attrgetter("is_nested")
 
 
 def transformed() -> bool:
     """Whether a `torch.func` transform or forward-mode differentiation is running."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    return _transforms_active() or forward_ad._current_level >= 0
 
 
 def differentiating() -> bool:
@@ -25,7 +27,12 @@ def differentiating() -> bool:
 
 def observed() -> bool:
     """Whether a dispatch mode, such as the compiler's tracer, has to see every operation."""
-    return torch.compiler.is_dynamo_compiling() or torch._C._len_torch_dispatch_stack() > 0
+    return torch.compiler.is_dynamo_compiling() or _dispatch_modes() > 0
+
+
+def eager() -> bool:
+    """Whether tensors are simply what they seem: neither `observed` nor `transformed`."""
+    return not (_dispatch_modes() or _transforms_active() or forward_ad._current_level >= 0)
 
 
 def differentiated(tensor: torch.Tensor) -> bool:
@@ -102,6 +109,9 @@ def lookalike_test(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
 
     return fits
 
+
+# Raises the versions of a list of tensors, so that autograd knows that they were written to.
+note_writes = torch._C._increment_version
 
 # Symbols are looked up through its dependencies, so this finds the OpenMP that torch uses.
 TORCH_LIBRARY = torch._C.__file__

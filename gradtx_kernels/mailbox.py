@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from gradtx_kernels import dispatch
+
 
 class Mailbox:
     """On a GPU the numbers arrive one exchange late, when they are long ready."""
@@ -14,6 +16,8 @@ class Mailbox:
         """The first `count` of a row."""
         if not row.is_cuda:  # Slicing a tensor costs more than listing hundreds of numbers.
             return None if row.is_meta else row.tolist()[:count]
+        if dispatch.capturing(row.device):  # Nothing runs now, and a replay tells the host nothing.
+            return None
         copy, event = row[:count].to("cpu", non_blocking=True), torch.Event(row.device)
         event.record(torch.accelerator.current_stream(row.device))
         earlier, self._waiting = self._waiting, (copy, event)

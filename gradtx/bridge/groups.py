@@ -6,11 +6,11 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from gradtx.bridge.keys import CURES, OPTIONS, CannotHonour, check_option, unanswered
-from gradtx.bridge.parameters import ParamGroups, identical, values_in
+from gradtx.bridge.parameters import ParamGroups
+from gradtx.bridge.rates import TensorRates
 from gradtx.bridge.targets import Target, by_leaf, is_rate, keys_of
 from gradtx.core.chain import Chain
 from gradtx.core.hyperparams import (
@@ -23,6 +23,8 @@ from gradtx.core.hyperparams import (
     scheduled,
 )
 from gradtx.core.plan import Plan
+from gradtx.layout.snapshot import Snapshot, stale
+from gradtx.runtime.executors.capture import cannot_capture
 
 Values = dict[str, Any]  # A group's keys, as numbers and tuples of them.
 # What a group shows for a key that only other groups answer to.
@@ -55,7 +57,8 @@ class Groups:
         self.now: list[Values] = [{} for _ in names]  # As of the last `read`.
         answered = (key for own in self.by_key for key in own)
         self._watched = {*CURES, *OPTIONS, *answered, "initial_lr"}
-        self._values: list[Any] = []  # All that the groups held then, unless one is mutable.
+        self._values = stale()  # Of all that the groups held then, unless one is mutable.
+        self._rates = TensorRates({}, {})
         self._tables: dict[str, tuple[int, list[float]]] = {}
         places = {n: g.stages for g in plan.layout.groups for x in g.leaves for n in x.names}
         routes = [{places[name] for name in own if name in places} for own in names]
@@ -98,23 +101,33 @@ class Groups:
             if not 0 <= step - start < len(table):
                 start, table = self._tables[name] = step, schedule(range(step, step + _AHEAD))
             return table[step - start]
-        return float(scheduled(name, schedule, NUMBER, torch.tensor(step, device="cpu")))
+        return float(scheduled(name, schedule, NUMBER, step))
 
     def advance(self, groups: ParamGroups, step: int) -> None:
         """Show the values of the chain's schedules."""
-        up_to_date = identical(values_in(groups), self._values)
+        up_to_date = self._values.holds()
         for target in self.scheduled:
             i, number = target.group, self._scheduled(target.name, step)
             for values in groups[i], self.shown[i], self.now[i]:
                 _put(values, target.key, number)
-        self._values = values_in(groups) if up_to_date else []
+        self._values = _snapshot(groups) if up_to_date else stale()
 
-    def read(self, groups: ParamGroups) -> Collection[tuple[int, str]]:
-        """Follow the keys that have changed since the last call, all or none, and return them."""
-        if identical(values := values_in(groups), self._values):
+    def read(self, groups: ParamGroups, waits: bool = True) -> Collection[tuple[int, str]]:
+        """Follow the keys that have changed since the last call, all or none, and return them.
+
+        Unless it `waits`, it keeps its last reading of the rates that `inputs` takes on a device.
+        """
+        if self._values.holds():
             return ()
         raw = [{key: group[key] for key in self._watched.intersection(group)} for group in groups]
-        now = [{key: _plain(value) for key, value in own.items()} for own in raw]
+        unread = () if waits else [i for i in self._following(groups) if not raw[i]["lr"].is_cpu]
+        now = [
+            {
+                key: self.now[i][key] if key == "lr" and i in unread else _plain(x)
+                for key, x in own.items()
+            }
+            for i, own in enumerate(raw)
+        ]
         changed = [
             (i, key)
             for i, (new, old) in enumerate(zip(now, self.now, strict=True))
@@ -131,8 +144,61 @@ class Groups:
         for name in names - self._schedules:
             self._compute(name, now, numbers, tensors)
         self.numbers, self.tensors, self.now = tuple(numbers), tensors, now
-        self._values = [] if any(map(_is_mutable, values_in(raw))) else values
+        mutable = any(_is_mutable(value) for own in raw for value in own.values())
+        self._values = stale() if mutable else _snapshot(groups)
+        self._follow_tensors(groups)
         return changed
+
+    def inputs(self) -> Mapping[int, Tensor]:
+        """Those of the chain's inputs that are tensors."""
+        if not self._rates.tensors:
+            return self.tensors
+        return self.tensors | self._rates.inputs(self.numbers)
+
+    def _following(self, groups: ParamGroups) -> list[int]:
+        return [i for i, rate in self._rates.tensors.items() if groups[i].get("lr") is rate]
+
+    def _follow_tensors(self, groups: ParamGroups) -> None:
+        rates = {i: group.get("lr") for i, group in enumerate(groups)}
+        tensors = {
+            i: x
+            for i, x in rates.items()
+            if isinstance(x, Tensor) and x.device == self.layout.home and self._is_a_factor(i)
+        }
+        if list(tensors) != self._following(groups) or len(tensors) != len(self._rates.tensors):
+            shares: dict[int, dict[int, np.ndarray]] = {i: {} for i in tensors}
+            for target in (target for i in tensors for target in self.by_key[i].get("lr", ())):
+                at = self.chain.forms[target.name].first
+                share = shares[target.group].setdefault(at, np.zeros_like(self._own[at]))
+                share[target.leaves] = self.shares(target)
+            self._rates = TensorRates(tensors, shares)
+
+    def _is_a_factor(self, i: int) -> bool:
+        """Whether all that the group's `lr` does is to multiply its leaves' rates."""
+        own = self.by_key[i]
+        by_leaf = all(
+            self.chain.forms[x.name].parts == () and x.name not in self.fixed
+            for x in own.get("lr", ())
+        )
+        decays = any(target.key.per_rate for target in own.get("weight_decay", ()))
+        factors = (
+            stage.hyperparams.get(stage.rate_factor or "", (1,)) for stage in self._stages[i]
+        )
+        scheduled = any(follows_schedule(factor[0]) for factor in factors)
+        return by_leaf and not (decays or scheduled or self._unrated[i])
+
+    def check_capturable(self, groups: ParamGroups) -> None:
+        following = self._following(groups)
+        shown = {target.group for target in self.scheduled if is_rate(target.key)}
+        for i, group in enumerate(groups):
+            for key in self._watched.intersection(group) - {"initial_lr"}:
+                if _is_mutable(group[key]) and not (key == "lr" and i in following):
+                    raise cannot_capture(f"the host reads {key} of group {i}; make it a number")
+            if "initial_lr" in group and i not in (*following, *shown):
+                raise cannot_capture(
+                    f"a scheduler sets lr of group {i} on the host; make that a tensor on "
+                    f"{self.layout.home}, or give the chain one of gradtx's schedules"
+                )
 
     def _given(self, target: Target, values: Values) -> Any:
         """The number that a host has given the target's key, or None."""
@@ -305,6 +371,10 @@ def _moves_without_rate(chain: Chain, places: Collection[int]) -> bool:
         return False
     rated = any(limit.key and is_rate(limit.key) for _, limit in chain.declared.values())
     return not rated or any(x.masks and (x.has_moments or x.rate_factor) for x in stages)
+
+
+def _snapshot(groups: ParamGroups) -> Snapshot:
+    return Snapshot([groups, *(group.values() for group in groups)])
 
 
 def _part(values: Values, key: Key) -> Any:

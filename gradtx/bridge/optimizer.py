@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
@@ -22,7 +23,7 @@ from gradtx.bridge.training import Training
 from gradtx.core.stage import Role, Stage
 from gradtx.core.state import State
 from gradtx.distributed.process_group import has_peers
-from gradtx.internals import called_by_dcp, optimizer_hooks, step_is_watched
+from gradtx.internals import called_by_dcp, optimizer_hooks, run_backward, step_is_watched
 from gradtx.layout.build import Options
 from gradtx.layout.paths import listed
 from gradtx.runtime.request import Request
@@ -31,6 +32,7 @@ from gradtx.transformation.chain import GradientTransformation, stages_of
 from gradtx.transformation.grad_step import with_loss
 
 _HOSTS_OWN = (Role.SCALE, Role.UNSCALE, Role.WINDOW, Role.REDUCE)
+_grad_of = operator.attrgetter("grad")
 _OPTIONS = inspect.getfullargspec(GradientTransformation.init).kwonlydefaults or {}
 
 
@@ -144,11 +146,11 @@ class Optimizer(torch.optim.Optimizer):
         vars(self)["param_groups"] = groups
         self._training.parameters.forget()
 
-    def _follow(self) -> Training:
+    def _follow(self, stepping: bool = False) -> Training:
         """The training, once it has followed all that a host may have changed."""
         if self._begun and self._begun[1]:
             raise RuntimeError("optimizer.backward() has begun a step; call optimizer.step() first")
-        self._training.follow(vars(self)["param_groups"])
+        self._training.follow(vars(self)["param_groups"], stepping)
         if self._loan is not None:
             loan, self._loan = self._loan, None
             loan.take_back()
@@ -196,14 +198,17 @@ class Optimizer(torch.optim.Optimizer):
                 "put gx.accumulate in the chain"
             )
         self._refuse_other_weights()
-        training, rest = self._follow(), None
+        training, rest = self._training, None
+        # Otherwise nothing here depends on what may have changed, and `step` follows that.
+        if streams := has_peers() or training.state._spent() or training.streams():
+            streams = self._follow(stepping=True).streams()
         plan, extra = training.state._plan, with_loss(training.chain, loss, extra)
         loss, extra = self._replicas.before_backward(plan, loss, extra)
         loss = self.scaled(loss)
-        if self._replicas.may_average(plan):
-            loss.backward()
-        else:
+        if streams and not self._replicas.may_average(plan):
             rest = training.stream(loss, extra)
+        else:
+            run_backward(loss)
         self._begun = extra, rest
 
     @_hooked_on_demand
@@ -238,11 +243,10 @@ class Optimizer(torch.optim.Optimizer):
         if self._mode.evaluating:
             raise RuntimeError("the model holds its averaged weights; call optimizer.train() first")
 
-    @torch.no_grad()
     def _step_after_backward(self, extra: dict[str, Any]) -> None:
         assert self._begun
         (given, rest), params = self._begun, self._training.parameters.trained
-        if late := extra.keys() - {"value"}:
+        if extra and (late := extra.keys() - {"value"}):
             raise TypeError(f"pass {listed(late)} to optimizer.backward(), and not to step()")
         if rest and (stray := [name for name, p in params.items() if p.grad is not None]):
             raise RuntimeError(
@@ -262,9 +266,9 @@ class Optimizer(torch.optim.Optimizer):
     def _step(self, extra: dict[str, Any]) -> None:
         if self._averaging or self._mode.evaluating:
             self._refuse_other_weights()
-        training = self._follow()
+        training = self._follow(stepping=True)
         plan, params = training.state._plan, training.parameters.trained.values()
-        grads = [p.grad for p in params]
+        grads = list(map(_grad_of, params))
         if plan.scale and not self._loss_scaled and any(grad is not None for grad in grads):
             raise RuntimeError(
                 "the chain unscales the gradients, but the loss was not scaled; call "
@@ -275,8 +279,7 @@ class Optimizer(torch.optim.Optimizer):
         scaler = None
         if (found_inf := vars(self).get("found_inf")) is not None:
             scaler = 1.0 if self.grad_scale is None else self.grad_scale, found_inf
-        with torch.set_grad_enabled(False):  # Cheaper than no_grad, and a small step notices.
-            training.step(grads, extra, scaler)
+        training.step(grads, extra, scaler)
         self._loss_scaled = False
 
     def zero_grad(self, set_to_none: bool = True) -> None:

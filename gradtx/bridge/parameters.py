@@ -6,7 +6,7 @@ A parameter is its object. Its name is what the module calls it now, or else wha
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from itertools import chain, count
-from operator import attrgetter, is_, itemgetter
+from operator import is_, itemgetter
 from typing import Any
 
 import torch
@@ -14,24 +14,17 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from gradtx.distributed.dtensors import is_dtensor
-from gradtx.internals import registries
 from gradtx.layout.paths import WRAPPERS
+from gradtx.layout.snapshot import Snapshot, of_module, stale
 from gradtx_kernels.internals import lookalike_test
 
 ParamGroups = Sequence[dict[str, Any]]
+_params_of = itemgetter("params")
 
 
 def unused(name: str, taken: Container[str]) -> str:
     """torch lets names repeat, as when each group has the `named_parameters()` of one layer."""
     return next(x for x in chain([name], (f"{name}_{n}" for n in count(1))) if x not in taken)
-
-
-def values_in(dicts: Iterable[dict[str, Any]]) -> list[Any]:
-    return list(chain.from_iterable(map(dict.values, dicts)))
-
-
-def identical(a: Sequence[Any], b: Sequence[Any]) -> bool:
-    return len(a) == len(b) and all(map(is_, a, b))
 
 
 def held_in(groups: ParamGroups) -> set[Tensor]:
@@ -58,38 +51,39 @@ class Parameters:
         self._of_model: dict[str, Tensor] = {}
         self._with_state: set[Tensor] = set()
         self._loose: set[Tensor] = set()  # They have joined a group by themselves, and may move.
-        self._registries: list[dict[str, Any]] | None = None
+        self._module = stale()
         self.forget()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_listed": [], "_fits": None, "_registries": None}
+        return vars(self) | {"_fits": None}
 
     def forget(self) -> None:
         """Have the next `changed` say yes."""
-        self._listed: list[Any] = []
+        self._members = stale()
         self._fits: Callable[..., bool] | None = None
 
     def remember(self, groups: ParamGroups) -> None:
         """From here on, `changed` compares with what there is now."""
         self._dormant = [p for name, p in self.by_name.items() if name not in self.trained]
-        self._listed, self._fits = _members(groups), lookalike_test(list(self.by_name.values()))
+        self._groups, self._lists = groups, list(map(_params_of, groups))
+        self._members = Snapshot([groups, *self._lists])
+        self._fits = lookalike_test(list(self.by_name.values()))
 
     def changed(self, groups: ParamGroups) -> bool:
         """On every step, so it is a few native loops."""
         self.gather(groups)
         return not (
             self._fits
-            and identical(_members(groups), self._listed)
+            and groups is self._groups
+            and self._members.holds()
+            and all(map(is_, map(_params_of, groups), self._lists))
             and self._fits(*self.by_name.values())
-            and not any(grad is not None for grad in map(attrgetter("grad"), self._dormant))
+            and not (self._dormant and any(p.grad is not None for p in self._dormant))
         )
 
     def gather(self, groups: ParamGroups) -> None:
         """Follow the module: the groups get its new parameters, and lose those that it has lost."""
-        if self.model is None or (
-            (held := self._registries) is not None
-            and identical([*chain(*held), *values_in(held)], self._registered)
-        ):
+        if self.model is None or self._module.holds():
             return
         now: dict[str, Tensor] = dict(self.model.named_parameters())
         for name, old in self._of_model.items():
@@ -103,8 +97,7 @@ class Parameters:
         if self.owned:
             self._regroup(groups, gone, heirs, new.values())
         self._inherit(heirs)
-        self._of_model, self._registries = now, (held := registries(self.model))
-        self._registered: list[Any] = [*chain(*held), *values_in(held)]
+        self._of_model, self._module = now, of_module(self.model)
         self.forget()
 
     def _regroup(
@@ -199,9 +192,3 @@ class Parameters:
         for group in groups:
             group["params"][:] = [p for p in group["params"] if p not in moving]
         self._loose = self._loose - moving
-
-
-def _members(groups: ParamGroups) -> list[Any]:
-    """Each group's parameters, and then the group itself."""
-    lists = map(itemgetter("params"), groups)
-    return list(chain.from_iterable(chain.from_iterable(zip(lists, zip(groups), strict=True))))

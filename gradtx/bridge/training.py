@@ -4,6 +4,8 @@ import copy
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import repeat
+from operator import is_
 from typing import Any
 
 import torch
@@ -19,10 +21,11 @@ from gradtx.bridge.targets import find_targets, is_rate, keys_of, reached
 from gradtx.checkpoint.loading import load
 from gradtx.checkpoint.local import leaf_views, local_entries
 from gradtx.checkpoint.portable import state_dict
+from gradtx.compiler.trace import reads_params
 from gradtx.core import outcomes
 from gradtx.core.hyperparams import is_tree
 from gradtx.core.plan import NUMBERS, OVERRIDES
-from gradtx.core.state import State, usable
+from gradtx.core.state import State, successor, usable
 from gradtx.distributed.dtensors import form_of, local
 from gradtx.layout.build import Options
 from gradtx.layout.holders import Holder, holders_in
@@ -32,12 +35,13 @@ from gradtx.layout.selectors import reads_names
 from gradtx.reporting.metrics import STUCK_AFTER
 from gradtx.reporting.report import report
 from gradtx.runtime.backward import obstacle, streamed, survey
-from gradtx.runtime.call import call
-from gradtx.runtime.repeat import repeated
+from gradtx.runtime.call import run
+from gradtx.runtime.inputs import variants_of
 from gradtx.runtime.request import Request
 from gradtx.transformation.chunks import first_chunks, hollow_chunks
 from gradtx.transformation.initialise import initialise
 from gradtx.transformation.tuning import set_hyperparams, settable
+from gradtx_kernels import dispatch
 from gradtx_kernels.mailbox import Mailbox
 
 # A state that was made under inference_mode could not be written to outside it.
@@ -59,10 +63,8 @@ class Training:
         self.fresh = True  # It has neither stepped nor loaded.
         # The copies of weights that hold no history. Weights may be loaded until the next step.
         self._unset: set[str] = set()
+        self._reads_weights = True  # Those of opaque parameters, which may not let it.
         self._outline: Any = None  # Of the chain and parameters that the state was made for.
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key != "_given"}
 
     @property
     def rates(self) -> list[int]:
@@ -70,9 +72,15 @@ class Training:
         keys = enumerate(keys_of(stage).values() for stage in self.chain.stages)
         return [place for place, own in keys if self.parameters.owned and any(map(is_rate, own))]
 
-    def follow(self, param_groups: ParamGroups) -> None:
+    def follow(self, param_groups: ParamGroups, stepping: bool = False) -> None:
+        """A step leaves rates on the device where they are."""
+        if self._outline and self.state._spent():  # If backward failed, only its window is lost.
+            self.state = successor(self.state) or self.state
+        if stepping and dispatch.capturing(self.state._plan.layout.home):
+            self.groups.check_capturable(param_groups)
         if self.parameters.changed(param_groups) or (
-            self.groups.read(param_groups) and self.source.for_groups(param_groups) != self.source
+            self.groups.read(param_groups, not stepping)
+            and self.source.for_groups(param_groups) != self.source
         ):
             self._rebuild(param_groups)
 
@@ -88,7 +96,7 @@ class Training:
     def _leaf(self, name: str, values: bool = True) -> Tensor:
         if not stand_ins.is_opaque(leaf := self.writable(name)):
             return leaf
-        reads = values and any(stage.needs_params for stage in self.chain.stages)
+        reads = values and self._reads_weights
         return stand_ins.values_of(name, leaf) if reads else stand_ins.zeros_for(leaf)
 
     @_as_ordinary_tensors
@@ -126,7 +134,7 @@ class Training:
         plan = usable(self.state)._plan
         topology = plan.layout.topology
         alone = not (plan.windowed or topology.data or topology.pipeline)
-        if alone and all(grad is None for grad in grads):
+        if alone and all(map(is_, grads, repeat(None))):
             self.state._read(outcomes.OUTCOME).fill_(outcomes.EMPTY)
             return
         if self._unclear and alone:
@@ -134,26 +142,15 @@ class Training:
         self._begin()
         if self._stand_ins:
             return self._step_stand_ins(grads, extra, scaler)
-        self._step(grads, list(self.parameters.trained.values()), extra, scaler)
+        run(self._request(grads, list(self.parameters.trained.values()), extra, scaler))
 
-    def _step(
-        self, grads: list[Any], params: list[Any], extra: dict[str, Any], scaler: Any
-    ) -> None:
-        state, bound = self.state, self.groups
-        held, _, position = state._next(extra.get("flush"))
-        kind = True, True, held
-        done = not (extra or scaler) and repeated(
-            bound.chain, state, grads, params, kind, bound.numbers
-        )
-        request = None if done else self._request(grads, params, extra)._replace(scaler=scaler)
-        self._advance((done or call(request, None))[1], position)  # type: ignore[arg-type]
-
+    @torch.no_grad()
     def _step_stand_ins(self, grads: list[Any], extra: dict[str, Any], scaler: Any) -> None:
         trained = self.parameters.trained
         leaves = {name: self._leaf(name) for name in trained}
         before = {x: leaves[x].clone() for x, p in trained.items() if stand_ins.is_opaque(p)}
         real = list(map(stand_ins.as_real, grads)) if self.source.real else grads
-        self._step(real, list(leaves.values()), extra, scaler)
+        run(self._request(real, list(leaves.values()), extra, scaler))
         for name, old in before.items():
             if (change := leaves[name].sub_(old)).any():  # Writing may round it anew.
                 stand_ins.add_to(trained[name], change)
@@ -167,14 +164,21 @@ class Training:
                     "names, as tree_map does, or give the parameter a gradient of zeros"
                 )
 
-    def _request(self, grads: list[Any], params: list[Any], extra: dict[str, Any]) -> Request:
-        state, bound = usable(self.state), self.groups
-        held, flushed, _ = state._next(extra.get("flush"))
+    def _request(
+        self, grads: list[Any] | None, params: list[Any], extra: dict[str, Any], scaler: Any = None
+    ) -> Request:
+        state, bound, match = self.state, self.groups, self._match
+        given, window = (
+            None if grads is None else Given(match, grads),
+            state._next(extra.get("flush")),
+        )
         return Request(
-            bound.chain, state._plan, state._tensors, bound.numbers, bound.tensors,
-            self._given._replace(leaves=grads), self._given._replace(leaves=params),
-            True, True, held, flushed, extra,
+            bound.chain, state, given, Given(match, params), True, True, extra, *window,
+            bound.numbers, bound.inputs(), scaler, self._advance, False,
         )  # fmt: skip
+
+    def streams(self) -> bool:
+        return not obstacle(self.chain, self.state._plan)
 
     def stream(self, loss: Tensor, extra: dict[str, Any]) -> Request | None:
         """Run backward. Returns the rest of the step if the chain has taken the gradients."""
@@ -182,7 +186,7 @@ class Training:
         leaves = [trained[leaf.names[0]] for leaf in layout.leaves]
         plain = all(getattr(p, "grad_dtype", p.dtype) == p.dtype for p in leaves if p.requires_grad)
         odd = self._stand_ins or len(leaves) < len(trained) or not plain
-        if odd or obstacle(self.chain, self.state._plan):
+        if odd:
             loss.backward()
             return None
         turns, hides = survey(loss, leaves)
@@ -191,21 +195,20 @@ class Training:
             backward()
             turns, backward = [None] * len(leaves), lambda: None
         self._begin()
-        request = self._request([], list(trained.values()), extra)
+        request = self._request(None, list(trained.values()), extra)
         if not (rest := streamed(request, leaves, turns, backward)):
             backward()
         return rest
 
     def finish(self, rest: Request, param_groups: ParamGroups) -> None:
         bound = self.groups
-        bound.read(param_groups)
-        tensors = call(rest._replace(numbers=bound.numbers, tensors=bound.tensors), None)[1]
-        self._advance(tensors, self.state._next(rest.extra.get("flush"))[2])
+        bound.read(param_groups, waits=False)
+        run(rest._replace(numbers=bound.numbers, tensors=bound.inputs()))
 
-    def _advance(self, tensors: dict[str, Tensor], position: int) -> None:
-        bound, self.state = self.groups, State(self.chain, self.state._plan, tensors, position)
+    def _advance(self, state: State) -> None:
+        bound, self.state = self.groups, state
         # The report's counts open the state's numbers.
-        if heard := self.mailbox.exchange(self.state._tensors[NUMBERS], 3):
+        if heard := self.mailbox.exchange(state._tensors[NUMBERS], 3):
             step, skipped, in_a_row = heard
             self.log.hear(skipped, in_a_row >= STUCK_AFTER, lambda: report(self.as_state()))
             if bound.scheduled:
@@ -253,7 +256,7 @@ class Training:
         groups.show(param_groups, self.steps(), vars(self).get("groups"))
         groups.read(param_groups)
         groups.fixed, self.groups = set(_overrides(self.state)), groups
-        self._given = Given(match_paths(plan.layout, list(trained)), (), tuple(trained))
+        self._match = match_paths(plan.layout, list(trained))
         self._stand_ins = any(
             stand_ins.is_opaque(p) or (source.real and p.is_complex()) for p in trained.values()
         )
@@ -275,6 +278,8 @@ class Training:
             skips_missing=True,
         )
         old = self._outline and usable(self.state)
+        if any(map(stand_ins.is_opaque, parameters.trained.values())):
+            new._reads_weights = reads_params(new.chain, new.state._plan, variants_of(new.chain)[0])
         if old and not (old._tensors[NUMBERS].is_meta or new.state._tensors[NUMBERS].is_meta):
             if self.fresh:
                 new.state = set_hyperparams(new.state, **_overrides(old))

@@ -15,7 +15,7 @@ from gradtx.checkpoint.narrow import converted, joined, values_of
 from gradtx.checkpoint.pieces import piece_of, users_pieces
 from gradtx.checkpoint.window import Window
 from gradtx.core.plan import POSITION, Plan
-from gradtx.core.state import SPENT, State, check_tensors
+from gradtx.core.state import State, check_tensors
 from gradtx.distributed.agreement import together
 from gradtx.distributed.dtensors import copy_like, local
 
@@ -97,8 +97,7 @@ def _memory(state: State, in_place: bool) -> dict[str, Tensor]:
     chunks = {key: state._tensors[key].detach() for chunks in plan.chunks for key in chunks.keys}
     if not in_place:
         return {key: chunk.clone() for key, chunk in chunks.items()}
-    for key in plan.marked:  # So that a load that is interrupted leaves no state to use.
-        setattr(state._tensors[key], SPENT, True)
+    state._use_up()  # So that a load that is interrupted leaves no state to use.
     return chunks
 
 

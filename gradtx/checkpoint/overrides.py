@@ -13,6 +13,7 @@ from torch import Tensor
 
 from gradtx.checkpoint.names import factory_of
 from gradtx.core.plan import OVERRIDES
+from gradtx.core.printing import selections
 from gradtx.core.state import State
 from gradtx.layout.paths import listed
 
@@ -30,7 +31,7 @@ _UNMASKED = _tag_of([])
 def _tags(state: State) -> dict[str, int]:
     stages = dict(zip(state._plan.names, state._stages, strict=True))
     return {
-        PREFIX + name: _tag_of(stages[name.partition(".")[0]].selections())
+        PREFIX + name: _tag_of(selections(stages[name.partition(".")[0]]))
         for name in state._chain.declared
     }
 

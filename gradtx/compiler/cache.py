@@ -13,15 +13,8 @@ PROGRAMS_KEPT = 32  # For each plan.
 
 def program_for(chain: Chain, plan: Plan, kind: Kind) -> Program:
     if (known := plan.programs.get((chain.key, kind))) is None:
-        _require_params(chain, plan, kind)
         program = schedule(shard(trace(chain, plan, kind), plan.layout), plan, kind)
         known = program, chain  # The key holds the ids of the chain's functions.
         kept = list(plan.programs.items())[1 - PROGRAMS_KEPT :]
         plan.programs = {**dict(kept), (chain.key, kind): known}
     return known[0]
-
-
-def _require_params(chain: Chain, plan: Plan, kind: Kind) -> None:
-    for name, stage in zip(plan.names, chain.stages, strict=True):
-        if stage.needs_params and not kind.has_params:
-            raise ValueError(f"{name} needs the parameters: call update(grads, state, params)")

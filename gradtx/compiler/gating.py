@@ -9,10 +9,13 @@ from gradtx.compiler.storage import decoded, encoded
 from gradtx.core import outcomes
 from gradtx.core.grads import Grads
 from gradtx.core.plan import Plan
-from gradtx.core.stage import CopyOfParams, Setup, Stage
+from gradtx.core.stage import CopyOfParams, Role, Setup, Stage
 from gradtx.core.value import Value, lift, where
 from gradtx_kernels import ir
 from gradtx_kernels.ir import Node
+
+# These keep track of skipped steps too.
+_UNGATED = (Role.SCALE, Role.WINDOW, Role.SPIKE)
 
 
 class Scope(NamedTuple):
@@ -59,7 +62,7 @@ class GatedState:
         """The new state that a stage has made of `g`."""
         name = self.plan.names[place]
         self.new |= {f"{name}/{slot}": lift(value) for slot, value in state.items()}
-        if stage.gated:
+        if stage.role not in _UNGATED:
             self._proposed[place] = _Proposal(stage, g.weight, g.present, scope)
 
     def commit(self, g: Grads) -> None:

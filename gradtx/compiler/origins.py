@@ -9,14 +9,17 @@ from gradtx_kernels import ir
 from gradtx_kernels.ir import Node
 
 
+def nodes_of(values: Iterable[Any]) -> list[Node]:
+    roots = [lift(value).nodes for value in values]
+    return [n for r in roots for n in ([r] if isinstance(r, Node) else r.values())]
+
+
 def note_origin(
     graph: Graph, stage: str, values: Iterable[Any], effects: Sequence[Node] = ()
 ) -> None:
     """A node belongs to the first stage that made it, and a measure to all that asked for it."""
     origins = graph.origins
-    roots = [lift(value).nodes for value in values]
-    nodes = [n for r in roots for n in ([r] if isinstance(r, Node) else r.values())]
-    for n in ir.walk([*effects, *nodes], origins.__contains__):
+    for n in ir.walk([*effects, *nodes_of(values)], origins.__contains__):
         origins.setdefault(n, [stage] if n.args else [])
     for effect in effects:
         reached = ir.walk(effect.args, lambda n: n.op == "measure" or n.per_element)

@@ -1,5 +1,6 @@
 """A program: the launches, collectives and callbacks of one kind of call, and their operands."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -91,6 +92,7 @@ class Exchange:
     dtype: torch.dtype | None = None  # If not that of the arithmetic.
     pool: ProcessGroup | None = None
     data_sum: bool = False  # It adds up over data ranks, which all run the same program.
+    only_starts: bool = False  # It also returns what waits for its end, which a `Wait` calls.
 
 
 class Collective(NamedTuple):
@@ -98,6 +100,10 @@ class Collective(NamedTuple):
     sent: tuple[Buffer, ...] = ()
     received: tuple[Buffer, ...] = ()
     cells: tuple[Cell, ...] = ()  # Or else it works in place on these, which lie end to end.
+
+
+class Wait(NamedTuple):
+    collective: Collective
 
 
 class Callback(NamedTuple):
@@ -123,7 +129,9 @@ class Free(NamedTuple):
     buffers: tuple[Buffer, ...]
 
 
-Instruction = Pass | Fold | Scalars | UnitRms | Collective | Callback | Commit | Allocate | Free
+Instruction = (
+    Pass | Fold | Scalars | UnitRms | Collective | Wait | Callback | Commit | Allocate | Free
+)
 
 
 def buffers_of(instruction: Instruction) -> list[Buffer]:
@@ -134,6 +142,8 @@ def buffers_of(instruction: Instruction) -> list[Buffer]:
             return [source.buffer, target]
         case Collective(_, sent, received):
             return [*sent, *received]
+        case Wait(collective):
+            return buffers_of(collective)
         case Callback(_, inputs, _, outputs):
             return [buffer for buffers in (*inputs, *outputs) for buffer in buffers]
     return []
@@ -154,8 +164,13 @@ class Program:
     constants: dict[Cell, tuple[float, ...]]
     words: int  # Of the workspace.
     written: list[str]  # The keys of the state's tensors that change.
-    replays: dict[Any, list[Any]] = field(default_factory=dict)  # Idle, by back end and stream.
+    # Those that are idle, by back end and stream.
+    replays: dict[Any, list[Any]] = field(default_factory=lambda: defaultdict(list))
     on_torch: dict[Any, Any] = field(default_factory=dict)  # Kept by the reference executor.
+
+    @property
+    def calls_back(self) -> bool:
+        return any(isinstance(instruction, Callback) for instruction in self.checking)
 
     @property
     def instructions(self) -> list[Instruction]:

@@ -7,7 +7,11 @@ except a window's where gradients arrive one by one.
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
+
+from torch import Tensor
+from gradtx.distributed.process_group import ProcessGroup
 
 from gradtx.compiler import program as p
 from gradtx.compiler.graph import Graph, Kind
@@ -60,7 +64,7 @@ class _Scheduler:
         for chunks, n in graph.chunks.items():
             if places.buffers.get(n) is not new_state[chunks]:
                 stores[Elements(chunks.group, chunks.sliced)].append((n, whole(new_state[chunks])))
-        gathers: list[p.Instruction] = []
+        gathers: list[list[p.Instruction]] = []
         for i, n in graph.results.items():
             target = self._gather(i, gathers) if is_sliced(n) else whole(places.results[i])
             stores[Elements(i, is_sliced(n))].append((n, target))
@@ -76,7 +80,9 @@ class _Scheduler:
         # Slices first: they may read parameters that a pass over whole leaves writes.
         self.passes(dict(sorted(stores.items(), key=lambda x: not x[0].sliced)), [], gates, True)
         self.code += [p.Commit(k, *map(places.cells.get, v)) for k, v in graph.commits.items()]  # type: ignore[arg-type]
-        self.code += gathers
+        # Each group's exchange starts before the last group's is waited for and unpacked.
+        for this, last in zip([*gathers, []], [[], *gathers], strict=True):
+            self.code += [*this[:1], *last[1:]]
         results = [places.results[i] for i in graph.results]
         kept = {*given, *places.gradients, *results, *new_state.values()}
         code = list(_with_frees(self.code, kept))
@@ -251,7 +257,7 @@ class _Scheduler:
         target = places.buffers[n] = places.packed(elements)
         self.code += [p.Allocate((target,)), p.UnitRms(source, target, n.attr)]
 
-    def _gather(self, i: int, code: list[p.Instruction]) -> p.View:
+    def _gather(self, i: int, code: list[list[p.Instruction]]) -> p.View:
         """Where this rank puts its slice of a group's results. `code` gets what completes them."""
         group, places, target = self.groups[i], self.places, self.places.results[i]
         ranks = self.plan.layout.topology.along(group.sharding.reduce)
@@ -261,16 +267,21 @@ class _Scheduler:
         ):
             # Large leaves on gloo: sending each piece where it lies saves two passes.
             send = p.Exchange("broadcast", lambda b: slices.complete(group, b[0], ranks), (), ())
-            code.append(p.Collective(send, (target,)))
+            code.append([p.Collective(send, (target,))])
             return places.slice_of(target)
         mine, everyone = (places.packed(Elements(i, s), target.dtype, ranks) for s in (True, False))
-        gather = p.Exchange("all_gather", lambda b: [ranks.all_gather(b[0])], (), ())
+        gather = p.Exchange("all_gather", partial(_begin_gather, ranks), (), (), only_starts=True)
         value = ir.node("gathered", extent=Elements(i))
         places.buffers[value] = everyone
         kernel, columns, _ = lower_pass(Elements(i), [(value, whole(target))], [], places)
         unpack = p.Pass(kernel, (p.Part(Elements(i), columns, (), ()),), ())
-        code += [p.Collective(gather, (mine,), (everyone,)), unpack]
+        code.append([start := p.Collective(gather, (mine,), (everyone,)), p.Wait(start), unpack])
         return whole(mine)
+
+
+def _begin_gather(ranks: ProcessGroup, buffers: list[list[Tensor]]) -> Any:
+    tensors, wait = ranks.begin("all_gather", buffers[0])
+    return [tensors], wait
 
 
 def _with_frees(code: Sequence[p.Instruction], kept: set[p.Buffer]) -> Iterator[p.Instruction]:

@@ -10,15 +10,16 @@ from gradtx.compiler.digest import digest_of
 from gradtx.compiler.gating import GatedState, Scope
 from gradtx.compiler.graph import Graph, Kind
 from gradtx.compiler.measuring import recheck_place, report_places
-from gradtx.compiler.origins import note_origin
+from gradtx.compiler.origins import nodes_of, note_origin
 from gradtx.core import outcomes
 from gradtx.core.chain import FOUND_INF, GRAD_SCALE, PRESENT, VALUE, WEIGHT, Chain, Form
 from gradtx.core.context import Context, as_stored
 from gradtx.core.grads import Grads, inverse
 from gradtx.core.hyperparams import follows_schedule, join
+from gradtx.core.kinds import Outcome, Surrounding
 from gradtx.core.plan import Plan
 from gradtx.core.random import weight_bits
-from gradtx.core.stage import Outcome, Role, Stage, summing_place
+from gradtx.core.stage import Role, Stage, summing_place
 from gradtx.core.value import Operand, Value, lift, where
 from gradtx.core.wrapper import inner_chains, lag_slot
 from gradtx.layout.layout import Group
@@ -31,6 +32,16 @@ def trace(chain: Chain, plan: Plan, kind: Kind) -> Graph:
     return _Tracer(chain, plan, kind).run()
 
 
+def reads_params(chain: Chain, plan: Plan, variants: Any) -> bool:
+    """Whether the updates or the new state depend on the parameters."""
+    graph = trace(chain, plan, Kind(False, False, False, True, None, variants=variants))
+    return _reach_params([*graph.effects, *graph.outputs])
+
+
+def _reach_params(roots: Iterable[ir.Node]) -> bool:
+    return any(n.op == "parameter" for n in ir.walk(roots))
+
+
 def _input(index: int, extent: ir.Extent = None) -> Value:
     return Value(ir.node("input", attr=index, extent=extent))
 
@@ -41,6 +52,7 @@ class _Tracer:
         self.groups = range(len(plan.layout.groups))
         self.state = GatedState(plan, self.graph)
         self.stages = list(self._bound())
+        self.surrounding = {i: x for i, x in enumerate(self.stages) if isinstance(x, Surrounding)}
         variants, inputs = iter(kind.variants), map(_input, count(len(chain.numbers)))
         self.variants = {
             place: (variant, [next(inputs) for _ in range(tensors)])
@@ -107,13 +119,17 @@ class _Tracer:
             for i, places in enumerate(inner_chains(self.stages, place))
         ]
         at = place if masked else None
-        return replace(ctx, name=name, place=at, params=params, variant=variant, inner=inner)
+        runs = None if self.scope.runs.node.known == 1 else self.scope.runs
+        ctx = replace(ctx, name=name, place=at, params=params, variant=variant)
+        return replace(ctx, inner=inner, runs=runs)
 
     def run(self) -> Graph:
         stages, kind = self.stages, self.kind
-        for place, stage in enumerate(stages):
+        for place, around in self.surrounding.items():
             ctx = replace(self._context(place), params=self.ctx.params)
-            asked = stage.prepare(self.state.of_stage[ctx.name], ctx)
+            asked = around.prepare(self.state.of_stage[ctx.name], ctx)
+            if any(asked.params.at(i) is not ctx.params.at(i) for i in self.groups):
+                self._require_params(ctx.name, [asked.params])
             self.ctx = replace(self.ctx, params=asked.params, scale=asked.scale)
         g = self._unscaled(self._gradient()) if kind.scaled else self._gradient()
         summing, rechecked = summing_place(stages), recheck_place(stages)
@@ -219,9 +235,14 @@ class _Tracer:
         result, state = stage.update(given, self.state.of_stage[ctx.name], ctx)
         self.state.propose(place, stage, state, g, self.scope)
         made = [result.base, result.local, result.factor, result.ok, *state.values()]
+        self._require_params(ctx.name, [*made, *map(Value, self.graph.effects[effects:])])
         note_origin(self.graph, ctx.name, made, self.graph.effects[effects:])
         self.ctx = replace(self.ctx, reduced=ctx.reduced or stage.role is Role.REDUCE)
         return self._merged(g, result, ctx.groups) if stage.masks else replace(result, ctx=self.ctx)
+
+    def _require_params(self, stage: str, made: Iterable[Operand]) -> None:
+        if not self.kind.has_params and _reach_params(nodes_of(made)):
+            raise ValueError(f"{stage} needs the parameters: call update(grads, state, params)")
 
     def _merged(self, g: Grads, part: Grads, groups: Iterable[int]) -> Grads:
         """`part` in these groups, and `g` in the others."""
@@ -235,8 +256,10 @@ class _Tracer:
         """Make the results, and return the parameters as the next call will see them."""
         ctx, gate, stored = self.ctx, g.gate & g.moves & g.present, self.stored
         updated = held = ctx.params + g.values
-        for place, stage in enumerate(self.stages):
-            held = stage.rounded(held, self._context(place))
+        for place, stage in self.surrounding.items():
+            before, held = held, stage.rounded(held, self._context(place))
+            if any(held.at(i) is not before.at(i) for i in self.groups):
+                self._require_params(self.plan.names[place], [held])
         mastered = {i for i in self.groups if ctx.params.at(i) is not stored.at(i)}
         own = mastered | {i for i in self.groups if held.at(i) is not updated.at(i)}
 
@@ -258,10 +281,11 @@ class _Tracer:
 
     def _finish(self, g: Grads, params: Value | None) -> Graph:
         outcome, state = Outcome(g.verdict, params), self.state
-        for place, stage in enumerate(self.stages):
+        for place, stage in self.surrounding.items():
             ctx = replace(self._context(place), params=self.ctx.params)
             own = {slot: state.new[f"{ctx.name}/{slot}"] for slot in state.of_stage[ctx.name]}
             if (finished := stage.finish(outcome, own, ctx)) is not own:
+                self._require_params(ctx.name, finished.values())
                 state.propose(place, stage, finished, g, Scope(g.moves))
                 note_origin(self.graph, ctx.name, finished.values())
         state.commit(g)

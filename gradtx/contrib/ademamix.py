@@ -7,7 +7,7 @@ from torch import Tensor
 from gradtx.core.hyperparams import EPS, FRACTION, NON_NEGATIVE, Hyperparam, betas
 from gradtx.core.stage import PerElement
 from gradtx.layout.selectors import Selector
-from gradtx.transformation.chain import GradientTransformation, chain
+from gradtx.transformation.chain import GradientTransformation, chain, factory
 from gradtx.transforms.momentum import average, debiased, quotient
 from gradtx.transforms.rules import rule_stage
 from gradtx.transforms.scaling import add_decayed_weights, scale_by_learning_rate
@@ -23,6 +23,7 @@ def _ademamix(
     return quotient(debiased(m1, b1, count) + alpha * m2, size), m1, m2, nu
 
 
+@factory
 def scale_by_ademamix(
     b1: Hyperparam = 0.9,
     b2: Hyperparam = 0.999,
@@ -45,6 +46,7 @@ def scale_by_ademamix(
     )
 
 
+@factory
 def ademamix(
     learning_rate: Hyperparam,
     b1: Hyperparam = 0.9,

@@ -15,7 +15,7 @@ from gradtx.core.hyperparams import (
     Schedule,
     betas,
 )
-from gradtx.transformation.chain import GradientTransformation, chain
+from gradtx.transformation.chain import GradientTransformation, chain, factory
 from gradtx.transforms.momentum import (
     average,
     quotient,
@@ -44,6 +44,7 @@ def _fourth_root(t: Tensor) -> Tensor:
 _FOURTH_ROOT = Curve(_fourth_root, ())
 
 
+@factory
 def scale_by_adopt(
     b1: Hyperparam = 0.9,
     b2: Hyperparam = 0.9999,
@@ -75,6 +76,7 @@ def scale_by_adopt(
     )
 
 
+@factory
 def adopt(
     learning_rate: Hyperparam,
     b1: Hyperparam = 0.9,

@@ -25,7 +25,7 @@ from gradtx.core.stage import (
     hyperparam,
 )
 from gradtx.core.value import Value, maximum, where
-from gradtx.transformation.chain import GradientTransformation, of_stages
+from gradtx.transformation.chain import GradientTransformation, factory, of_stages
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -70,6 +70,7 @@ class ReduceOnPlateau(Stage):
         }
 
 
+@factory
 def reduce_on_plateau(
     factor: Hyperparam = 0.1,
     patience: int = 10,

@@ -10,26 +10,33 @@ import torch
 from gradtx.core.context import Context
 from gradtx.core.grads import Grads, inverse
 from gradtx.core.hyperparams import NON_NEGATIVE, Hyperparam
+from gradtx.core.kinds import Adapter, How
 from gradtx.core.order import FRONT
 from gradtx.core.random import normal
-from gradtx.core.stage import Count, How, Role, Setup, Slot, Stage, Values, hyperparam
+from gradtx.core.stage import Count, Role, Setup, Slot, Stage, Values, hyperparam
 from gradtx.core.state import State
 from gradtx.layout.paths import Tree
 from gradtx.layout.ties import distinct_gradients
 from gradtx.layout.walk import by_path, filled
 from gradtx.optimizers.sgd import sgd
-from gradtx.transformation.chain import GradientTransformation, chain, of_stages
+from gradtx.transformation.chain import GradientTransformation, chain, factory, of_stages
 from gradtx.transformation.tuning import current
 from gradtx.transforms.noise import key_or_seed
 from gradtx.transforms.per_example import per_example_global_norm_clip
 
 
+class _Secret(int):
+    def __repr__(self) -> str:
+        """Chains are printed and logged. Ranks compare this text, for which a digest will do."""
+        return f"<secret {hashlib.sha256(repr(int(self)).encode()).hexdigest()[:4]}>"
+
+
 @dataclass(frozen=True, eq=False, repr=False)
-class PrivateAggregate(Stage):
+class PrivateAggregate(Adapter):
     """Examples are clipped as they enter the chain, and the noise is added where it stands."""
 
     factory, role = "differentially_private_aggregate", Role.OPTIMIZER
-    adapts, has_moments = True, True
+    has_moments = True
 
     l2_norm_clip: Any = hyperparam(NON_NEGATIVE)
     noise_multiplier: Any = hyperparam(NON_NEGATIVE)
@@ -39,11 +46,12 @@ class PrivateAggregate(Stage):
     def whole(self) -> bool:
         return True
 
-    def arguments(self) -> list[str]:
-        """Chains are printed and logged. Ranks compare this text, for which a digest will do."""
-        digest = hashlib.sha256(repr(self.seed).encode()).hexdigest()[:4]
-        shown = super().arguments()
-        return [f"key=<secret {digest}>" if x.startswith("seed=") else x for x in shown]
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {"key": _Secret(self.seed)}
+
+    def key(self) -> Any:
+        return super().key(), self.seed
 
     def check_place(self, before: Sequence[Stage], after: Sequence[Stage]) -> None:
         for stage in before:
@@ -104,6 +112,7 @@ def _loss_scale(state: State) -> Any:
     return current(state, "scale").get("unscale", state._read(own).to(torch.float32) if own else 1)
 
 
+@factory
 def differentially_private_aggregate(
     l2_norm_clip: Hyperparam,
     noise_multiplier: Hyperparam,
@@ -131,6 +140,7 @@ def differentially_private_aggregate(
     return of_stages(PrivateAggregate(l2_norm_clip, noise_multiplier, number))
 
 
+@factory
 def dpsgd(
     learning_rate: Hyperparam,
     l2_norm_clip: Hyperparam,

@@ -29,7 +29,7 @@ from gradtx.core.stage import (
 )
 from gradtx.core.value import Value, maximum, where
 from gradtx.layout.selectors import Selector
-from gradtx.transformation.chain import GradientTransformation, chain, of_stages
+from gradtx.transformation.chain import GradientTransformation, chain, factory, of_stages
 from gradtx.transforms.momentum import quotient
 from gradtx.transforms.rules import refuse_complex, saturated
 from gradtx.transforms.scaling import add_decayed_weights
@@ -42,7 +42,7 @@ class Prodigy(Stage):
     """It gives Adam's direction, and leaves its rate to be applied after the weight decay."""
 
     factory, role = "prodigy", Role.OPTIMIZER
-    needs_params = has_moments = whole = every_leaf = True
+    has_moments = whole = every_leaf = True
 
     learning_rate: Any = hyperparam(RATE)
     b1: Any = hyperparam(BELOW_ONE.answering("betas", 0))
@@ -100,6 +100,7 @@ class ScaleByEstimatedRate(Stage):
         return g.with_values(g.values * -g.rate), state
 
 
+@factory
 def prodigy(
     learning_rate: Hyperparam = 1.0,
     betas: tuple[Hyperparam, Hyperparam] = (0.9, 0.999),

@@ -11,6 +11,7 @@ from gradtx.core.chain import PARAMS
 from gradtx.core.context import Arguments, Context
 from gradtx.core.grads import Grads
 from gradtx.core.hyperparams import check_count
+from gradtx.core.kinds import Search
 from gradtx.core.stage import CopyOfParams, Number, Setup, Slot, Values
 from gradtx.core.state import State
 from gradtx.core.value import lift, where
@@ -18,14 +19,14 @@ from gradtx.core.wrapper import Wrapper
 from gradtx.layout.match import match_tree
 from gradtx.layout.paths import Tree
 from gradtx.layout.walk import by_path, filled
-from gradtx.runtime.inputs import GRADIENT, piece_of
-from gradtx.transformation.chain import GradientTransformation, of_stages, stages_of
+from gradtx.runtime.leaves import GRADIENT, piece_of
+from gradtx.transformation.chain import GradientTransformation, factory, of_stages, stages_of
 from gradtx.wrappers.nested import Nested, nestable, plain, update_nested
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Sam(Wrapper):
-    factory, needs_params, has_moments, every_leaf = "sam", True, True, True
+    factory, has_moments, every_leaf = "sam", True, True
 
     sync_period: int
     reset_state: bool
@@ -54,10 +55,8 @@ class Sam(Wrapper):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Ascent(Nested):
+class Ascent(Nested, Search):
     """The opaque mode: all steps up within one call, which leave the gradient at the top."""
-
-    needs_params, searches = True, True
 
     def takes(self, keyword: str) -> bool:
         return keyword in ("grad_fn", PARAMS)
@@ -108,6 +107,7 @@ def _ascend(
     return grads, start if resets else state
 
 
+@factory
 def sam(
     optimizer: GradientTransformation,
     adv_optimizer: GradientTransformation,

@@ -19,7 +19,7 @@ from gradtx.layout.walk import by_path, filled
 from gradtx.optimizers.rmsprop import scale_by_rms
 from gradtx.schedules.joining import one_step_ahead
 from gradtx.schedules.warmup import warmup_constant_schedule
-from gradtx.transformation.chain import GradientTransformation, chain, of_stages
+from gradtx.transformation.chain import GradientTransformation, chain, factory, of_stages
 from gradtx.transforms.scaling import add_decayed_weights, scale_by_learning_rate
 from gradtx.transforms.storage import require_float32
 
@@ -61,6 +61,7 @@ class ScheduleFree(Stage):
         }
 
 
+@factory
 def schedule_free(
     base_optimizer: GradientTransformation,
     learning_rate: Hyperparam,
@@ -84,6 +85,7 @@ def _warmed_up(learning_rate: Any, steps: int | None) -> Hyperparam:
     return learning_rate if steps is None else warmup_constant_schedule(0.0, learning_rate, steps)
 
 
+@factory
 def schedule_free_sgd(
     learning_rate: Hyperparam = 1.0,
     warmup_steps: int | None = None,
@@ -100,6 +102,7 @@ def schedule_free_sgd(
     )
 
 
+@factory
 def schedule_free_adamw(
     learning_rate: Hyperparam = 0.0025,
     warmup_steps: int | None = None,

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import numpy as np
 from torch import Tensor
@@ -22,6 +22,7 @@ from gradtx.core.hyperparams import (
     tensors_in,
     with_tensors,
 )
+from gradtx.core.kinds import Adapter, Retraced, Search
 from gradtx.core.outcomes import STEP
 from gradtx.core.plan import Plan, stage_names
 from gradtx.core.stage import Stage
@@ -33,6 +34,10 @@ from gradtx.layout.walk import mapped
 GRAD_SCALE, FOUND_INF, VALUE, WEIGHT, PRESENT, FLUSHED, FINGERPRINT = range(-7, 0)
 _OPTIONAL = ("value", "grad", "value_fn")  # Code written for optax passes these to any chain.
 PARAMS = "params"  # The keyword under which a line search gets the caller's whole tree.
+
+
+# By the key of the transform that holds each, since a compiled graph can hold only such a name.
+chains: "WeakValueDictionary[str, Chain]" = WeakValueDictionary()
 
 
 class Form(NamedTuple):
@@ -65,10 +70,11 @@ class Chain:
                 self.forms[name] = self._add(name, value, limit, inputs)
         self.tensors = {i: x for i, x in enumerate(inputs) if isinstance(x, Tensor)}
         self.numbers = tuple(0.0 if isinstance(x, Tensor) else float(x) for x in inputs)
-        self.retraced = [place for place, stage in enumerate(self.stages) if stage.retraced]
-        self.needs_value = any(stage.needs_value for stage in self.stages)
-        self.narrow = [name for name, s in zip(names, self.stages, strict=True) if s.narrow]
-        self.searches = any(stage.searches for stage in self.stages)
+        self.retraced = {i: x for i, x in enumerate(self.stages) if isinstance(x, Retraced)}
+        self.adapters = tuple(stage for stage in self.stages if isinstance(stage, Adapter))
+        # The first stage that needs the loss, if any does.
+        self.needs_value = next((s.factory for s in self.stages if s.needs_value), None)
+        self.searches = any(isinstance(stage, Search) for stage in self.stages)
         self.ignored = tuple(k for k in _OPTIONAL if not any(s.takes(k) for s in self.stages))
         keys: Any = [stage.key() for stage in self.stages], self.forms, list(self.schedules)
         self.key = hashlib.sha256(repr((keys, len(inputs))).encode()).hexdigest()

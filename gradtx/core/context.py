@@ -45,6 +45,7 @@ class Hook:
     outputs: int
     whole: bool  # It needs leaves in their shapes. Otherwise it gets flat pieces.
     answer: int | None = None  # The input of the program that it gives, in place of outputs.
+    when_due: bool = False  # Its last number says whether the wrappers around it run it.
 
 
 class Inner(Protocol):
@@ -80,6 +81,7 @@ class Context:
     name: str = ""
     place: int | None = None  # In the chain, for a stage that is masked.
     variant: Any = None  # What `Stage.variant` gave, with its tensors as values.
+    runs: Value | None = None  # Whether the wrappers around the stage run it.
     inner: Sequence[Inner] = ()  # Of a wrapper.
 
     @cached_property
@@ -209,10 +211,15 @@ class Context:
         *,
         outputs: int = 1,
         whole: bool = True,
+        when_due: bool = False,
     ) -> list[Value]:
-        """Run Python on real tensors. `why` finishes the sentence "It is not fused, as ..."."""
-        groups = tuple(self.groups)
-        hook = Hook(self.name, why, function, groups, len(inputs), outputs, whole)
+        """Run Python on real tensors. `why` finishes the sentence "It is not fused, as ...".
+
+        Inside a wrapper it runs on every step, unless `when_due`, for which the host has to wait.
+        """
+        groups, due = tuple(self.groups), [self.runs] if when_due and self.runs is not None else []
+        hook = Hook(self.name, why, function, groups, len(inputs), outputs, whole, None, bool(due))
+        numbers = [*numbers, *due]
         args = [n for value in inputs for n in value.on(groups).values()]
         call = self.effect("callback", *args, *(number.node for number in numbers), attr=hook)
         return [

@@ -119,7 +119,8 @@ class Grads:
     @property
     def summed_value(self) -> Value:
         """The loss summed over the items that count."""
-        return where(self.gate, self.value * self.weight, 0)
+        none = self.value.node.known == 0
+        return self.value if none else where(self.gate, self.value * self.weight, 0)
 
     def mean_value(self) -> Value:
         """The loss, alike on all ranks. Under FSDP2 each comes with its own."""

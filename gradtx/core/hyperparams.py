@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from gradtx.core.counts import at_count
 from gradtx.core.steps import at_step
 from gradtx.core.value import Value
 from gradtx.layout.aliasing import visible
@@ -91,7 +92,9 @@ def betas(
 
 def check_value(what: str, value: Any, limit: Limit) -> None:
     """Refuse anything but a number or a 0-d tensor, and a wrong value where it is at hand."""
-    if isinstance(value, Tensor) and value.ndim == 0 and not value.is_complex():
+    if type(value) in (int, float):  # The tests below would cost a small step a twentieth.
+        pass
+    elif isinstance(value, Tensor) and value.ndim == 0 and not value.is_complex():
         if observed() or not value.is_cpu or not visible(value):
             return
         value = value.item()
@@ -245,8 +248,14 @@ def compilable(schedule: Schedule, limit: Limit) -> bool:
     return all(map(limit.holds, schedule(steps)))
 
 
-def scheduled(name: str, schedule: Schedule, limit: Limit, step: Tensor) -> Any:
-    """A schedule's value at a float64 `step`."""
+def scheduled(name: str, schedule: Schedule, limit: Limit, step: Tensor | float) -> Any:
+    """A schedule's value at a `step`, which is a float64 tensor, or a number if it is at hand."""
+    if not isinstance(step, Tensor):
+        if not isinstance(schedule, Curve) and (value := at_count(schedule, int(step))) is not None:
+            if not limit.holds(value):
+                check_value(f"the schedule of {name}", value, limit)
+            return value
+        step = torch.tensor(step, dtype=torch.float64, device="cpu")
     try:
         value = at_step(schedule, step)
     except (AttributeError, TypeError) as error:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from gradtx.core.kinds import Adapter, Search
 from gradtx.core.stage import Role, Stage, first_with
 from gradtx.core.wrapper import enclosing
 
@@ -12,21 +13,21 @@ FRONT = (*_SINGLE, Role.CHECK, Role.SPIKE)
 def check_order(stages: Sequence[Stage], *, prereduced: bool = False) -> None:
     """`prereduced` says that some gradients hold other ranks' work: experts, or FSDP2."""
     other = first_with(Role.WINDOW, stages) or first_with(Role.UNSCALE, stages)
-    for stage in (stage for stage in stages if stage.searches and other):
+    for search in (stage for stage in stages if isinstance(stage, Search) and other):
         raise ValueError(
-            f"{stage.factory} takes true gradients of the whole loss from the function that it is "
+            f"{search.factory} takes true gradients of the whole loss from the function that it is "
             f"given; drop {other.factory}, and have that function add up any micro-batches"
         )
     for place, (stage, around) in enumerate(zip(stages, enclosing(stages), strict=True)):
-        outer = (
-            stages[around[-1][0]].factory if around else stage.adapts and stage.masks and "a mask"
-        )
-        if outer and (stage.role in FRONT or stage.adapts):
+        adapts = isinstance(stage, Adapter)
+        outer = stages[around[-1][0]].factory if around else adapts and stage.masks and "a mask"
+        if outer and (stage.role in FRONT or adapts):
             raise ValueError(
                 f"{stage.factory} acts on the whole call, and cannot be inside {outer}; put it in "
                 "the outer chain"
             )
-        stage.check_place(stages[:place], stages[place + 1 :])
+        if isinstance(stage, Adapter):
+            stage.check_place(stages[:place], stages[place + 1 :])
     for fault in _faults(stages, prereduced):
         raise ValueError(f"{fault}. A right order is: {', '.join(_mended(stages))}")
 

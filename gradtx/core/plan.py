@@ -14,6 +14,7 @@ import torch
 from gradtx.core.stage import Stage
 from gradtx.distributed.dtensors import DTensorForm
 from gradtx.layout.layout import Layout
+from gradtx_kernels import dispatch
 from gradtx_kernels.formats import Format, Part
 from gradtx_kernels.packing import Packing
 
@@ -99,12 +100,21 @@ class Plan:
 
     def __post_init__(self) -> None:
         self.programs: dict[Any, Any] = {}
-        self.repeats: dict[Any, Any] = {}
-        self.guards: list[Any] = []
+        self.calls: dict[Any, Any] = {}  # Those that are prepared.
+        self._backend = dispatch.forced()
         self.turns: list[int] | None = None  # The order of the leaves that ranks have agreed on.
         # The tensors that donation marks. States share all of a stage's tensors, or none.
         stages = {key.partition("/")[0]: key for key in self.tensors if "/" in key}
         self.marked = [NUMBERS, *stages.values()]
+        # The stages that round what they keep, which leaves nothing to differentiate.
+        self.narrow = [
+            x.name.partition("/")[0] for x in self.chunks if type(x.format) is not Format
+        ]
+
+    def follow_backend(self) -> None:
+        """At `init`. Calls that were prepared for another back end are forgotten."""
+        if (backend := dispatch.forced()) != self._backend:
+            self._backend, self.calls = backend, {}
 
     def __deepcopy__(self, _: Any) -> Plan:
         return self
@@ -135,7 +145,7 @@ def make_plan(*parts: Any) -> Plan:
     key = hashlib.sha256(repr((parts, mesh)).encode()).hexdigest()
     plan = plans.setdefault(key, Plan(*parts, key=key))  # type: ignore[misc]
     plan.turns = None
-    plan.repeats.clear()  # The choice of back end may have changed.
+    plan.follow_backend()
     if not topology.process_group and plan not in list(_recent):  # A group must be free to end.
         _recent.append(plan)
     return plan

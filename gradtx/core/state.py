@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,13 +16,25 @@ from gradtx.core.plan import NUMBERS, POSITION, Plan
 from gradtx.core.stage import Stage
 from gradtx.core.views import state_view
 from gradtx.display.page import Page
-from gradtx.internals import MappingKey, accept_as_operand, make_returnable, register_pytree_node
-from gradtx.lazy import with_dynamo
+from gradtx.internals import MappingKey, register_pytree_node
 from gradtx_kernels.internals import observed, values_of
 from gradtx_kernels.tensors import PLAIN
 
 # Donation marks the tensor objects that it uses up. Every state that holds one is then refused.
 SPENT = "_gradtx_spent"
+
+
+class Lineage:
+    """What a state shares with those that donation makes of it. It is also the mark of `SPENT`.
+
+    It holds only the newest of them, so that those in between are freed.
+    """
+
+    newest: tuple[Chain, dict[str, Tensor]] | None = None  # None while it is being written.
+    window_lost = False  # Backward has added some gradients to the newest's window, but not all.
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Lineage, ()
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -36,9 +49,12 @@ class State:
     _plan: Plan
     _tensors: dict[str, Tensor]
     _position: int  # Calls in the open window. It decides what runs, so the host keeps it.
+    _lineage: Lineage = field(default_factory=Lineage)
 
     def __post_init__(self) -> None:
         if torch.compiler.is_dynamo_compiling():
+            from gradtx.dynamo.tracer import make_returnable
+
             make_returnable(self, _leaves(self))
 
     @property
@@ -50,7 +66,33 @@ class State:
         return self._tensors[NUMBERS][..., self._plan.entries[key].place]
 
     def _with(self, tensors: Mapping[str, Tensor]) -> State:
-        return State(self._chain, self._plan, {**self._tensors, **tensors}, self._position)
+        tensors = {**self._tensors, **tensors}
+        return State(self._chain, self._plan, tensors, self._position, self._lineage)
+
+    def _use_up(self) -> None:
+        """Before the first write to its memory."""
+        lineage = self._lineage
+        lineage.newest = None
+        for key in self._plan.marked:
+            setattr(self._tensors[key], SPENT, lineage)
+
+    def _use_up_window(self) -> None:
+        """Before backward adds to its window. Should backward fail, all else is still good."""
+        self._use_up()
+        unmarked = self._tensors | {key: self._tensors[key].data for key in self._plan.marked}
+        self._lineage.newest, self._lineage.window_lost = (self._chain, unmarked), True
+
+    def _followed_by(
+        self, chain: Chain, tensors: dict[str, Tensor], position: int, donated: bool
+    ) -> State:
+        """The state that an eager call has made. It is built directly, as a small step notices."""
+        lineage, new = self._lineage if donated else Lineage(), object.__new__(State)
+        if donated:
+            lineage.newest, lineage.window_lost = (chain, tensors), False
+        own = vars(new)
+        own["_chain"], own["_plan"], own["_tensors"] = chain, self._plan, tensors
+        own["_position"], own["_lineage"] = position, lineage
+        return new
 
     def _next(self, flush: Any) -> tuple[bool, bool, int]:
         """Whether the next call is held or closes its window early, and the position after it."""
@@ -77,8 +119,8 @@ class State:
         """As on optax's states: `hyperparams`, and numbers such as `gradient_step`."""
         if name in ("inner_state", "inner_opt_state"):
             return self
-        stages = () if name.startswith("_") else enumerate(self._stages)
-        found = [x for i, s in stages if (x := s.attribute(self, i, name)) is not None]
+        places = () if name.startswith("_") else range(len(self._stages))
+        found = [x for place in places if (x := self._attribute(place, name)) is not None]
         if len(found) != 1:
             raise AttributeError(
                 f"{len(found) or 'no'} stages of this state have a number named {name!r}; read its "
@@ -86,6 +128,13 @@ class State:
             )
         usable(self)
         return found[0]
+
+    def _attribute(self, place: int, name: str) -> Any:
+        """What optax's state for a stage has under the name, if that is a number. Else None."""
+        if own := getattr(self._stages[place], "attribute", None):
+            return own(self, place, name)
+        entry = self._plan.entries.get(key := f"{self._plan.names[place]}/{name}")
+        return entry and self._read(key).to(entry.dtype, copy=True)
 
     def _replace(self, *, hyperparams: Mapping[str, Any]) -> State:
         """As optax's state of `inject_hyperparams` has it."""
@@ -121,13 +170,59 @@ def usable(state: Any) -> State:
     """Refuse what is not a state, or has been donated."""
     if not isinstance(state, State):
         raise TypeError(f"expected the State from tx.init(params), not {type(state).__name__}")
-    if state._spent():
-        raise RuntimeError(
-            "this state was used up by a call with donate=True, or shares buffers with one that "
-            "was; use the state that the call returned. If the call was interrupted, its "
-            "parameters may be half updated too: load a checkpoint into a fresh tx.init(params)"
-        )
+    for key in state._plan.marked:
+        if hasattr(state._tensors[key], SPENT):
+            raise RuntimeError(
+                "this state was used up by a call with donate=True, or shares buffers with one "
+                "that was; use the state that the call returned, or get that with gx.latest(state)"
+            )
     return state
+
+
+def latest(state: State) -> State:
+    """The live successor of a state that donation has used up. Any other is returned as it is.
+
+    After Ctrl-C in a loop with `donate=True`, `state = gx.latest(state)` gives the state that
+    belongs to the parameters as they are now. If backward failed in the middle of a `grad_step`,
+    the open window is dropped, and all else is kept.
+
+    >>> tx, w = gx.sgd(0.1), torch.zeros(2)
+    >>> state = tx.init(w)
+    >>> _ = tx.step(torch.ones(2), state, w, donate=True)
+    >>> gx.report(gx.latest(state)).step
+    1
+    """
+    if (found := successor(state) if isinstance(state, State) else usable(state)) is None:
+        raise RuntimeError(
+            "this state was used up by a call that failed in the middle of its writes, so the "
+            "parameters may be half updated too; load a checkpoint into a fresh tx.init(params)"
+        )
+    return found
+
+
+def successor(state: State) -> State | None:
+    plan = state._plan
+    while state._spent():
+        marks = (getattr(state._tensors[key], SPENT, None) for key in plan.marked)
+        lineage = next(filter(None, marks))
+        if lineage.newest is None:
+            return None
+        chain, tensors = lineage.newest
+        if lineage.window_lost:
+            _drop_window(plan, tensors)
+            lineage.window_lost = False
+        position = _position(tensors[NUMBERS], _Context(plan, chain, 0))
+        state = State(chain, plan, tensors, position, lineage)
+    return state
+
+
+def _drop_window(plan: Plan, tensors: Mapping[str, Tensor]) -> None:
+    window = POSITION.partition("/")[0] + "/"
+    for key in (key for key in tensors if key.startswith(window)):
+        tensors[key].zero_()
+    for entry in (entry for key, entry in plan.entries.items() if key.startswith(window)):
+        tensors[NUMBERS][entry.place] = 0
+    logging.getLogger("gradtx").warning("A step did not finish, so its open window is dropped.")
 
 
 def check_tensors(plan: Plan, tensors: Mapping[str, Tensor]) -> None:
@@ -163,8 +258,11 @@ def _leaves(state: State) -> list[Tensor]:
 
 def _flatten(state: State) -> tuple[list[Tensor], _Context]:
     chain: Any = state._chain
-    if torch.compiler.is_dynamo_compiling() and isinstance(chain, TracedChain):
-        chain = chain.blank  # Only leaves may leave `vmap` or `scan`.
+    if torch.compiler.is_dynamo_compiling():
+        import gradtx.dynamo.operands  # noqa: F401
+
+        if isinstance(chain, TracedChain):
+            chain = chain.blank  # Only leaves may leave `vmap` or `scan`.
     return _leaves(state), _Context(state._plan, chain, state._position)
 
 
@@ -200,4 +298,3 @@ register_pytree_node(
     serialized_type_name="gradtx.State",
     flatten_with_keys_fn=_flatten_with_keys,
 )
-with_dynamo(lambda: accept_as_operand(State))

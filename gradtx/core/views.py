@@ -7,6 +7,7 @@ from typing import Any
 from gradtx.core import outcomes
 from gradtx.core.members import batch_shape, member_names, settings
 from gradtx.core.plan import NUMBERS, OVERRIDES, Plan, stage_names
+from gradtx.core.printing import arguments, selections
 from gradtx.core.stage import Stage
 from gradtx.display.numbers import counted, number, size
 from gradtx.display.page import Page, Table
@@ -16,7 +17,7 @@ from gradtx_kernels.kernel import name_of
 
 def chain_view(stages: Sequence[Stage]) -> Page:
     rows = [
-        (name, ", ".join(stage.arguments()), " and ".join(stage.selections()) or "all")
+        (name, ", ".join(arguments(stage)), " and ".join(selections(stage)) or "all")
         for name, stage in zip(stage_names(stages), stages, strict=True)
     ]
     table = Table(("stage", "arguments", "leaves"), rows, most=40)

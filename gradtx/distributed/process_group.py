@@ -58,26 +58,31 @@ class ProcessGroup:
 
     def all_reduce(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Sum in place."""
-        return self._exchange("all_reduce", [], list(tensors))
+        return self._at_once("all_reduce", tensors)
 
     def reduce_scatter(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """This rank's slice of the sum of each flat tensor."""
-        return self._exchange("reduce_scatter", list(tensors), list(map(self._slice_for, tensors)))
-
-    def begin(self, kind: str, tensor: Tensor) -> tuple[Tensor, Callable[[], Any]]:
-        """Start an all-reduce or a reduce-scatter. Returns its result, and what waits for it."""
-        target = tensor if kind == "all_reduce" else self._slice_for(tensor)
-        exchange = _exchange(self, kind, [tensor], [target], [])
-        next(exchange)
-        return target, partial(list, exchange)
-
-    def _slice_for(self, tensor: Tensor) -> Tensor:
-        return self.buffers.take(len(tensor) // self.size, tensor.dtype, tensor.device)
+        return self._at_once("reduce_scatter", tensors)
 
     def all_gather(self, slices: Sequence[Tensor]) -> list[Tensor]:
         """All ranks' flat slices, end to end."""
-        tensors = [self.buffers.take(len(t) * self.size, t.dtype, t.device) for t in slices]
-        return self._exchange("all_gather", list(slices), tensors)
+        return self._at_once("all_gather", slices)
+
+    def begin(self, kind: str, tensors: Sequence[Tensor]) -> tuple[list[Tensor], Callable[[], Any]]:
+        """Start one of those three. Returns its results, and what waits for them."""
+        sources, targets = [], list(tensors)
+        if kind != "all_reduce":
+            grow, shrink = (self.size, 1) if kind == "all_gather" else (1, self.size)
+            sources = targets
+            targets = [self.buffers.take(len(t) * grow // shrink, t.dtype, t.device) for t in sources]
+        exchange = _exchange(self, kind, sources, targets, [])
+        next(exchange)
+        return targets, partial(list, exchange)
+
+    def _at_once(self, kind: str, tensors: Sequence[Tensor]) -> list[Tensor]:
+        results, wait = self.begin(kind, tensors)
+        wait()
+        return results
 
     def swap(self, tensors: Sequence[Tensor], peers: Sequence[int]) -> list[Tensor]:
         """Send each tensor to its peer, and receive that peer's."""

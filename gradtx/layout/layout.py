@@ -154,6 +154,10 @@ class Layout:
         return all(g.device == self.home and not g.dtype.is_complex for g in self.groups)
 
     @cached_property
+    def nbytes(self) -> int:
+        return sum(sum(group.packing.sizes) * group.dtype.itemsize for group in self.groups)
+
+    @cached_property
     def overlaps(self) -> bool:
         """Whether buckets may be sent during backward. An expert layer's own collectives may share
         their process group, and ranks that use other experts would interleave them differently."""

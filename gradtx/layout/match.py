@@ -1,7 +1,7 @@
 """Matching a caller's tree to the layout, by path."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from gradtx.layout.layout import Layout
@@ -21,7 +21,6 @@ class Match:
     strangers: list[int]  # Positions that the parameters do not have. They may only hold None.
     missing: list[str]  # Leaves that are neither there nor under a stranger.
     local: bool = False  # It holds DTensors' local pieces.
-    guards: dict[str, list[Any]] = field(default_factory=dict)  # For trees that were checked.
 
 
 class Given(NamedTuple):
@@ -63,7 +62,7 @@ def match_tree(layout: Layout, tree: Tree) -> Given:
         and (match := layout.matches.get(keys := tuple(tree)))
         and not match.strangers
     ):
-        return Given(match, list(tree.values()), keys)
+        return tuple.__new__(Given, (match, [*tree.values()], keys))  # Twice as fast as Given().
     leaves, structure = (list(tree.values()), tuple(tree)) if is_flat(tree) else flatten(tree)
     if (match := layout.matches.get(structure)) is None:
         if len(layout.matches) > 16:

@@ -8,10 +8,11 @@ from collections.abc import Callable
 from typing import Any
 
 import optree
+import torch
 from torch import Tensor
 
 from gradtx.internals import NAMESPACE
-from gradtx.layout.paths import Tree, dotted
+from gradtx.layout.paths import Tree, dotted, is_flat
 
 
 def mapped(function: Callable[[str, Any], Any], tree: Tree, path: tuple[Any, ...] = ()) -> Tree:
@@ -33,6 +34,8 @@ def mapped(function: Callable[[str, Any], Any], tree: Tree, path: tuple[Any, ...
 
 
 def by_path(tree: Tree) -> dict[str, Any]:
+    if _is_by_path(tree):
+        return tree.copy()
     found: dict[str, Any] = {}
 
     def note(path: str, leaf: Any) -> Any:
@@ -47,4 +50,13 @@ def by_path(tree: Tree) -> dict[str, Any]:
 
 def filled(tree: Tree, values: dict[str, Any]) -> Tree:
     """The tree's containers, with these values by path and None elsewhere."""
+    if _is_by_path(tree):
+        return dict(zip(tree, map(values.get, tree), strict=True))
     return mapped(lambda path, _: values.get(path), tree)
+
+
+def _is_by_path(tree: Tree) -> bool:
+    """A dict of tensors by name needs no walk."""
+    return (
+        not torch.compiler.is_dynamo_compiling() and is_flat(tree) and {*map(type, tree)} == {str}
+    )

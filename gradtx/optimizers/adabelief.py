@@ -4,7 +4,7 @@ from torch import Tensor
 
 from gradtx.core.hyperparams import EPS, NON_NEGATIVE, Hyperparam, betas
 from gradtx.layout.selectors import Selector
-from gradtx.transformation.chain import GradientTransformation, chain
+from gradtx.transformation.chain import GradientTransformation, chain, factory
 from gradtx.transforms.momentum import average, debiased, look_ahead, quotient
 from gradtx.transforms.rules import rule_stage
 from gradtx.transforms.scaling import add_decayed_weights, scale_by_learning_rate
@@ -20,6 +20,7 @@ def _belief(
     return quotient(look_ahead(g, mu, b1, count, nesterov), size), mu, nu
 
 
+@factory
 def scale_by_belief(
     b1: Hyperparam = 0.9,
     b2: Hyperparam = 0.999,
@@ -35,6 +36,7 @@ def scale_by_belief(
     )
 
 
+@factory
 def adabelief(
     learning_rate: Hyperparam,
     b1: Hyperparam = 0.9,

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from gradtx.core.hyperparams import EPS, FRACTION, Hyperparam
 from gradtx.layout.selectors import Selector
-from gradtx.transformation.chain import GradientTransformation, chain
+from gradtx.transformation.chain import GradientTransformation, chain, factory
 from gradtx.transforms.momentum import average, quotient
 from gradtx.transforms.rules import rule_stage
 from gradtx.transforms.scaling import add_decayed_weights, scale_by_learning_rate
@@ -18,12 +18,14 @@ def _adadelta(
     return x, e_g, average(e_x, x.abs().square(), rho)
 
 
+@factory
 def scale_by_adadelta(rho: Hyperparam = 0.9, eps: Hyperparam = 1e-6) -> GradientTransformation:
     """`x = g * sqrt(e_x + eps) / sqrt(e_g + eps)`, of moving averages of `x ** 2` and `g ** 2`."""
     hyper = FRACTION.answering("rho").on(rho=rho) | EPS.on(eps=eps)
     return rule_stage("scale_by_adadelta", _adadelta, hyper, {"e_g": 0.0, "e_x": 0.0}, power=2)
 
 
+@factory
 def adadelta(
     learning_rate: Hyperparam | None = None,
     rho: Hyperparam = 0.9,

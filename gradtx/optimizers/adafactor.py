@@ -11,7 +11,7 @@ from gradtx.core.hyperparams import NON_NEGATIVE, POSITIVE, Hyperparam, check_co
 from gradtx.core.stage import Role
 from gradtx.core.value import Value, maximum
 from gradtx.layout.selectors import Selector
-from gradtx.transformation.chain import GradientTransformation, chain
+from gradtx.transformation.chain import GradientTransformation, chain, factory
 from gradtx.transforms.leafwise import leafwise
 from gradtx.transforms.momentum import average, ema, quotient
 from gradtx.transforms.rules import rule_stage
@@ -68,6 +68,7 @@ def _factored_rms(
     return quotient(quotient(g, rows), news[0].sqrt()), *news
 
 
+@factory
 def scale_by_factored_rms(
     factored: bool = True,
     decay_rate: Hyperparam = 0.8,
@@ -98,6 +99,7 @@ def _clip_block(g: Value, *, threshold: Value, ctx: Context) -> Value:
     return g / maximum(_rms(g, ctx) / threshold, 1)
 
 
+@factory
 def clip_by_block_rms(threshold: Hyperparam) -> GradientTransformation:
     """Scale down each leaf whose RMS is above `threshold`."""
     hyper = POSITIVE.on(threshold=threshold)
@@ -108,6 +110,7 @@ def _param_block(g: Value, *, param: Value, min_scale: Value, ctx: Context) -> V
     return g * maximum(_rms(param, ctx), min_scale)
 
 
+@factory
 def scale_by_param_block_rms(min_scale: Hyperparam = 1e-3) -> GradientTransformation:
     """Multiply each leaf by the RMS of its parameter, or by `min_scale` if that is more."""
     return rule_stage(
@@ -115,6 +118,7 @@ def scale_by_param_block_rms(min_scale: Hyperparam = 1e-3) -> GradientTransforma
     )
 
 
+@factory
 def adafactor(
     learning_rate: Hyperparam | None = None,
     min_dim_size_to_factor: int = 128,

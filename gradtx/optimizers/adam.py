@@ -6,7 +6,7 @@ from torch import Tensor
 
 from gradtx.core.hyperparams import EPS, NON_NEGATIVE, Hyperparam, betas
 from gradtx.layout.selectors import Selector
-from gradtx.transformation.chain import GradientTransformation, chain
+from gradtx.transformation.chain import GradientTransformation, chain, factory
 from gradtx.transforms.momentum import average, debiased, look_ahead, quotient
 from gradtx.transforms.rules import rule_stage
 from gradtx.transforms.scaling import add_decayed_weights, scale_by_learning_rate
@@ -22,6 +22,7 @@ def _adam(
     return quotient(look_ahead(g, mu, b1, count, nesterov), size), mu, nu
 
 
+@factory
 def scale_by_adam(
     b1: Hyperparam = 0.9,
     b2: Hyperparam = 0.999,
@@ -44,6 +45,7 @@ def scale_by_adam(
     )
 
 
+@factory
 def adam(
     learning_rate: Hyperparam,
     b1: Hyperparam = 0.9,
@@ -61,6 +63,7 @@ def adam(
     )
 
 
+@factory
 def adamw(
     learning_rate: Hyperparam,
     b1: Hyperparam = 0.9,

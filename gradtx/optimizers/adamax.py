@@ -4,7 +4,7 @@ from torch import Tensor
 
 from gradtx.core.hyperparams import BELOW_ONE, EPS, FRACTION, Hyperparam, betas
 from gradtx.layout.selectors import Selector
-from gradtx.transformation.chain import GradientTransformation, chain
+from gradtx.transformation.chain import GradientTransformation, chain, factory
 from gradtx.transforms.momentum import average, debiased, quotient
 from gradtx.transforms.rules import rule_stage
 from gradtx.transforms.scaling import add_decayed_weights, scale_by_learning_rate
@@ -17,6 +17,7 @@ def _adamax(
     return quotient(debiased(mu, b1, count), nu), mu, nu
 
 
+@factory
 def scale_by_adamax(
     b1: Hyperparam = 0.9, b2: Hyperparam = 0.999, eps: Hyperparam = 1e-8
 ) -> GradientTransformation:
@@ -25,6 +26,7 @@ def scale_by_adamax(
     return rule_stage("scale_by_adamax", _adamax, hyper, {"mu": 0.0, "nu": 0.0}, power=1)
 
 
+@factory
 def adamax(
     learning_rate: Hyperparam, b1: Hyperparam = 0.9, b2: Hyperparam = 0.999, eps: Hyperparam = 1e-8
 ) -> GradientTransformation:
@@ -37,6 +39,7 @@ def adamax(
     return chain(scale_by_adamax(b1, b2, eps), scale_by_learning_rate(learning_rate))
 
 
+@factory
 def adamaxw(
     learning_rate: Hyperparam,
     b1: Hyperparam = 0.9,

@@ -6,7 +6,7 @@ from torch import Tensor
 from gradtx.core.hyperparams import BELOW_ONE, EPS, NON_NEGATIVE, Hyperparam, betas
 from gradtx.core.stage import Count, PerElement
 from gradtx.layout.selectors import Selector
-from gradtx.transformation.chain import GradientTransformation, chain
+from gradtx.transformation.chain import GradientTransformation, chain, factory
 from gradtx.transforms.momentum import average, debiased, quotient
 from gradtx.transforms.rules import rule_stage
 from gradtx.transforms.scaling import add_decayed_weights, scale_by_learning_rate
@@ -23,6 +23,7 @@ def _adan(
     return quotient(direction, (debiased(n, b3, t) + eps_root).sqrt() + eps), m, v, n, g, t
 
 
+@factory
 def scale_by_adan(
     b1: Hyperparam = 0.98,
     b2: Hyperparam = 0.92,
@@ -41,6 +42,7 @@ def scale_by_adan(
     return rule_stage("scale_by_adan", _adan, hyper, moments, power=2)
 
 
+@factory
 def adan(
     learning_rate: Hyperparam,
     b1: Hyperparam = 0.98,

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from gradtx.core.hyperparams import EPS, NON_NEGATIVE, Hyperparam, betas
-from gradtx.transformation.chain import GradientTransformation, chain
+from gradtx.transformation.chain import GradientTransformation, chain, factory
 from gradtx.transforms.momentum import average, debiased, quotient
 from gradtx.transforms.rules import rule_stage
 from gradtx.transforms.scaling import scale_by_learning_rate
@@ -23,6 +23,7 @@ def _amsgrad(
     return quotient(mean, (nu_max + eps_root).sqrt() + eps), mu, nu, nu_max
 
 
+@factory
 def scale_by_amsgrad(
     b1: Hyperparam = 0.9,
     b2: Hyperparam = 0.999,
@@ -46,6 +47,7 @@ def scale_by_amsgrad(
     )
 
 
+@factory
 def amsgrad(
     learning_rate: Hyperparam,
     b1: Hyperparam = 0.9,

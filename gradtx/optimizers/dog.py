@@ -11,14 +11,14 @@ from gradtx.core.grads import Grads, inverse
 from gradtx.core.hyperparams import EPS, FINITE, POSITIVE, Hyperparam
 from gradtx.core.stage import CopyOfParams, PerLeaf, Role, Setup, Slot, Stage, Values, hyperparam
 from gradtx.core.value import maximum, where
-from gradtx.transformation.chain import GradientTransformation, of_stages
+from gradtx.transformation.chain import GradientTransformation, factory, of_stages
 from gradtx.transforms.storage import require_float32
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class DistanceOverGradients(Stage):
     factory, role = "scale_by_distance_over_gradients", Role.OPTIMIZER
-    needs_params = has_moments = True
+    has_moments = True
 
     reps_rel: Any = hyperparam(POSITIVE)
     eps: Any = hyperparam(EPS)
@@ -43,6 +43,7 @@ class DistanceOverGradients(Stage):
         return g.with_values(g.values * rate), new
 
 
+@factory
 def scale_by_distance_over_gradients(
     reps_rel: Hyperparam = 1e-6,
     eps: Hyperparam = 1e-8,

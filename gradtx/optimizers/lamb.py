@@ -6,7 +6,7 @@ from gradtx.core.stage import Role
 from gradtx.core.value import Value, maximum, where
 from gradtx.layout.selectors import Selector
 from gradtx.optimizers.adam import scale_by_adam
-from gradtx.transformation.chain import GradientTransformation, chain
+from gradtx.transformation.chain import GradientTransformation, chain, factory
 from gradtx.transforms.rules import rule_stage
 from gradtx.transforms.scaling import add_decayed_weights, scale_by_learning_rate
 
@@ -19,6 +19,7 @@ def _trust(
     return g * (where(zero, 1, trust_coefficient * size) / where(zero, 1, step + eps))
 
 
+@factory
 def scale_by_trust_ratio(
     min_norm: Hyperparam = 0.0, trust_coefficient: Hyperparam = 1.0, eps: Hyperparam = 0.0
 ) -> GradientTransformation:
@@ -27,6 +28,7 @@ def scale_by_trust_ratio(
     return rule_stage("scale_by_trust_ratio", _trust, hyper, hides=(Role.SPIKE,))
 
 
+@factory
 def lamb(
     learning_rate: Hyperparam,
     b1: Hyperparam = 0.9,

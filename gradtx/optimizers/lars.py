@@ -5,13 +5,14 @@ from torch import Tensor
 from gradtx.core.hyperparams import RATE, Hyperparam
 from gradtx.layout.selectors import Selector
 from gradtx.optimizers.lamb import scale_by_trust_ratio
-from gradtx.transformation.chain import GradientTransformation, chain
+from gradtx.transformation.chain import GradientTransformation, chain, factory
 from gradtx.transforms.masking import masked
 from gradtx.transforms.momentum import trace
 from gradtx.transforms.rules import rule_stage
 from gradtx.transforms.scaling import add_decayed_weights, scale_by_learning_rate
 
 
+@factory
 def lars(
     learning_rate: Hyperparam,
     weight_decay: Hyperparam = 0.0,
@@ -37,6 +38,7 @@ def _fromage(g: Tensor, *, param: Tensor, learning_rate: Tensor) -> Tensor:
     return (shrink - 1) * param - shrink * learning_rate * g
 
 
+@factory
 def fromage(learning_rate: Hyperparam, min_norm: Hyperparam = 1e-6) -> GradientTransformation:
     """Move each leaf by `learning_rate` times its norm, and divide it by `sqrt(1 + rate ** 2)`."""
     return chain(

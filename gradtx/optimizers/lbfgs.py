@@ -16,7 +16,7 @@ from gradtx.distributed.dtensors import whole
 from gradtx.layout.layout import Leaf
 from gradtx.optimizers.linesearch.line import dot
 from gradtx.optimizers.linesearch.zoom import scale_by_zoom_linesearch
-from gradtx.transformation.chain import GradientTransformation, chain, of_stages
+from gradtx.transformation.chain import GradientTransformation, chain, factory, of_stages
 from gradtx.transforms.leafwise import admit_leaves
 from gradtx.transforms.momentum import quotient
 from gradtx.transforms.scaling import scale, scale_by_learning_rate
@@ -29,7 +29,7 @@ class ScaleByLbfgs(Stage):
     """It works on all its leaves as one vector. Its state is whole, and alike on all ranks."""
 
     factory, role = "scale_by_lbfgs", Role.OPTIMIZER
-    needs_params = has_moments = every_leaf = True
+    has_moments = every_leaf = True
 
     memory_size: int
     scale_init_precond: bool
@@ -134,6 +134,7 @@ def _two_loops(g: Tensor, steps: Tensor, changes: Tensor, weights: Tensor, gamma
     return g
 
 
+@factory
 def scale_by_lbfgs(
     memory_size: int = 10, scale_init_precond: bool = True
 ) -> GradientTransformation:
@@ -150,6 +151,7 @@ def scale_by_lbfgs(
 _ZOOM = scale_by_zoom_linesearch(max_linesearch_steps=20, initial_guess_strategy="one")
 
 
+@factory
 def lbfgs(
     learning_rate: Hyperparam | None = None,
     memory_size: int = 10,

@@ -7,7 +7,7 @@ from torch import Tensor
 from gradtx.core.hyperparams import FRACTION, Hyperparam, betas
 from gradtx.core.stage import Role
 from gradtx.layout.selectors import Selector
-from gradtx.transformation.chain import GradientTransformation, chain, of_stages
+from gradtx.transformation.chain import GradientTransformation, chain, factory, of_stages
 from gradtx.transforms.elementwise import RetracedRule
 from gradtx.transforms.momentum import average
 from gradtx.transforms.rules import Elementwise
@@ -24,6 +24,7 @@ def _lion(
     return x.sign() if mode == "hard" else x.clamp(-1, 1), average(mu, g, b2)
 
 
+@factory
 def scale_by_lion(
     b1: Hyperparam = 0.9,
     b2: Hyperparam = 0.99,
@@ -55,6 +56,7 @@ def scale_by_lion(
     )
 
 
+@factory
 def lion(
     learning_rate: Hyperparam,
     b1: Hyperparam = 0.9,

@@ -17,7 +17,7 @@ from gradtx.layout.selectors import Selector, as_it_is_now
 from gradtx.optimizers.adam import scale_by_adam
 from gradtx.optimizers.matrices import Labels, checked_numbers, refuse_embeddings, stacks
 from gradtx.optimizers.newton_schulz import PRECONDITIONINGS, Orthogonalize
-from gradtx.transformation.chain import GradientTransformation, chain, of_stages
+from gradtx.transformation.chain import GradientTransformation, chain, factory, of_stages
 from gradtx.transforms.axes import check_layout
 from gradtx.transforms.masking import partition
 from gradtx.transforms.momentum import average, look_ahead
@@ -83,6 +83,7 @@ def _steps(ns_coeffs: Coefficients, ns_steps: int) -> list[list[float]]:
     return [steps.tolist()] * ns_steps if steps.ndim == 1 else steps.tolist()
 
 
+@factory
 def scale_by_muon(
     ns_coeffs: Coefficients = _STANDARD,
     ns_steps: int = 5,
@@ -121,6 +122,7 @@ def scale_by_muon(
     )
 
 
+@factory
 def muon(
     learning_rate: Hyperparam,
     ns_coeffs: Coefficients = _STANDARD,

@@ -5,9 +5,10 @@ from typing import Any
 from gradtx.core.hyperparams import Hyperparam
 from gradtx.layout.selectors import Selector
 from gradtx.optimizers.adam import adam, adamw
-from gradtx.transformation.chain import GradientTransformation
+from gradtx.transformation.chain import GradientTransformation, factory
 
 
+@factory
 def nadam(
     learning_rate: Hyperparam,
     b1: Hyperparam = 0.9,
@@ -22,6 +23,7 @@ def nadam(
     return adam(learning_rate, b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov)
 
 
+@factory
 def nadamw(
     learning_rate: Hyperparam,
     b1: Hyperparam = 0.9,

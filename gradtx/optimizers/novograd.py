@@ -7,7 +7,7 @@ from gradtx.core.grads import inverse
 from gradtx.core.hyperparams import EPS, FRACTION, NON_NEGATIVE, WEIGHT_DECAY, Hyperparam, betas
 from gradtx.core.stage import PerLeaf
 from gradtx.core.value import Value, where
-from gradtx.transformation.chain import GradientTransformation, chain
+from gradtx.transformation.chain import GradientTransformation, chain, factory
 from gradtx.transforms.rules import rule_stage
 from gradtx.transforms.scaling import scale_by_learning_rate
 from gradtx.transforms.storage import stored_as
@@ -24,6 +24,7 @@ def _novograd(
     return mu, mu, nu
 
 
+@factory
 def scale_by_novograd(
     b1: Hyperparam = 0.9,
     b2: Hyperparam = 0.25,
@@ -47,6 +48,7 @@ def scale_by_novograd(
     )
 
 
+@factory
 def novograd(
     learning_rate: Hyperparam,
     b1: Hyperparam = 0.9,

@@ -8,7 +8,7 @@ from torch import Tensor
 from gradtx.core.hyperparams import FINITE, Hyperparam
 from gradtx.core.stage import PerElement, PerLeaf
 from gradtx.optimizers.adam import scale_by_adam
-from gradtx.transformation.chain import GradientTransformation, chain
+from gradtx.transformation.chain import GradientTransformation, chain, factory
 from gradtx.transforms.rules import rule_stage
 from gradtx.transforms.scaling import scale, scale_by_learning_rate
 
@@ -19,6 +19,7 @@ def _optimistic(
     return alpha * g + beta * torch.where(first, 0, g - last), 0.0, g
 
 
+@factory
 def scale_by_optimistic_gradient(
     alpha: Hyperparam = 1.0, beta: Hyperparam = 1.0
 ) -> GradientTransformation:
@@ -36,6 +37,7 @@ def scale_by_optimistic_gradient(
     )
 
 
+@factory
 def optimistic_gradient_descent(
     learning_rate: Hyperparam, alpha: Hyperparam = 1.0, beta: Hyperparam = 1.0
 ) -> GradientTransformation:
@@ -43,6 +45,7 @@ def optimistic_gradient_descent(
     return chain(scale_by_optimistic_gradient(alpha, beta), scale_by_learning_rate(learning_rate))
 
 
+@factory
 def optimistic_adam(
     learning_rate: Hyperparam,
     optimism: Hyperparam | None = None,
@@ -64,6 +67,7 @@ def optimistic_adam(
     )
 
 
+@factory
 def optimistic_adam_v2(
     learning_rate: Hyperparam,
     *,

@@ -8,7 +8,7 @@ from gradtx.core.grads import Grads
 from gradtx.core.hyperparams import BOUND, EPS, FINITE, Hyperparam
 from gradtx.core.stage import Role, Stage, Values, hyperparam
 from gradtx.core.value import minimum, where
-from gradtx.transformation.chain import GradientTransformation, chain, of_stages
+from gradtx.transformation.chain import GradientTransformation, chain, factory, of_stages
 from gradtx.transforms.scaling import scale_by_learning_rate
 
 _VANISHED = 2.0**-52  # A squared norm up to this gives no step.
@@ -32,6 +32,7 @@ class Polyak(Stage):
         return g.with_values(g.values * rate), state
 
 
+@factory
 def scale_by_polyak(
     f_min: Hyperparam = 0.0,
     max_learning_rate: Hyperparam = 1.0,
@@ -47,6 +48,7 @@ def scale_by_polyak(
     return of_stages(Polyak(f_min, max_learning_rate, eps, variant == "sps+"))
 
 
+@factory
 def polyak_sgd(
     max_learning_rate: Hyperparam = 1.0,
     scaling: Hyperparam = 1.0,

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from gradtx.core.hyperparams import BOUND, EPS, NON_NEGATIVE, Hyperparam, betas
-from gradtx.transformation.chain import GradientTransformation, chain
+from gradtx.transformation.chain import GradientTransformation, chain, factory
 from gradtx.transforms.momentum import average, debiased, look_ahead, quotient
 from gradtx.transforms.rules import rule_stage
 from gradtx.transforms.scaling import scale_by_learning_rate
@@ -23,6 +23,7 @@ def _radam(
     return quotient(mean, size.where(adapts, 1)), mu, nu
 
 
+@factory
 def scale_by_radam(
     b1: Hyperparam = 0.9,
     b2: Hyperparam = 0.999,
@@ -43,6 +44,7 @@ def scale_by_radam(
     )
 
 
+@factory
 def radam(
     learning_rate: Hyperparam,
     b1: Hyperparam = 0.9,

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from gradtx.core.hyperparams import BELOW_ONE, EPS, FRACTION, NON_NEGATIVE, Hyperparam, check_number
 from gradtx.core.stage import PerElement
-from gradtx.transformation.chain import GradientTransformation, chain
+from gradtx.transformation.chain import GradientTransformation, chain, factory
 from gradtx.transforms.momentum import average, debiased, quotient, trace
 from gradtx.transforms.rules import rule_stage
 from gradtx.transforms.scaling import scale_by_learning_rate
@@ -59,6 +59,7 @@ def _root_stage(
     )
 
 
+@factory
 def scale_by_rms(
     decay: Hyperparam = 0.9,
     eps: Hyperparam = 1e-8,
@@ -71,6 +72,7 @@ def scale_by_rms(
     return _root_stage("scale_by_rms", _rms, {"nu": initial_scale}, decay, eps, **flags)
 
 
+@factory
 def scale_by_stddev(
     decay: Hyperparam = 0.9,
     eps: Hyperparam = 1e-8,
@@ -85,6 +87,7 @@ def scale_by_stddev(
     )
 
 
+@factory
 def rmsprop(
     learning_rate: Hyperparam,
     decay: Hyperparam = 0.9,
@@ -110,6 +113,7 @@ def _rss(g: Tensor, total: Tensor, *, eps: Tensor) -> tuple[Tensor, Tensor]:
     return _over_root(g, total, eps, True).where(total != 0, 0), total
 
 
+@factory
 def scale_by_rss(
     initial_accumulator_value: float = 0.1, eps: Hyperparam = 1e-7
 ) -> GradientTransformation:
@@ -118,6 +122,7 @@ def scale_by_rss(
     return rule_stage("scale_by_rss", _rss, EPS.on(eps=eps), {"sum_of_squares": start}, power=2)
 
 
+@factory
 def adagrad(
     learning_rate: Hyperparam, initial_accumulator_value: float = 0.1, eps: Hyperparam = 1e-7
 ) -> GradientTransformation:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from gradtx.core.hyperparams import BOUND, NON_NEGATIVE, Hyperparam, check_number
 from gradtx.core.stage import PerElement
-from gradtx.transformation.chain import GradientTransformation, chain
+from gradtx.transformation.chain import GradientTransformation, chain, factory
 from gradtx.transforms.rules import rule_stage
 from gradtx.transforms.scaling import scale
 
@@ -21,6 +21,7 @@ def _rprop(
     return torch.where(flipped, 0, last), size, torch.where(flipped, 0, size * g.sign())
 
 
+@factory
 def scale_by_rprop(
     learning_rate: float,
     eta_minus: Hyperparam = 0.5,
@@ -44,6 +45,7 @@ def scale_by_rprop(
     return rule_stage("scale_by_rprop", _rprop, hyper, moments)
 
 
+@factory
 def rprop(
     learning_rate: float,
     eta_minus: Hyperparam = 0.5,

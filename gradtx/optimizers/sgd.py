@@ -3,13 +3,14 @@
 from typing import Any
 
 from gradtx.core.hyperparams import Hyperparam
-from gradtx.transformation.chain import GradientTransformation, chain
+from gradtx.transformation.chain import GradientTransformation, chain, factory
 from gradtx.transforms.momentum import trace
 from gradtx.transforms.noise import add_noise
 from gradtx.transforms.scaling import scale_by_learning_rate
 from gradtx.transforms.storage import stored_as
 
 
+@factory
 def sgd(
     learning_rate: Hyperparam,
     momentum: Hyperparam | None = None,
@@ -27,6 +28,7 @@ def sgd(
     return rate if momentum is None else chain(trace(momentum, nesterov, accumulator_dtype), rate)
 
 
+@factory
 def noisy_sgd(
     learning_rate: Hyperparam,
     eta: Hyperparam = 0.01,

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from gradtx.core.hyperparams import Hyperparam
 from gradtx.core.stage import Role
-from gradtx.transformation.chain import GradientTransformation, chain
+from gradtx.transformation.chain import GradientTransformation, chain, factory
 from gradtx.transforms.momentum import ema
 from gradtx.transforms.rules import rule_stage
 from gradtx.transforms.scaling import scale_by_learning_rate
@@ -16,11 +16,13 @@ def _sign(g: Tensor) -> Tensor:
     return g.sign()
 
 
+@factory
 def scale_by_sign() -> GradientTransformation:
     """-1, 0 or 1 for each element."""
     return rule_stage("scale_by_sign", _sign, {}, hides=(Role.CHECK, Role.SPIKE))
 
 
+@factory
 def sign_sgd(learning_rate: Hyperparam) -> GradientTransformation:
     """`-learning_rate * sign(g)`.
 
@@ -31,6 +33,7 @@ def sign_sgd(learning_rate: Hyperparam) -> GradientTransformation:
     return chain(scale_by_sign(), scale_by_learning_rate(learning_rate))
 
 
+@factory
 def signum(
     learning_rate: Hyperparam, beta: Hyperparam = 0.9, accumulator_dtype: Any = None
 ) -> GradientTransformation:

@@ -11,7 +11,7 @@ from gradtx.core.context import Context
 from gradtx.core.hyperparams import EPS, FRACTION, Hyperparam, betas
 from gradtx.core.stage import Role, Setup, Slot
 from gradtx.core.value import Value
-from gradtx.transformation.chain import GradientTransformation, chain, of_stages
+from gradtx.transformation.chain import GradientTransformation, chain, factory, of_stages
 from gradtx.transforms.leafwise import Leafwise
 from gradtx.transforms.momentum import average
 from gradtx.transforms.rules import refuse_complex
@@ -46,6 +46,7 @@ class SM3(Leafwise):
         return nu, nu
 
 
+@factory
 def scale_by_sm3(
     b1: Hyperparam = 0.9, b2: Hyperparam = 1.0, eps: Hyperparam = 1e-8
 ) -> GradientTransformation:
@@ -59,6 +60,7 @@ def scale_by_sm3(
     )
 
 
+@factory
 def sm3(
     learning_rate: Hyperparam, momentum: Hyperparam = 0.9, eps: Hyperparam = 1e-8
 ) -> GradientTransformation:

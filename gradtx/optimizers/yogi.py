@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from gradtx.core.hyperparams import EPS, NON_NEGATIVE, Hyperparam, betas, check_number
-from gradtx.transformation.chain import GradientTransformation, chain
+from gradtx.transformation.chain import GradientTransformation, chain, factory
 from gradtx.transforms.momentum import average, debiased, quotient
 from gradtx.transforms.rules import rule_stage
 from gradtx.transforms.scaling import scale_by_learning_rate
@@ -18,6 +18,7 @@ def _yogi(
     return quotient(debiased(mu, b1, count), size), mu, nu
 
 
+@factory
 def scale_by_yogi(
     b1: Hyperparam = 0.9,
     b2: Hyperparam = 0.999,
@@ -31,6 +32,7 @@ def scale_by_yogi(
     return rule_stage("scale_by_yogi", _yogi, hyper, {"mu": 0.0, "nu": start}, power=2)
 
 
+@factory
 def yogi(
     learning_rate: Hyperparam, b1: Hyperparam = 0.9, b2: Hyperparam = 0.999, eps: Hyperparam = 1e-3
 ) -> GradientTransformation:

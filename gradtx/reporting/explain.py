@@ -13,7 +13,8 @@ from gradtx.core.state import State, state_of
 from gradtx.display.numbers import counted, size
 from gradtx.display.page import Page, Table
 from gradtx.runtime.backward import WHOLE, obstacle
-from gradtx.runtime.capture import obstacles
+from gradtx.runtime.executors.capture import obstacles
+from gradtx.runtime.inputs import variants_of
 from gradtx_kernels.dispatch import choose
 
 Line = tuple[str, str, float]  # What runs, what it does, and the bytes that it moves.
@@ -43,9 +44,8 @@ def explain(state: State) -> Explanation:
     state = state_of(state, moments=False)
     plan, chain = state._plan, state._chain
     elements = max(sum(sum(group.packing.sizes) for group in plan.layout.groups), 1)
-    variants = [chain.stages[place].variant() for place in chain.retraced]
     dtypes = tuple(group.dtype for group in plan.layout.groups)
-    kind = Kind(False, True, True, True, None, dtypes, tuple((v, len(t)) for v, t in variants))
+    kind = Kind(False, True, True, True, None, dtypes, variants_of(chain)[0])
     kinds = (
         {"a closing call": kind, "a held call": kind._replace(held=True)}
         if plan.windowed

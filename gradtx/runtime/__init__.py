@@ -1,1 +1,1 @@
-"""Running programs: inputs, replay, the reference executor and the custom operator."""
+"""Running a step. Every `request` goes through one prepared `call` to one of the `executors`."""

@@ -1,6 +1,7 @@
 """Backward, with each leaf's gradient handed to an intake and freed as soon as it exists."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -9,9 +10,11 @@ from torch import Tensor
 from gradtx.core.chain import Chain
 from gradtx.core.plan import Plan
 from gradtx.internals import creation_order
-from gradtx.layout.match import as_pieces
-from gradtx.runtime.request import Request, without
-from gradtx.runtime.run import begin
+from gradtx.runtime.call import prepared
+from gradtx.runtime.executors import routes
+from gradtx.runtime.executors.intake import Intake
+from gradtx.runtime.request import Request
+from gradtx.runtime.tracking import Differentiated
 from gradtx_kernels import dispatch
 
 WHOLE = "the chain needs the whole gradient before it can add any to a window or send any"
@@ -22,11 +25,13 @@ def obstacle(chain: Chain, plan: Plan) -> str | None:
     layout = plan.layout
     if not (plan.windowed or layout.topology.data):
         return "there is no window to add a gradient to, and no rank to send it to"
+    if layout.nbytes < routes.PARCEL_BYTES and not layout.topology.data:
+        return "the gradients are too small for that to save memory"
     if layout.has_dtensors:
         return "DTensors' gradients may have to be redistributed"
     if not (layout.fusable and dispatch.choose(layout.home)):
         return "the step runs on plain torch"
-    return WHOLE if any(stage.adapts for stage in chain.stages) else None
+    return WHOLE if chain.adapters else None
 
 
 def survey(loss: Tensor, leaves: Sequence[Tensor]) -> tuple[list[int | None], bool]:
@@ -58,13 +63,11 @@ def streamed(
 
     None, with nothing run, if the call has to wait for all its gradients.
     """
-    layout, extra = request.plan.layout, without(request.extra, request.chain.ignored)
     earlier = [i for i, x in enumerate(leaves) if turns[i] is None and x.grad is not None]
     expected = [
         0 if x.grad is not None and t is None else t for x, t in zip(leaves, turns, strict=True)
     ]
-    request = request._replace(grads=as_pieces(layout, [None] * len(leaves)), turns=expected)
-    if not (intake := begin(request._replace(extra=extra))):
+    if not (intake := _intake_for(request := request._replace(turns=expected))):
         return None
 
     def hand_over(i: int, leaf: Tensor) -> None:
@@ -85,4 +88,16 @@ def streamed(
     finally:
         for hook in hooks:
             hook.remove()
-    return request._replace(grads=as_pieces(layout, intake.grads), intake=intake)
+    return request._replace(intake=intake)
+
+
+def _intake_for(request: Request) -> Intake | None:
+    call, leaves, inputs = prepared(request)
+    if not call.program.intake or (request.tracked is None and call.is_tracked(request)):
+        return None
+    call.check(request, leaves, inputs, False)
+    with suppress(Differentiated):
+        run, tracked = call.execution(request, leaves, inputs, False)
+        if not tracked and (replay := call.replay(request, run)):
+            return Intake(replay, run, request.turns or ())
+    return None

@@ -1,95 +1,245 @@
-"""`update` and `step`, from flattened trees to flattened trees."""
+"""The prepared call: the one way into a step.
 
-from collections.abc import Sequence
-from typing import Any
+    call, leaves = prepared(request)    one guard shows that an earlier call's decisions hold
+    call.run(request, *leaves)          fill in the inputs, check, and write
+
+`update`, `step`, `grad_step`, `gx.Optimizer` and the custom operator all come through here.
+"""
+
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from gradtx.compiler.places import update_dtype
+from gradtx.compiler.cache import program_for
+from gradtx.compiler.graph import Kind
 from gradtx.core.chain import PARAMS
-from gradtx.distributed.dtensors import DTensorForm, local
-from gradtx.layout.layout import Layout
-from gradtx.layout.match import Given, firsts
-from gradtx.runtime.changes import refuse_parted
-from gradtx.runtime.custom_op import through_op
+from gradtx.core.state import State
+from gradtx.layout.paths import flatten
+from gradtx.runtime import tracking
+from gradtx.runtime.changes import refuse_new_peers, refuse_parted
+from gradtx.runtime.donation import check_writable, finish_donation
+from gradtx.runtime.executors.capture import captured_replay
+from gradtx.runtime.executors.custom_op import through_op
+from gradtx.runtime.executors.execution import Execution, Executor
+from gradtx.runtime.executors.reference import Reference
+from gradtx.runtime.executors.replay import Replay
 from gradtx.runtime.growth import watch
-from gradtx.runtime.inputs import GRADIENT, PARAMETER, read, warn_of_partial
-from gradtx.runtime.repeat import remember
-from gradtx.runtime.request import Request, without
-from gradtx.runtime.run import run
-from gradtx_kernels.internals import differentiating, observed
+from gradtx.runtime.guard import Guard, Leaves
+from gradtx.runtime.inputs import Filler, Inputs, Variants, check_keywords, variants_of
+from gradtx.runtime.interrupts import uninterrupted
+from gradtx.runtime.leaves import PARAMETER, piece_of, warn_of_partial
+from gradtx.runtime.request import Pieces, Request, weighting_of, without
+from gradtx_kernels import dispatch
+from gradtx_kernels.internals import (
+    any_requires_grad,
+    differentiating,
+    eager,
+    observed,
+    transformed,
+)
+from gradtx_kernels.tensors import lies_in
+
+_KINDS_KEPT, _GUARDS_KEPT = 32, 4  # For each plan, and for each kind of request.
+_COUNTS = {"weight", "count", "flush"}
 
 
-def call(request: Request, like: Given | None) -> tuple[Sequence[Any], dict[str, Tensor]]:
-    """The leaves of updates in the form of `like`, or of new parameters; and the new state."""
-    layout, given = request.plan.layout, request.params
-    if request.extra:
-        request = request._replace(extra=without(request.extra, request.chain.ignored))
-    pieces, tensors = _checked(request)
-    if layout.has_dtensors and request.held:
-        warn_of_partial(layout, request.grads)
-    if layout.has_dtensors and pieces:
-        pieces = [leaf.wrap(piece) for leaf, piece in zip(layout.leaves, pieces, strict=True)]
-    if like is not None:
-        return _as_updates(layout, like, pieces), tensors
-    assert given is not None
-    if request.donates and not request.held and (given.match.shared or layout.has_dtensors):
-        _finish_donation(layout, given)
-    if not pieces and not given.match.shared:
-        return given.leaves, tensors
-    pieces = pieces or firsts(layout, given, "parameters")
-    pairs = zip(given.match.owners, given.leaves, strict=True)
-    return [leaf if owner is None else pieces[owner] for owner, leaf in pairs], tensors
+def run(request: Request) -> tuple[Pieces, State]:
+    """The new leaves, unless they were written in place or the call is held; and the new state."""
+    call, leaves, inputs = prepared(request)
+    return call.run(request, leaves, inputs)
 
 
-def _checked(request: Request) -> tuple[Sequence[Tensor], dict[str, Tensor]]:
-    layout, given = request.plan.layout, request.params
-    request.check()
-    params = given and read(layout, given, PARAMETER)
-    if given and given.match.shared:
-        refuse_parted(layout, given)
-    grads = read(layout, request.grads, GRADIENT, given)
-    tracked = request.is_tracked(grads, params)
-    if request.chain.searches:
-        request = request._replace(extra={**request.extra, PARAMS: given})
-    if observed() and not tracked:
-        return through_op(request, grads, params)
-    result = run(request, grads, params, tracked)
-    if params and not tracked:
-        remember(request, grads, params)
-    if tracked and not (observed() or differentiating()):
-        watch(request, *result)
-    return result
+def prepared(request: Request) -> tuple["Call", Leaves, Inputs]:
+    """The call that serves a request, the request's leaves, and what users' rules read."""
+    chain, state, grads, params, steps, donates, extra, held = request[:8]
+    variants, inputs = variants_of(chain) if chain.retraced else ((), {})
+    if not eager():  # No guard can tell what such tensors stand for.
+        guard, leaves = Guard.of(request, reusable=False)
+        return Call(request, guard, variants), leaves, inputs
+    keywords = (weighting_of(extra), *extra) if extra else ()
+    first, second, scaled = grads and grads.match, params and params.match, bool(request.scaler)
+    key = chain.key, first, second, steps, donates, held, keywords, scaled, variants
+    calls = state._plan.calls
+    known = calls.get(key, ())
+    for call in known:
+        if leaves := call.guard.check(request):
+            return call, leaves, inputs
+    guard, leaves = Guard.of(request, reusable=True)
+    call = Call(request, guard, variants)
+    if len(calls) >= _KINDS_KEPT:
+        calls.clear()
+    calls[key] = call, *known[: _GUARDS_KEPT - 1]
+    return call, leaves, inputs
 
 
-def _zero(shape: Any, dtype: torch.dtype, device: torch.device, form: DTensorForm | None) -> Tensor:
-    """One element seen in every place, so that it takes no memory."""
-    zero = torch.zeros((), dtype=update_dtype(dtype), device=device).expand(shape)
-    return form.wrap(zero) if form else zero
+class Call:
+    """All that can be decided once for requests that pass one guard."""
 
+    def __init__(self, request: Request, guard: Guard, variants: Variants) -> None:
+        chain, extra, plan = request.chain, request.extra, request.state._plan
+        # The chain is kept as its key holds the ids of its functions.
+        self.chain, self.plan, self.layout, self.guard = chain, plan, plan.layout, guard
+        self.numbers = chain.numbers_for(plan)
+        check_keywords(chain, extra)
+        asked = request.held, request.steps, request.donates, request.params is not None
+        how = request.grads is None, request.scaler is not None
+        kind = Kind(*asked, weighting_of(extra), guard.dtypes, variants, *how)
+        self.program = program_for(chain, plan, kind)
+        self.traced, self.transformed = observed(), transformed()
+        fused = guard.plain and plan.layout.fusable
+        self.backend = dispatch.choose(plan.layout.home) if fused else None
+        self.filler = Filler(
+            self.program, chain, plan, guard.plain and plan.layout.home.type == "cpu"
+        )
+        self.ignored = tuple(extra.keys() & chain.ignored)
+        # A loss that still has the graph which its gradients came from asks for no new one.
+        unasking = {*self.ignored, *(["value"] if chain.needs_value else [])}
+        self.asking = [] if chain.searches else list(extra.keys() - unasking)
+        self.nests = not _COUNTS.issuperset(self.asking)  # A user's keyword may hold a tree.
+        # A user's code may turn out to use a tensor that requires grad.
+        self.watches = (bool(chain.retraced) or self.program.calls_back) and not chain.searches
+        self.overwrites = request.donates and request.steps and not request.held
+        tied = request.params and request.params.match.shared
+        self.finishes = self.overwrites and (tied or plan.layout.has_dtensors)
 
-def _as_updates(layout: Layout, like: Given, values: Sequence[Tensor]) -> list[Any]:
-    """One update for each position of a tree. Tied names get the same tensor."""
-    values = values or [
-        _zero(leaf.shape, group.dtype, group.device, leaf.form)
-        for group in layout.groups
-        for leaf in group.leaves
-    ]
-    return [
-        values[owner] if owner is not None else (f := layout.frozen.get(path)) and _zero(*f)
-        for owner, path in zip(like.match.owners, like.match.paths, strict=True)
-    ]
+    def run(self, request: Request, leaves: Leaves, inputs: Inputs) -> tuple[Pieces, State]:
+        if self.ignored:
+            request = request._replace(extra=without(request.extra, self.ignored))
+        tracked = self.is_tracked(request) if request.tracked is None else request.tracked
+        self.check(request, leaves, inputs, tracked)
+        if self.traced and not tracked:
+            pieces, state = through_op(self.program, request, *leaves[:2], run)
+            if self.finishes:
+                finish_donation(self.layout, request.params)
+            return pieces, state
+        try:
+            result = self._run(request, leaves, inputs, tracked)
+        except tracking.Differentiated:  # Nothing is written before the last callback has returned.
+            return self._run(request, leaves, inputs, True)
+        if tracked and not (self.traced or differentiating()):
+            watch(request, *result)
+        return result
 
+    def is_tracked(self, request: Request) -> bool:
+        if self.transformed:
+            return True
+        if not torch.is_grad_enabled():
+            return False
+        if self.guard.may_ask_for_a_graph and tracking.leaves_ask_for_a_graph(request):
+            return True
+        tensors = request.chain.tensors if request.tensors is None else request.tensors
+        if not (tensors or self.asking):
+            return False
+        given = [*map(request.extra.get, self.asking), *tensors.values()]
+        return any_requires_grad(flatten(given)[0] if self.nests else given)
 
-@torch.no_grad()
-def _finish_donation(layout: Layout, params: Given) -> None:
-    """Reach what kernels cannot: tied names with their own memory, and DTensors' versions."""
-    match, leaves = params.match, params.leaves
-    for i in match.shared:
-        for place in match.places[i][1:] if layout.leaves[i].apart else ():
-            if leaves[place] is not leaves[match.first[i]]:
-                local(leaves[place]).copy_(local(leaves[match.first[i]]))
-    for group, span in zip(layout.groups, layout.spans, strict=True):
-        if group.has_dtensors:
-            torch.autograd.graph.increment_version([leaves[place] for place in match.first[span]])
+    def check(self, request: Request, leaves: Leaves, inputs: Inputs, tracked: bool) -> None:
+        """What no guard can see. It adds the caller's numbers to `inputs`."""
+        layout, params = self.layout, request.params
+        if layout.topology.started_alone:
+            refuse_new_peers()
+        if params and params.match.shared:
+            refuse_parted(layout, params)
+        if self.chain.searches and (tracked or self.traced):
+            tracking.refuse_tracked_search()
+        if layout.has_dtensors and request.held and request.grads and self.guard.odd_grads:
+            warn_of_partial(layout, request.grads)
+        if tensors := request.chain.tensors if request.tensors is None else request.tensors:
+            inputs.update(tensors)
+        if self.filler.takes_given:
+            self.filler.add_given(inputs, request, leaves[2])
+
+    def execution(
+        self, request: Request, leaves: Leaves, inputs: Inputs, tracked: bool
+    ) -> tuple[Execution, bool]:
+        """And whether it is tracked, which a schedule's value can also ask for."""
+        chain, filler, extra, (grads, params, missing) = (
+            request.chain,
+            self.filler,
+            request.extra,
+            leaves,
+        )
+        if filler.schedules:
+            filler.add_schedules(inputs, request, tracked)
+            if not tracked and request.tracked is None and torch.is_grad_enabled():
+                tracked = any_requires_grad(list(map(inputs.get, filler.schedules)))
+        if filler.compares:
+            filler.add_fingerprint(inputs, request, params)
+        if tracked:
+            tracking.check_trackable(request, [*grads, *inputs.values()], params)
+        if chain.searches:
+            extra = {**extra, PARAMS: request.params}
+        numbers = request.numbers
+        if numbers is None:
+            numbers = self.numbers if chain is self.chain else chain.numbers_for(self.plan)
+        run = Execution(self.program, request.state, grads, params, missing, numbers, inputs, extra)
+        if self.watches and not tracked and request.tracked is None and torch.is_grad_enabled():
+            run.on_graph = partial(tracking.start_again, request)
+            if chain.retraced and any_requires_grad([x for i, x in inputs.items() if i >= 0]):
+                run.on_graph()
+        return run, tracked
+
+    def replay(self, request: Request, run: Execution) -> Replay | None:
+        """One that has taken the run's addresses and numbers, if kernels can serve it."""
+        if not self.backend:
+            return None
+        home = self.layout.home
+        if dispatch.capturing(home):
+            replay = captured_replay(request, run)
+        else:  # One for the current stream that no other call is using.
+            idle = self.program.replays[self.backend, self.backend.stream(home)]
+            try:
+                replay = idle.pop()
+            except IndexError:
+                replay = Replay(run, self.backend, idle)
+        return replay if replay.enter(run) else None
+
+    def _run(
+        self, request: Request, leaves: Leaves, inputs: Inputs, tracked: bool
+    ) -> tuple[Pieces, State]:
+        run, tracked = self.execution(request, leaves, inputs, tracked)
+        originals = self._originals(request) if self.guard.odd_params and not tracked else {}
+        if originals and self.overwrites:
+            check_writable(
+                self.layout, [originals.get(*x) for x in enumerate(run.params)], run.grads
+            )
+        executor: Executor | None = None
+        if request.intake:
+            executor = request.intake.resumed(run)
+        elif not tracked:
+            executor = self.replay(request, run)
+        executor = executor or Reference(run, functional=tracked)
+        executor.check()
+        if request.donates:
+            return uninterrupted(self._write, request, run, executor, originals)
+        return self._write(request, run, executor, originals)
+
+    def _write(
+        self, request: Request, run: Execution, executor: Executor, originals: dict[int, Tensor]
+    ) -> tuple[Pieces, State]:
+        old = request.state
+        if request.donates:
+            old._use_up()
+        executor.write()
+        pieces = run.results()
+        for i, original in originals.items():  # Each goes back to the order that it came in.
+            if self.overwrites:
+                original.detach().copy_(run.params[i].detach())
+            elif pieces:
+                pieces[i] = torch.empty_like(original, dtype=pieces[i].dtype).copy_(pieces[i])
+        if self.finishes:
+            finish_donation(self.layout, request.params)
+        # An optimizer's groups make another form of the chain, and its state keeps the user's.
+        chain = request.chain if request.numbers is None else old._chain
+        new = old._followed_by(chain, run.new, request.position, request.donates)
+        if request.then:
+            request.then(new)
+        return pieces, new
+
+    def _originals(self, request: Request) -> dict[int, Tensor]:
+        """The parameters that had to be copied into their leaf's order."""
+        layout, params = self.layout, request.params
+        assert params
+        pieces = {i: piece_of(layout, i, params, PARAMETER) for i in self.guard.odd_params}
+        return {i: x for i, x in pieces.items() if not lies_in(x, layout.leaves[i].order)}

@@ -43,8 +43,9 @@ def refuse_changes(layout: Layout, params: Tree, overwrites: bool) -> None:
             )
 
 
-def refuse_new_peers(layout: Layout) -> None:
-    if layout.topology.started_alone and has_peers():
+def refuse_new_peers() -> None:
+    """For a chain with `shard_reduce` that was initialised in a process on its own."""
+    if has_peers():
         raise RuntimeError(
             "init was called before init_process_group, so shard_reduce would leave the other "
             "ranks out; call init, or make the optimizer, after it"

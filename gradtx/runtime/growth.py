@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.func import debug_unwrap
 
 from gradtx.core.plan import NUMBERS, OVERRIDES
+from gradtx.core.state import State
 from gradtx.runtime.request import Request
 from gradtx_kernels.internals import any_requires_grad, transformed
 
@@ -30,10 +31,11 @@ def keep_quiet(state: Mapping[str, Tensor]) -> None:
     setattr(debug_unwrap(state[NUMBERS]), _RUN, _SETTLED)
 
 
-def watch(request: Request, results: Sequence[Tensor], new: Mapping[str, Tensor]) -> None:
+def watch(request: Request, results: Sequence[Tensor], after: State) -> None:
     """After an eager call that kept a graph."""
-    run = getattr(debug_unwrap(request.state[NUMBERS]), _RUN, None)
-    learned = list(map(debug_unwrap, (*request.tensors.values(), new[OVERRIDES])))
+    run, new = getattr(debug_unwrap(request.state._tensors[NUMBERS]), _RUN, None), after._tensors
+    tensors = request.chain.tensors if request.tensors is None else request.tensors
+    learned = list(map(debug_unwrap, (*tensors.values(), new[OVERRIDES])))
     if run == _SETTLED or any_requires_grad(learned):
         return keep_quiet(new)
     nodes = [x.grad_fn for x in map(debug_unwrap, (*results, *new.values())) if x.grad_fn]
@@ -42,9 +44,9 @@ def watch(request: Request, results: Sequence[Tensor], new: Mapping[str, Tensor]
     first, calls, starts = run or (next(_firsts), 0, _stacked(request))
     for node in () if run else nodes:
         node.metadata[_RUN] = first  # type: ignore[index]
-    groups, calls = request.plan.layout.groups, calls + 1
+    calls += 1
     setattr(debug_unwrap(new[NUMBERS]), _RUN, (first, calls, starts))
-    nbytes = calls * sum(sum(group.packing.sizes) * group.dtype.itemsize for group in groups)
+    nbytes = calls * after._plan.layout.nbytes
     if calls >= _LONG or (calls >= _SHORT and nbytes >= _BYTES):
         keep_quiet(new)
         if _is_mistaken(nodes, first, starts):

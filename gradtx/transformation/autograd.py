@@ -1,19 +1,27 @@
 """`scaled` and `grad_and_value`: scaled gradients of a function of the parameters."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from itertools import repeat
+from operator import is_
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from gradtx.core.state import State, usable
-from gradtx.distributed.ddp import wrappers_in
+from gradtx.internals import run_backward
+from gradtx.layout.match import match_tree
 from gradtx.layout.paths import Tree
 from gradtx.layout.walk import by_path, filled, mapped
 from gradtx.runtime.backward import survey
 from gradtx.runtime.growth import keep_quiet
-from gradtx.transformation.installing import gathers_its_own, installed_in, own_parameters
+from gradtx.transformation.installing import (
+    Installed,
+    gathers_its_own,
+    installed_in_graph,
+    own_parameters,
+)
 from gradtx_kernels.internals import transformed
 
 _CHECKPOINTING = (
@@ -23,9 +31,9 @@ _CHECKPOINTING = (
 )
 
 
-# Given the scaled loss, the function's result, the weights and whether the loss may be a constant,
-# it may run backward and say so.
-Backward = Callable[[Tensor, Any, dict[str, Tensor], bool], bool]
+# Given the scaled loss, the function's result and the weights, it may run backward and say so.
+Backward = Callable[[Tensor, Any, list[Tensor]], bool]
+_TENSORS = repeat(Tensor)
 
 
 def scaled(loss: Tensor, state: State) -> Tensor:
@@ -69,30 +77,42 @@ def grad_and_value(
     >>> gx.grad_and_value(lambda p: p["w"] ** 2, gx.sgd(0.1).init(params))(params)
     ({'w': tensor(6.)}, tensor(9.))
     """
-    return differentiator(fn, state, has_aux, module, create_graph, None, False)
+    objective = Objective(fn, usable(state), has_aux, module, create_graph, False)
+    return lambda params, *args, **kwargs: objective.differentiate(params, args, kwargs)
 
 
-def differentiator(
-    fn: Callable[..., Any],
-    state: State,
-    has_aux: bool,
-    module: torch.nn.Module | None,
-    create_graph: bool | None,
-    backward: Backward | None,
-    may_be_constant: bool,
-) -> Callable[..., tuple[Tree, Any]]:
-    layout = usable(state)._plan.layout
-    if module is not None and wrappers_in(module):
-        raise ValueError(
-            "DDP averages only what .backward() leaves in the module's own .grad, so these "
-            "gradients would differ by rank; pass the module without DDP, and put "
-            "gx.shard_reduce in the chain"
-        )
-    may_be_constant = may_be_constant or layout.topology.process_group is not None  # An idle rank.
+class Objective:
+    """A user's function, and how it is to be differentiated."""
 
-    def differentiate(params: Tree, *args: Any, **kwargs: Any) -> tuple[Tree, Any]:
-        leaves = by_path(params)
-        weights, aliases = {}, {}
+    backward: Backward | None = None
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        state: State,
+        has_aux: bool,
+        module: torch.nn.Module | None,
+        create_graph: bool | None,
+        may_be_constant: bool,
+    ) -> None:
+        self.fn, self.state, self.layout, self.has_aux = fn, state, state._plan.layout, has_aux
+        self.module, self.create_graph = module, create_graph
+        # A rank among others may be idle.
+        self.may_be_constant = may_be_constant or self.layout.topology.process_group is not None
+
+    def differentiate(self, params: Tree, args: Any, kwargs: Any) -> tuple[Tree, Any]:
+        if torch.compiler.is_dynamo_compiling() or transformed():
+            return self._with_func(params, args, kwargs)
+        if self.module is not None and self.layout.has_dtensors and gathers_its_own(self.module):
+            return self._with_fsdp(params, args, kwargs)
+        if torch.is_grad_enabled():
+            return self._with_autograd(params, args, kwargs)
+        with torch.enable_grad():
+            return self._with_autograd(params, args, kwargs)
+
+    def _weights(self, leaves: dict[str, Any]) -> dict[str, Tensor]:
+        """Each trained weight once."""
+        layout, weights = self.layout, {}
         for name, leaf in leaves.items():
             if name not in layout.frozen and not (
                 name in layout.owners and isinstance(leaf, Tensor)
@@ -100,34 +120,94 @@ def differentiator(
                 raise ValueError(
                     f"{name!r} is not a tensor that init saw; pass the parameters given to init"
                 )
-            if layout.aliases.get(name) in leaves:
-                aliases[name] = layout.aliases[name]
-            elif name in layout.owners:
+            if name in layout.owners and layout.aliases.get(name) not in leaves:
                 weights[name] = leaf
+        return weights
 
-        def everywhere(weights: dict[str, Tensor]) -> dict[str, Any]:
-            return {**leaves, **weights, **{name: weights[to] for name, to in aliases.items()}}
+    def _everywhere(self, leaves: dict[str, Any], weights: dict[str, Tensor]) -> dict[str, Any]:
+        aliases = self.layout.aliases.items()
+        tied = {name: weights[to] for name, to in aliases if name in leaves and to in weights}
+        return {**leaves, **weights, **tied}
 
-        def installed(weights: dict[str, Tensor]) -> AbstractContextManager[Any]:
-            return nullcontext() if module is None else installed_in(module, everywhere(weights))
+    def _with_func(self, params: Tree, args: Any, kwargs: Any) -> tuple[Tree, Any]:
+        leaves, module = by_path(params), self.module
 
-        def forward(weights: dict[str, Tensor]) -> tuple[Tensor, Any]:
-            result = fn(filled(params, everywhere(weights)), *args, **kwargs)
-            return scaled(loss_of(result, has_aux), state), result
+        def objective(weights: dict[str, Tensor]) -> Any:
+            tensors = self._everywhere(leaves, weights)
+            with nullcontext() if module is None else installed_in_graph(module, tensors):
+                result = self.fn(filled(params, tensors), *args, **kwargs)
+            loss = scaled(loss_of(result, self.has_aux), self.state)
+            if weights and not loss.requires_grad:
+                refuse_unused(loss, self.may_be_constant)
+            return loss, result
 
-        if torch.compiler.is_dynamo_compiling() or transformed():
-            grads, result = _with_func(weights, forward, installed, create_graph, may_be_constant)
-        elif gathers_its_own(module, weights):
-            grads, result = _with_fsdp(own_parameters(module, weights), forward)
-        else:
-            if create_graph:
-                keep_quiet(state._tensors)
-            grads, result = _with_autograd(
-                weights, forward, installed, create_graph, module is None, backward, may_be_constant
-            )
+        grads, result = torch.func.grad(objective, has_aux=True)(self._weights(leaves))
+        # Only an enclosing transform asks for a graph by itself.
+        if not (transformed() if self.create_graph is None else self.create_graph):
+            grads, result = _detached(grads), _detached(result)
         return filled(params, grads), result
 
-    return differentiate
+    @torch.enable_grad()
+    def _with_fsdp(self, params: Tree, args: Any, kwargs: Any) -> tuple[Tree, Any]:
+        own = own_parameters(self.module, self._weights(leaves := by_path(params)))
+        result = self.fn(filled(params, self._everywhere(leaves, own)), *args, **kwargs)
+        scaled(loss_of(result, self.has_aux), self.state).backward()
+        grads = {name: param.grad for name, param in own.items()}
+        for param in own.values():
+            param.grad = None
+        return filled(params, grads), _detached(result)
+
+    def _with_autograd(self, params: Tree, args: Any, kwargs: Any) -> tuple[Tree, Any]:
+        given, create_graph = match_tree(self.layout, params), self.create_graph
+        match, leaves = given.match, list(given.leaves)
+        places = [place for place in match.first if place >= 0] if match.missing else match.first
+        if match.strangers or not all(map(isinstance, map(leaves.__getitem__, places), _TENSORS)):
+            self._weights(dict(zip(match.paths, leaves, strict=True)))  # It names the leaf.
+        if create_graph:
+            keep_quiet(self.state._tensors)
+        inputs = []
+        for place in places:
+            weight = leaves[place]
+            if create_graph is None and weight.grad_fn is not None:
+                raise ValueError(
+                    f"the parameter {match.paths[place]!r} has a grad_fn; pass create_graph=True "
+                    "to differentiate through these gradients, or False for first order"
+                )
+            keeps = create_graph and weight.requires_grad
+            leaves[place] = weight.view_as(weight) if keeps else weight.detach().requires_grad_()
+            inputs.append(leaves[place])
+        for i in match.shared:
+            for place in match.places[i]:
+                leaves[place] = leaves[match.first[i]]
+        tree = given.holding(leaves)
+        if self.module is None:
+            with torch.autograd.graph.disable_saved_tensors_hooks(_CHECKPOINTING):
+                result = self.fn(tree, *args, **kwargs)
+            found = self._gradients(result, inputs)
+        else:
+            with Installed(self.module, match.paths, leaves):
+                found = self._gradients(result := self.fn(tree, *args, **kwargs), inputs)
+        grads: list[Any] = [None] * len(leaves)
+        for place, grad in zip(places, found, strict=False):
+            grads[place] = grad
+        return given.holding(grads), result if create_graph else _detached(result)
+
+    def _gradients(self, result: Any, inputs: list[Tensor]) -> Sequence[Tensor | None]:
+        loss = loss_of(result, self.has_aux)
+        loss = scaled(loss, self.state) if self.state._plan.scale else loss
+        if not inputs or (self.backward and self.backward(loss, result, inputs)):
+            return ()
+        grads: Sequence[Tensor | None] = [None]
+        if loss.requires_grad and self.create_graph:
+            grads = torch.autograd.grad(loss, inputs, create_graph=True, allow_unused=True)
+        elif loss.requires_grad:
+            grads = run_backward(loss, inputs)
+        if any(map(is_, grads, repeat(None))):
+            if survey(loss, ())[1]:  # A reentrant checkpoint hides its weights, as if unused.
+                raise RuntimeError("checkpoint with use_reentrant=False, and pass module=model")
+            if all(grad is None for grad in grads):
+                refuse_unused(loss, self.may_be_constant)
+        return grads
 
 
 def loss_of(result: Any, has_aux: bool) -> Tensor:
@@ -153,81 +233,6 @@ def refuse_unused(loss: Tensor, may_be_constant: bool) -> None:
 
 
 def _detached(tree: Any) -> Any:
+    if isinstance(tree, Tensor):
+        return tree.detach()
     return mapped(lambda _, x: x.detach() if isinstance(x, Tensor) else x, tree)
-
-
-def _refuse_reentrant(loss: Tensor) -> None:
-    """A reentrant checkpoint hides its weights from autograd.grad, as if they were unused."""
-    if survey(loss, ())[1]:
-        raise RuntimeError("checkpoint with use_reentrant=False, and pass module=model")
-
-
-@torch.enable_grad()
-def _with_fsdp(params: dict[str, Tensor], forward: Any) -> tuple[dict[str, Any], Any]:
-    loss, result = forward(params)
-    loss.backward()
-    grads = {name: param.grad for name, param in params.items()}
-    for param in params.values():
-        param.grad = None
-    return grads, _detached(result)
-
-
-def _with_func(
-    weights: dict[str, Tensor],
-    forward: Any,
-    installed: Any,
-    create_graph: bool | None,
-    may_be_constant: bool,
-) -> tuple[dict[str, Any], Any]:
-    def objective(weights: dict[str, Tensor]) -> Any:
-        with installed(weights):
-            loss, result = forward(weights)
-        if weights and not loss.requires_grad:
-            refuse_unused(loss, may_be_constant)
-        return loss, result
-
-    grads, result = torch.func.grad(objective, has_aux=True)(weights)
-    # Only an enclosing transform asks for a graph by itself.
-    keep = transformed() if create_graph is None else create_graph
-    return (grads, result) if keep else (_detached(grads), _detached(result))
-
-
-def _with_autograd(
-    weights: dict[str, Tensor],
-    forward: Any,
-    installed: Any,
-    create_graph: bool | None,
-    guard: bool,
-    backward: Backward | None,
-    may_be_constant: bool,
-) -> tuple[dict[str, Any], Any]:
-    for name, weight in weights.items():
-        if create_graph is None and weight.grad_fn is not None:
-            raise ValueError(
-                f"the parameter {name!r} has a grad_fn; pass create_graph=True to differentiate "
-                "through these gradients, or create_graph=False for first order"
-            )
-    with torch.enable_grad():
-        inputs = {
-            name: w.view_as(w) if create_graph and w.requires_grad else w.detach().requires_grad_()
-            for name, w in weights.items()
-        }
-        with installed(inputs):
-            with (
-                torch.autograd.graph.disable_saved_tensors_hooks(_CHECKPOINTING)
-                if guard
-                else nullcontext()
-            ):
-                loss, result = forward(inputs)
-            if backward and backward(loss, result, inputs, may_be_constant):
-                return {}, _detached(result)
-            grads: Any = [None] * len(inputs)
-            if inputs and loss.requires_grad:
-                grads = torch.autograd.grad(
-                    loss, list(inputs.values()), create_graph=bool(create_graph), allow_unused=True
-                )
-    if any(grad is None for grad in grads):
-        _refuse_reentrant(loss)
-        if all(grad is None for grad in grads):
-            refuse_unused(loss, may_be_constant)
-    return dict(zip(inputs, grads, strict=True)), result if create_graph else _detached(result)

@@ -3,37 +3,34 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
+from functools import partial, wraps
 from itertools import count
-from typing import Any
+from typing import Any, ParamSpec
 
 import torch
 
-from gradtx.core.chain import Chain
+from gradtx.core.chain import Chain, chains
 from gradtx.core.hyperparams import with_tensors
-from gradtx.core.stage import How, Stage
+from gradtx.core.kinds import Adapter, How
+from gradtx.core.stage import Stage
 from gradtx.core.state import State, usable
 from gradtx.core.views import chain_view
 from gradtx.core.wrapper import enclosing
-from gradtx.internals import eagerly
 from gradtx.layout.build import Options
 from gradtx.layout.match import match_tree
 from gradtx.layout.paths import Tree
 from gradtx.layout.placements import Placements
 from gradtx.layout.selectors import Selector
 from gradtx.layout.walk import by_path
-from gradtx.runtime.call import call
+from gradtx.runtime import results
+from gradtx.runtime.call import run
 from gradtx.runtime.changes import refuse_changes
-from gradtx.runtime.compiled import enter_compiled
-from gradtx.runtime.compiled_chain import chains, example_of
-from gradtx.runtime.recipes import called
-from gradtx.runtime.repeat import repeated
 from gradtx.runtime.request import Request
-from gradtx.transformation.compiled_init import compiled_init
 from gradtx.transformation.custom import Custom
 from gradtx.transformation.grad_step import grad_step
 from gradtx.transformation.reinitialise import reinitialise
 
+P = ParamSpec("P")
 _keys = count()
 
 
@@ -56,23 +53,28 @@ class GradientTransformation:
     _deferred: Any = None  # The call that makes it, if a compiled function holds that call.
 
     def __init__(self, init: Callable[..., Any], update: Callable[..., Any]) -> None:
-        self._adopt([Custom.of(init, update)])
+        if torch.compiler.is_dynamo_compiling():
+            self._deferred = type(self), (init, update), {}
+        else:
+            self._adopt([Custom.of(init, update)])
 
     def __getattr__(self, name: str) -> Any:
         """One that has left the compiled function is built when it is first used."""
         if self._deferred is None or "_chain" in vars(self):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
         if torch.compiler.is_dynamo_compiling():
+            from gradtx.dynamo.chains import example_of
+
             return getattr(example_of(self), name)
-        eagerly(self._build)
+        torch.compiler.disable(self._build)()
         return getattr(self, name)
 
     def _build(self) -> None:
-        vars(self).update(vars(called(*self._deferred)))
+        vars(self).update(vars(_called(*self._deferred)))
 
     def _recipe(self) -> tuple[Any, ...]:
         if self._deferred is not None:
-            return called, *self._deferred
+            return _called, *self._deferred
         return _with_tensors, self._chain, list(self._tensors.values())
 
     def _adopt(self, stages: Iterable[Stage]) -> None:
@@ -83,7 +85,7 @@ class GradientTransformation:
             self._chain.tensors,
             str(next(_keys)),
         )
-        self._adapters = tuple(stage for stage in self._stages if stage.adapts)
+        self._adapters = self._chain.adapters
         chains[self._key] = self._chain
 
     def init(
@@ -117,8 +119,12 @@ class GradientTransformation:
         options = Options(frozen, ties, find_ties, tied_grads, mesh, placements, pipeline)
         for stage in self._adapters:
             params = stage.trained(params)
-        state = torch.compiler.is_dynamo_compiling() and compiled_init(self, params, options)
-        return state or reinitialise(self._chain, params, options)
+        if torch.compiler.is_dynamo_compiling():
+            from gradtx.dynamo.init import compiled_init
+
+            if state := compiled_init(self, params, options):
+                return state
+        return reinitialise(self._chain, params, options)
 
     def update(
         self, grads: Tree, state: State, params: Tree = None, *, donate: bool = False, **extra: Any
@@ -172,10 +178,10 @@ class GradientTransformation:
         >>> w
         tensor([-1.])
         """
-        return grad_step(self, fn, state, params, args, has_aux, module, How(True, donate, extra))
+        return grad_step(self, fn, state, params, args, has_aux, module, donate, extra)
 
     def _adapted(
-        self, stages: Sequence[Stage], grads: Tree, state: State, params: Tree, how: How
+        self, stages: Sequence[Adapter], grads: Tree, state: State, params: Tree, how: How
     ) -> tuple[Tree, State]:
         """A call through each of these stages' `adapt`."""
         usable(state)
@@ -188,27 +194,33 @@ class GradientTransformation:
         self, grads: Tree, state: State, params: Tree, like: Tree, donate: bool, extra: Any
     ) -> tuple[Tree, State]:
         """`like` is the tree that updates take the form of. None asks for new parameters."""
-        plan = usable(state)._plan
-        refuse_changes(plan.layout, params, donate and like is None)
-        held, flushed, position = state._next(extra.get("flush"))
+        layout, steps = usable(state)._plan.layout, like is None
+        if layout.untied or layout.requires_grad:
+            refuse_changes(layout, params, donate and steps)
+        window = state._next(extra.get("flush"))
         if torch.compiler.is_dynamo_compiling():
-            trees, flags = (grads, params, like), (bool(donate), held, flushed)
-            result, chain, tensors = enter_compiled(self, state, trees, flags, extra)
-        elif done := not extra and repeated(
-            self._chain, state, grads, params, (like is None, donate, held)
-        ):
-            chain, (result, tensors) = self._chain, done
-        else:
-            chain, layout = self._chain, plan.layout
-            given = None if params is None else match_tree(layout, params)
-            form = None if like is None else given or match_tree(layout, like)
-            request = Request(
-                chain, plan, state._tensors, chain.numbers_for(plan), self._tensors,
-                match_tree(layout, grads), given, like is None, bool(donate), held, flushed, extra,
-            )  # fmt: skip
-            leaves, tensors = call(request, form)
-            result = (form or given).holding(leaves)  # type: ignore[union-attr]
-        return result, State(chain, plan, tensors, position)
+            from gradtx.dynamo.calls import compiled_call
+
+            return compiled_call(self, state, (grads, params, like), bool(donate), window, extra)
+        given: Any = None if params is None else match_tree(layout, params)
+        pieces, state = run(
+            Request(
+                self._chain,
+                state,
+                match_tree(layout, grads),
+                given,
+                steps,
+                bool(donate),
+                extra,
+                *window,
+            )
+        )
+        if steps:
+            if not (pieces or given.match.shared) and type(given.structure) is tuple:
+                return params.copy(), state
+            return given.holding(results.new_params(layout, given, pieces)), state
+        form = given or match_tree(layout, like)
+        return form.holding(results.updates(layout, form, pieces)), state
 
     def __iter__(self) -> Iterator[Callable[..., Any]]:
         """So that `init, update = tx` unpacks."""
@@ -239,10 +251,33 @@ def _form(grads: Tree, state: State, params: Tree) -> Tree:
     return grads if grads is not None and set(given) == set(by_path(skeleton)) else skeleton
 
 
+def factory(function: Callable[P, GradientTransformation]) -> Callable[P, GradientTransformation]:
+    """Marks a public function that makes a transform. Dynamo only notes its arguments."""
+
+    @wraps(function)
+    def make(*args: P.args, **keywords: P.kwargs) -> GradientTransformation:
+        if torch.compiler.is_dynamo_compiling():
+            return deferred(function, args, keywords)
+        return function(*args, **keywords)
+
+    return make
+
+
+def deferred(*call: Any) -> GradientTransformation:
+    """The transform that this function, arguments and keywords make, once it is needed."""
+    transformation = GradientTransformation.__new__(GradientTransformation)
+    transformation._deferred = call
+    return transformation
+
+
 def of_stages(*stages: Stage) -> GradientTransformation:
     transformation = GradientTransformation.__new__(GradientTransformation)
     transformation._adopt(stages)
     return transformation
+
+
+def _called(function: Callable[..., Any], args: Sequence[Any], keywords: dict[str, Any]) -> Any:
+    return function(*args, **keywords)
 
 
 def _with_tensors(chain: Chain, tensors: Sequence[Any]) -> GradientTransformation:
@@ -259,6 +294,7 @@ def stages_of(transformation: Any, what: str) -> tuple[Stage, ...]:
     return transformation._stages
 
 
+@factory
 def chain(*args: GradientTransformation) -> GradientTransformation:
     """Apply transforms one after the other. Nested chains are flattened.
 
@@ -272,6 +308,7 @@ def chain(*args: GradientTransformation) -> GradientTransformation:
     return of_stages(*(stage for arg in args for stage in stages_of(arg, "chain")))
 
 
+@factory
 def named_chain(*args: tuple[str, GradientTransformation]) -> GradientTransformation:
     """`chain`, from pairs of a name and a transform. The stages keep their own names."""
     names = [name for name, _ in args]

@@ -21,7 +21,8 @@ from gradtx.layout.layout import Layout, Leaf
 from gradtx.layout.match import firsts, match_tree
 from gradtx.layout.paths import Tree, named
 from gradtx.layout.walk import by_path, filled
-from gradtx.runtime.inputs import piece_of
+from gradtx.runtime.leaves import piece_of
+from gradtx_kernels.norms import widest
 
 
 def factory_name(function: Callable[..., Any], default: str) -> str:
@@ -33,10 +34,11 @@ def factory_name(function: Callable[..., Any], default: str) -> str:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Custom(Stage):
-    init_fn: Callable[..., Any]
-    update_fn: Callable[..., Any]
-    keywords: frozenset[str] | None  # That it takes. None is all.
-    masks_keywords: bool = field(default=False, kw_only=True)  # Those that are like the parameters.
+    init_fn: Callable[..., Any] = field(repr=False)
+    update_fn: Callable[..., Any] = field(repr=False)
+    keywords: frozenset[str] | None = field(repr=False)  # That it takes. None is all.
+    # Whether it masks those that are like the parameters.
+    masks_keywords: bool = field(default=False, kw_only=True, repr=False)
 
     @staticmethod
     def of(init: Callable[..., Any], update: Callable[..., Any]) -> "Custom":
@@ -53,9 +55,6 @@ class Custom(Stage):
     @property
     def factory(self) -> str:  # type: ignore[override]
         return factory_name(self.update_fn, "custom")
-
-    def arguments(self) -> list[str]:
-        return []
 
     def takes(self, keyword: str) -> bool:
         return keyword != PARAMS and (self.keywords is None or keyword in self.keywords)
@@ -75,7 +74,11 @@ class Custom(Stage):
                     f"the state of {setup.name} holds a {type(leaf).__name__} at {path!r}; make "
                     "it a tensor, so that a skipped step can keep the old value"
                 )
-        return {"state": Tensors(optree.tree_map(_stored, state, namespace=NAMESPACE))}
+        return {
+            "state": Tensors(
+                optree.tree_map(partial(_stored, setup.layout.home), state, namespace=NAMESPACE)
+            )
+        }
 
     def update(self, g: Grads, state: Values, ctx: Context) -> tuple[Grads, Values]:
         # The function may not be linear, so it gets true gradients wherever it stands.
@@ -83,7 +86,7 @@ class Custom(Stage):
         true = (g * (1 / g.scale) if scaled else g).values
         inputs = [true, ctx.params] if ctx.has_params else [true]
         (updates,) = ctx.callback(
-            partial(self._run, ctx), "it is a function of whole trees", inputs
+            partial(self._run, ctx), "it is a function of whole trees", inputs, when_due=True
         )
         # Times 0 an overflow is NaN, so the check still lowers the scale.
         return g.with_values(updates * g.scale + g.values * 0 if scaled else updates), state
@@ -132,10 +135,14 @@ def _new_state(name: str, state: Any, before: Mapping[str, Tensor]) -> dict[str,
     return {key: local(copy_like(new, before[key])) for key, new in found.items()}
 
 
-def _stored(leaf: Tensor) -> Tensor:
-    """A copy for the state: no narrower than float32, and with no sum left pending."""
-    half = leaf.dtype in (torch.float16, torch.bfloat16)
-    return summed(leaf.to(torch.float32 if half else leaf.dtype, copy=True))
+def _stored(home: torch.device, leaf: Tensor) -> Tensor:
+    """A copy for the state: no narrower than float32, and with no sum left pending.
+
+    A number goes to the device that decides on a skip, or the host would have to wait for that.
+    """
+    dtype = torch.float32 if leaf.dtype in (torch.float16, torch.bfloat16) else leaf.dtype
+    moves = leaf.ndim == 0 and leaf.is_cpu and (dtype != torch.float64 or widest(home) == dtype)
+    return summed(leaf.to(home if moves else leaf.device, dtype, copy=True))
 
 
 def tree_of(layout: Layout, leaves: Sequence[Leaf], pieces: Sequence[Tensor]) -> Tree:

@@ -1,6 +1,7 @@
 """`grad_step`: backward and a step in one."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -8,16 +9,16 @@ import torch
 from torch import Tensor
 
 from gradtx.core.chain import Chain
-from gradtx.core.stage import How
 from gradtx.core.state import State, usable
 from gradtx.layout.match import match_tree
 from gradtx.layout.paths import Tree
+from gradtx.runtime import results
 from gradtx.runtime.backward import obstacle, streamed, survey
-from gradtx.runtime.call import call
+from gradtx.runtime.call import run
 from gradtx.runtime.changes import refuse_changes
 from gradtx.runtime.request import Request
-from gradtx.transformation.autograd import differentiator, loss_of, refuse_unused
-from gradtx_kernels.internals import observed, transformed
+from gradtx.transformation.autograd import Objective, loss_of, refuse_unused
+from gradtx_kernels.internals import eager
 
 
 def grad_step(
@@ -28,66 +29,71 @@ def grad_step(
     args: Sequence[Any],
     has_aux: bool,
     module: torch.nn.Module | None,
-    how: How,
+    donate: bool,
+    extra: dict[str, Any],
 ) -> tuple[Tree, State, Any]:
-    trained, extra = params, how.extra
+    trained, stream = params, None
     for stage in tx._adapters:
         trained = stage.trained(trained)
-    eager = not (observed() or transformed())
-    stream = _Stream(tx._chain, state, params, has_aux, how) if eager else None
-    items = [n for n in (extra.get("weight"), extra.get("count")) if n is not None]
-    may_be_empty = any(isinstance(n, Tensor) or n == 0 for n in items)
-    differentiate = differentiator(fn, state, has_aux, module, None, stream, may_be_empty)
-    grads, result = differentiate(trained, *args)
+    items = extra.get("count") if extra.get("weight") is None else extra["weight"]
+    may_be_empty = items is not None and (isinstance(items, Tensor) or items == 0)
+    objective = Objective(fn, usable(state), has_aux, module, None, may_be_empty)
+    if (
+        not torch.compiler.is_dynamo_compiling()
+        and not obstacle(tx._chain, state._plan)
+        and eager()
+    ):
+        stream = _Stream(
+            tx._chain, state, params, has_aux, objective.may_be_constant, donate, extra
+        )
+        objective.backward = stream.backward
+    grads, result = objective.differentiate(trained, args, {})
     if stream and stream.rest:
         return *stream.finish(stream.rest), result
-    loss = loss_of(result, has_aux)
     if state._chain.searches:
-        extra = {"value": loss, "grad": grads, **extra}
+        extra = {"value": loss_of(result, has_aux), "grad": grads, **extra}
         extra.setdefault("value_fn", lambda params: loss_of(fn(params, *args), has_aux))
-    extra = with_loss(state._chain, loss, extra)
-    return *tx.step(grads, state, params, donate=how.donate, **extra), result
+    if state._chain.needs_value:
+        extra = with_loss(state._chain, loss_of(result, has_aux), extra)
+    return *tx.step(grads, state, params, donate=donate, **extra), result
 
 
 def with_loss(chain: Chain, loss: Any, extra: dict[str, Any]) -> dict[str, Any]:
     return {"value": loss, **extra} if chain.needs_value else extra
 
 
+@dataclass
 class _Stream:
     """Runs backward if the chain can take its gradients one by one, and keeps the call's `rest`."""
 
+    chain: Chain
+    state: State
+    params: Tree
+    has_aux: bool
+    may_be_constant: bool
+    donate: bool
+    extra: dict[str, Any]
     rest: Request | None = None
 
-    def __init__(self, chain: Chain, state: State, params: Tree, has_aux: bool, how: How) -> None:
-        self.chain, self.state, self.params = chain, usable(state), params
-        self.has_aux, self.how = has_aux, how
-        self.held, self.flushed, self.position = state._next(how.extra.get("flush"))
-
-    def __call__(
-        self, loss: Tensor, result: Any, weights: dict[str, Tensor], may_be_constant: bool
-    ) -> bool:
-        chain, plan, donate = self.chain, self.state._plan, bool(self.how.donate)
-        layout, names = plan.layout, [leaf.names[0] for leaf in plan.layout.leaves]
-        if obstacle(chain, plan) or weights.keys() != set(names):
+    def backward(self, loss: Tensor, result: Any, leaves: list[Tensor]) -> bool:
+        layout, donate = self.state._plan.layout, bool(self.donate)
+        if len(leaves) < len(layout.leaves):
             return False
         refuse_changes(layout, self.params, donate)
-        leaves = [weights[name] for name in names]
         turns, hides = survey(loss, leaves)
         if hides:
             return False
-        if turns and all(turn is None for turn in turns):
-            refuse_unused(loss, may_be_constant)
-        given = match_tree(layout, self.params)
-        request = Request(
-            chain, plan, self.state._tensors, chain.numbers_for(plan), chain.tensors, given, given,
-            True, donate, self.held, self.flushed,
-            with_loss(chain, loss_of(result, self.has_aux), self.how.extra),
-        )  # fmt: skip
+        if all(turn is None for turn in turns):
+            refuse_unused(loss, self.may_be_constant)
+        given, window = match_tree(layout, self.params), self.state._next(self.extra.get("flush"))
+        extra = with_loss(self.chain, loss_of(result, self.has_aux), self.extra)
+        request = Request(self.chain, self.state, None, given, True, donate, extra, *window)
         backward = partial(loss.backward, inputs=leaves) if loss.requires_grad else lambda: None
         self.rest = streamed(request, leaves, turns, backward)
         return self.rest is not None
 
     def finish(self, rest: Request) -> tuple[Tree, State]:
         assert rest.params
-        leaves, tensors = call(rest, None)
-        return rest.params.holding(leaves), State(self.chain, rest.plan, tensors, self.position)
+        pieces, state = run(rest)
+        leaves = results.new_params(state._plan.layout, rest.params, pieces)
+        return rest.params.holding(leaves), state

@@ -1,5 +1,6 @@
 """`init`: from a chain and parameters to the first state."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -17,15 +18,13 @@ from gradtx.layout.build import Options, Request, build_layout
 from gradtx.layout.holders import Holder
 from gradtx.layout.layout import Layout
 from gradtx.layout.match import match_tree
-from gradtx.layout.paths import Tree, flatten
-from gradtx.runtime.collector import without_collection
-from gradtx.runtime.inputs import PARAMETER, piece_of
+from gradtx.layout.paths import Tree, flatten, listed
+from gradtx.runtime.leaves import PARAMETER, piece_of
 from gradtx.transformation.slots import Slots
 from gradtx_kernels.internals import transformed
 from gradtx_kernels.kernel import SPAN
 
 
-@without_collection()
 def initialise(
     chain: Chain,
     params: Tree,
@@ -67,6 +66,12 @@ def initialise(
     span = SPAN if any(s.bits == 8 for stage in stages for s in stage.storage) else 1
     request = Request(options, masks, chunk_bytes, span, dormant, holders or {})
     layout = build_layout(params, request, topology)
+    if len(devices := {x.device for x in layout.groups if x.device.type != "meta"}) > 1:
+        warnings.warn(
+            f"the parameters lie on {listed(sorted(map(str, devices)))}, so steps run on plain "
+            "torch, which is far slower; keep those of one process on one device",
+            stacklevel=2,
+        )
     return first_state(chain, layout, params, skips_missing)
 
 

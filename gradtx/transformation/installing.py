@@ -1,38 +1,92 @@
 """Having a module compute with the parameters of a functional loop."""
 
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from operator import setitem
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
-from gradtx.distributed.dtensors import is_dtensor
-from gradtx.internals import reparametrize
+from gradtx.distributed.ddp import wrappers_in
+from gradtx.internals import own_registry, reparametrize
 from gradtx.layout.aliasing import identity
+from gradtx.layout.snapshot import Snapshot, of_module
 
 
-def installed_in(module: torch.nn.Module, tensors: dict[str, Any]) -> AbstractContextManager[Any]:
+class _Slot(NamedTuple):
+    path: str
+    registry: dict[str, Any]
+    key: str
+    place: int  # Of its tensor among the caller's leaves.
+    own: Tensor
+
+
+def _slots(module: torch.nn.Module, paths: Sequence[str], leaves: Sequence[Any]) -> list[_Slot]:
+    """Where the module holds the parameters that have one of these paths, under any name."""
+    if wrappers_in(module):
+        raise ValueError(
+            "DDP averages only what .backward() leaves in the module's own .grad, so these "
+            "gradients would differ by rank; pass the module without DDP, and put "
+            "gx.shard_reduce in the chain"
+        )
+    places = {path: i for i, path in enumerate(paths) if leaves[i] is not None}
     known = module.named_parameters(remove_duplicate=False)
-    values = {id(param): tensors[name] for name, param in known if tensors.get(name) is not None}
+    chosen = {id(param): places[name] for name, param in known if name in places}
     # Each slot once: one of a reused submodule would otherwise be restored wrongly.
-    own = {
-        f"{prefix}.{name}" if prefix else name: values[id(param)]
+    slots = [
+        _Slot(f"{prefix}.{key}" if prefix else key, own_registry(part), key, chosen[id(x)], x)
         for prefix, part in module.named_modules()
-        for name, param in part.named_parameters(recurse=False, remove_duplicate=False)
-        if id(param) in values
-    }
-    if not own:
+        for key, x in part.named_parameters(recurse=False, remove_duplicate=False)
+        if id(x) in chosen
+    ]
+    if not slots:
         raise ValueError(
             "module= has no parameter with any of these paths; pass the module that they came from"
         )
+    return slots
+
+
+# Walking a module takes longer than a small forward, so its slots are kept while it is unchanged.
+# Only the last few modules' are, as a submodule that points back to one would keep it alive.
+_known: WeakKeyDictionary[torch.nn.Module, tuple[Snapshot, Any, Any]] = WeakKeyDictionary()
+_KEPT = 4
+
+
+class Installed:
+    """Within the block, the module computes with these leaves."""
+
+    def __init__(
+        self, module: torch.nn.Module, paths: Sequence[str], leaves: Sequence[Any]
+    ) -> None:
+        if not ((known := _known.get(module)) and known[1] is paths and known[0].holds()):
+            if len(_known) >= _KEPT:
+                _known.clear()
+            columns = list(zip(*_slots(module, paths, leaves), strict=True))
+            known = _known[module] = of_module(module), paths, columns
+        _, self._registries, self._keys, places, self._own = known[2]
+        self._tensors = list(map(leaves.__getitem__, places))
+
+    def __enter__(self) -> None:
+        deque(map(setitem, self._registries, self._keys, self._tensors), maxlen=0)
+
+    def __exit__(self, *_: Any) -> None:
+        deque(map(setitem, self._registries, self._keys, self._own), maxlen=0)
+
+
+def installed_in_graph(
+    module: torch.nn.Module, tensors: Mapping[str, Any]
+) -> AbstractContextManager[Any]:
+    """The same, by the means that Dynamo knows."""
+    leaves = list(tensors.values())
+    own = {slot.path: leaves[slot.place] for slot in _slots(module, list(tensors), leaves)}
     return reparametrize(module, own, tie_weights=False)
 
 
-def gathers_its_own(module: torch.nn.Module | None, weights: Mapping[str, Tensor]) -> bool:
+def gathers_its_own(module: torch.nn.Module) -> bool:
     """Whether FSDP2 runs it, which takes no other parameters and fills their `.grad`."""
-    if module is None or not any(map(is_dtensor, weights.values())):
-        return False
     from torch.distributed.fsdp import FSDPModule
 
     return any(isinstance(part, FSDPModule) for part in module.modules())

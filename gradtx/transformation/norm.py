@@ -11,7 +11,6 @@ from gradtx.distributed.dtensors import is_dtensor, local, summed
 from gradtx.distributed.process_group import ProcessGroup
 from gradtx.layout.paths import Tree, flatten, is_flat, named
 from gradtx.layout.walk import by_path
-from gradtx.lazy import allow_in_graph
 from gradtx_kernels.norms import combine, widest
 from gradtx_kernels.statistics import remeasured, statistics
 
@@ -32,9 +31,11 @@ def global_norm(tree: Tree, ord: float = 2) -> Tensor:
     tensor(5., dtype=torch.float64)
     """
     if torch.compiler.is_dynamo_compiling():
-        return _norm_in_graph(list(by_path(tree).values()), ord)
+        from gradtx.dynamo.norm import norm_in_graph
+
+        return norm_in_graph(list(by_path(tree).values()), ord)
     try:
-        return _norm(list(tree.values()) if is_flat(tree) else flatten(tree)[0], ord)
+        return norm_of(list(tree.values()) if is_flat(tree) else flatten(tree)[0], ord)
     except _NotATensor:
         path, leaf = next(
             (p, v)
@@ -49,12 +50,7 @@ class _NotATensor(TypeError):
     pass
 
 
-@allow_in_graph
-def _norm_in_graph(leaves: list[Any], ord: float) -> Tensor:
-    return _norm(leaves, ord)
-
-
-def _norm(leaves: list[Any], ord: float) -> Tensor:
+def norm_of(leaves: list[Any], ord: float) -> Tensor:
     ord, parts = check_ord(ord), []
     if (rows := remeasured(leaves, ord)) is not None:
         return combine(rows[0], ord, extreme=leaves[0].dtype == torch.float64)

@@ -42,7 +42,7 @@ def reinitialise(chain: Chain, params: Tree, options: Options) -> State:
     outline = [spec, repr(spec.unflatten(range(len(leaves)))), options.tied_grads]
     outline += [(type(x), x.shape, x.stride(), x.dtype, x.device, x.requires_grad) for x in leaves]
     if (blank := _last.get(chain)) and blank.outline == outline and (plan := plans.get(blank.plan)):
-        plan.repeats.clear()  # The choice of back end may have changed.
+        plan.follow_backend()
         tensors = {
             key: torch.zeros(shape, dtype=dtype, device=device)
             for key, (shape, dtype, device) in plan.tensors.items()

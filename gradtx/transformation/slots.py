@@ -144,7 +144,10 @@ class Slots:
         )
 
     def _moment(self, name: str, i: int, slot: PerElement, stage: Stage, reduced: bool) -> None:
-        group, (bits, seed) = self.layout.groups[i], stage.storage_of(name.partition("/")[2], slot)
+        group, (bits, seed) = (
+            self.layout.groups[i],
+            _storage_of(stage, name.partition("/")[2], slot),
+        )
         if bits in _FORMATS and group.dtype.is_complex:
             raise TypeError(
                 f"{name} cannot be stored in {bits} bits, as {group.leaves[0].path!r} is complex; "
@@ -163,6 +166,14 @@ class Slots:
         self.trees[name] = {key: form_of(leaf) for key, leaf in named.items()}
         self.specs[name] = spec, keys
         self.tensors |= {f"{name}/{key}": local(leaf) for key, leaf in named.items()}
+
+
+def _storage_of(stage: Stage, name: str, slot: PerElement) -> tuple[int, int]:
+    """Its bits and seed. A slot that is asked for by name gets what was asked."""
+    for bits, seed, named in stage.storage:
+        if named in (name, None):
+            return bits if named else max(bits, slot.least_bits), seed
+    return 32, 0
 
 
 def for_each_member(tensors: dict[str, Tensor], params: Sequence[Tensor]) -> dict[str, Tensor]:

@@ -22,7 +22,6 @@ from gradtx.core.plan import OVERRIDES
 from gradtx.core.state import State, optimizer_of, usable
 from gradtx.layout.aliasing import visible
 from gradtx.layout.paths import listed
-from gradtx.runtime.compiled_chain import scheduled_in_graph
 from gradtx_kernels.internals import observed, transformed
 
 
@@ -110,6 +109,8 @@ def evaluated(state: State, key: str, value: Any, latest: bool = False) -> Tenso
     if callable(value):
         step = (state._chain.step_for(key, state._read) - int(latest)).clamp(min=0)
         if torch.compiler.is_dynamo_compiling():
+            from gradtx.dynamo.chains import scheduled_in_graph
+
             return scheduled_in_graph(key, value, step).detach()
         return as_scalar(scheduled(key, value, NUMBER, step), home).detach()
     at = 2 * list(state._chain.declared).index(key)

@@ -9,15 +9,15 @@ import torch
 from gradtx.core.context import Context
 from gradtx.core.grads import Grads, inverse
 from gradtx.core.hyperparams import check_count
-from gradtx.core.outcomes import OWN_FAULT
 from gradtx.core.stage import Count, Number, PerElement, Role, Setup, Slot, Stage, Values
+from gradtx.core.tally import tally, with_totals
 from gradtx.core.value import lift, where
-from gradtx.transformation.chain import GradientTransformation, of_stages
+from gradtx.transformation.chain import GradientTransformation, factory, of_stages
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Accumulate(Stage):
-    factory, role, linear, gated = "accumulate", Role.WINDOW, True, False
+    factory, role, linear = "accumulate", Role.WINDOW, True
 
     every: int | None
 
@@ -32,31 +32,16 @@ class Accumulate(Stage):
     def update(self, g: Grads, state: Values, ctx: Context) -> tuple[Grads, Values]:
         old = state.get("sum", 0)
         total = ctx.written(where(g.present, old + g.times(g.items(g.weight)).values, old), old)
-        weight = state["weight"] + where(g.ok, g.weight, 0)
-        # For each leaf, the calls that have brought it a gradient.
-        seen = {"seen": state["seen"] + (g.brought & g.ok)} if "seen" in state else {}
-        # Only where a later stage needs the loss does the window have a slot for it.
-        loss = {"value": state["value"] + g.summed_value} if "value" in state else {}
-        # A window of sums over ranks no longer shows whose gradient was bad.
-        fault = (
-            {OWN_FAULT: state[OWN_FAULT] | (g.ok & g.own_fault(g.ord))}
-            if OWN_FAULT in state
-            else {}
-        )
+        totals = {name: state[name] + share for name, share in tally(g).items() if name in state}
         if not ctx.closes:
             position = state["position"] + 1 if self.every else 0
-            held = {"sum": total, "weight": weight, "open": 1, "position": position}
-            return g, held | seen | loss | fault
-        g = replace(g, earlier_fault=state[OWN_FAULT]) if fault else g
-        present = seen["seen"] > 0 if seen else lift(1)
-        mean = g.with_values(total).times(inverse(g.items(weight)))
-        mean = replace(mean, value=loss["value"] * inverse(weight)) if loss else mean
-        emptied = {"sum": where(present, 0, old)} | dict.fromkeys(
-            ("weight", "open", "position", *seen, *loss, *fault), 0
-        )
-        return replace(mean, weight=weight, ok=lift(1), present=present), emptied
+            return g, {"sum": total, **totals, "open": 1, "position": position}
+        mean = g.with_values(total).times(inverse(g.items(totals["weight"])))
+        mean = replace(with_totals(mean, totals), ok=lift(1))
+        return mean, dict.fromkeys(state, 0) | {"sum": where(mean.present, 0, old)}
 
 
+@factory
 def accumulate(every: int | None) -> GradientTransformation:
     """Hold `every - 1` calls back, then pass on their mean, weighted by `weight=` or `count=`.
 

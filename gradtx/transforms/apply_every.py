@@ -5,7 +5,7 @@ from torch import Tensor
 
 from gradtx.core.hyperparams import check_count
 from gradtx.core.stage import Count, PerElement, Role
-from gradtx.transformation.chain import GradientTransformation
+from gradtx.transformation.chain import GradientTransformation, factory
 from gradtx.transforms.rules import rule_stage
 
 
@@ -14,6 +14,7 @@ def _every(g: Tensor, held: Tensor, total: Tensor, *, k: int) -> tuple[Tensor, T
     return torch.where(due, total, 0), torch.where(due, 0, held + 1), total
 
 
+@factory
 def apply_every(k: int = 1) -> GradientTransformation:
     """Pass on the sum of the last `k` updates on every `k`-th call, and zeros in between.
 

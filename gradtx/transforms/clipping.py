@@ -26,7 +26,7 @@ from gradtx.core.stage import (
 from gradtx.core.value import maximum, where
 from gradtx.layout.layout import Layout, Leaf
 from gradtx.layout.selectors import as_it_is_now
-from gradtx.transformation.chain import GradientTransformation, of_stages
+from gradtx.transformation.chain import GradientTransformation, factory, of_stages
 from gradtx.transformation.norm import check_ord
 from gradtx.transforms.axes import check_layout, torch_axes
 from gradtx.transforms.leafwise import admit_leaves
@@ -49,6 +49,7 @@ class ClipByGlobalNorm(Stage):
         return g * (where(clips, self.max_norm, 1) / where(clips, norm, 1)), state
 
 
+@factory
 def clip_by_global_norm(max_norm: Hyperparam, *, ord: float = 2) -> GradientTransformation:
     """Multiply by `max_norm / norm` where the norm of the whole gradient is larger.
 
@@ -66,6 +67,7 @@ def _clip(g: Tensor, *, max_delta: Tensor) -> Tensor:
     return g.clamp(-max_delta, max_delta)
 
 
+@factory
 def clip(max_delta: Hyperparam) -> GradientTransformation:
     """Clamp each element to `[-max_delta, max_delta]`."""
     hyper, hides = BOUND.on(max_delta=max_delta), (Role.CHECK, Role.SPIKE)
@@ -74,7 +76,7 @@ def clip(max_delta: Hyperparam) -> GradientTransformation:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class AdaptiveGradClip(Stage):
-    factory, role, needs_params = "adaptive_grad_clip", Role.CLIP, True
+    factory, role = "adaptive_grad_clip", Role.CLIP
     hides = (Role.SPIKE,)
 
     clipping: Any = hyperparam(NON_NEGATIVE)
@@ -112,6 +114,7 @@ class AdaptiveGradClip(Stage):
         return g.with_values(g.values * factor), state
 
 
+@factory
 def adaptive_grad_clip(
     clipping: Hyperparam,
     eps: Hyperparam = 1e-3,

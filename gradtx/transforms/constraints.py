@@ -9,7 +9,7 @@ from gradtx.core.context import Context
 from gradtx.core.grads import Grads
 from gradtx.core.stage import PerLeaf, Setup, Slot, Stage, Values
 from gradtx.core.value import where
-from gradtx.transformation.chain import GradientTransformation, of_stages
+from gradtx.transformation.chain import GradientTransformation, factory, of_stages
 from gradtx.transforms.rules import rule_stage
 
 
@@ -24,6 +24,7 @@ class ZeroNans(Stage):
         return g.with_values(where(x == x, x, 0)), {"found_nan": found}
 
 
+@factory
 def zero_nans() -> GradientTransformation:
     """Replace each NaN by 0, and note in `found_nan` which leaves had one. An inf stays.
 
@@ -40,6 +41,7 @@ def _nonnegative(g: Tensor, *, param: Tensor) -> Tensor:
     return torch.where(param + g < 0, -param, g)
 
 
+@factory
 def keep_params_nonnegative() -> GradientTransformation:
     """Shorten each update that would take its parameter below 0. Put it last in the chain."""
     return rule_stage("keep_params_nonnegative", _nonnegative, {})

@@ -1,7 +1,7 @@
 """Users' rules for one element."""
 
 import warnings
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -12,13 +12,15 @@ from torch.overrides import TorchFunctionMode
 
 from gradtx.core.context import Arguments, Context
 from gradtx.core.hyperparams import Hyperparam
+from gradtx.core.kinds import Retraced, Variant
 from gradtx.core.stage import Role, Setup, Slot
 from gradtx.core.steps import hashed, unhashed
 from gradtx.core.value import Value, apply
-from gradtx.transformation.chain import GradientTransformation, of_stages
+from gradtx.transformation.chain import GradientTransformation, factory, of_stages
 from gradtx.transformation.custom import factory_name
 from gradtx.transforms.rules import Elementwise, argument, starts, with_keys
 from gradtx.transforms.symbols import UNFUSED, AnyReal, Symbol, unwrapped
+from gradtx.transforms.traces import Traces
 from gradtx_kernels import ir
 from gradtx_kernels.internals import observed
 from gradtx_kernels.kernel import Step, lower
@@ -29,13 +31,11 @@ _NEEDS_NUMBERS = "it needs the value of a hyperparameter or of the count, or a d
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class RetracedRule(Elementwise):
-    """It is traced on every call, as what it closes over may change. Equal traces share a program.
+class RetracedRule(Elementwise, Retraced):
+    """It is traced again whenever what it refers to may have changed. Equal traces share a program.
 
     A rule that no kernel can compute runs on plain torch, between its neighbours' passes.
     """
-
-    retraced = True
 
     def init(self, setup: Setup) -> Mapping[str, Slot]:
         # A trial, so that a faulty rule fails here and not in the middle of a step.
@@ -74,25 +74,24 @@ class RetracedRule(Elementwise):
         pairs = zip(*(_on_torch(roots, given, ramp.dtype) for roots in trials), strict=True)
         return all(torch.allclose(a, b, equal_nan=True) for a, b in pairs)
 
-    def variant(self) -> tuple[Hashable, Sequence[Tensor]]:
+    @cached_property
+    def _traces(self) -> Traces:
+        return Traces(self.rule)
+
+    def variant(self) -> Variant:
+        return self._traces.current(self._trace)
+
+    def _trace(self) -> list[ir.Node] | str:
+        """The rule's results, or why it cannot be fused."""
         try:
             roots = self._traced(argument)
             if missing := next((n.attr for n in ir.walk(roots) if n.op == UNFUSED), None):
-                return f"no kernel has {missing}", ()
+                return f"no kernel has {missing}"
             if not observed() and not self._traceable:
-                return _NEEDS_NUMBERS, ()
+                return _NEEDS_NUMBERS
         except Exception:  # A rule that is at fault fails again, on real numbers.
-            return _NEEDS_NUMBERS, ()
-        tensors: list[Tensor] = []
-
-        def numbered(n: ir.Node, args: list[ir.Node]) -> ir.Node:
-            if n.op != "captured":
-                return ir.rebuilt(n, args)
-            tensors.append(n.attr.tensor)
-            return ir.node("captured", attr=len(tensors) - 1)
-
-        nodes = ir.rewrite(roots, numbered)
-        return tuple(nodes[root] for root in roots), tensors
+            return _NEEDS_NUMBERS
+        return roots
 
     def results(
         self, elements: list[Value], numbers: dict[str, Any], ctx: Context
@@ -100,7 +99,7 @@ class RetracedRule(Elementwise):
         roots, captured = ctx.variant
         inputs = [*elements, ctx.params]
         if isinstance(roots, str):
-            inputs = inputs[: len(elements) + self.needs_params]
+            inputs = inputs[: len(elements) + ("param" in self.wants)]
             run = partial(self._run, list(numbers))
             values = list(numbers.values())
             return ctx.callback(run, roots, inputs, values, outputs=len(elements), whole=False)
@@ -118,7 +117,7 @@ class RetracedRule(Elementwise):
         for i, leaves in enumerate(zip(*given.leaves, strict=True)):
             pairs = zip(names, given.numbers, strict=True)
             keywords = {name: hashed(x[i] if x.ndim else x) for name, x in pairs}
-            keywords |= {"param": leaves[-1]} if self.needs_params else {}
+            keywords |= {"param": leaves[-1]} if "param" in self.wants else {}
             with _FlatRootAtZero():
                 values = self.call(leaves[: 1 + len(self.moments)], keywords)
             results.append([_like(leaves[0], value) for value in values])
@@ -149,6 +148,7 @@ def _on_torch(roots: list[ir.Node], leaves: Any, dtype: torch.dtype) -> list[Ten
     return Evaluator(steps, wanted, real, device)(load)
 
 
+@factory
 def elementwise(
     rule: Callable[..., Tensor | tuple[Tensor, ...]],
     moments: Mapping[str, float] | Sequence[str] = (),
@@ -165,8 +165,7 @@ def elementwise(
     torch's pointwise functions runs at torch's speed.
 
     Args:
-        rule: A pure function. Python numbers in it are compiled in, so pass those that change as
-            hyperparameters.
+        rule: A pure function. A Python number in it is compiled in, until it is seen to change.
         moments: Their names, or a dict from name to starting value. They start at 0 otherwise.
         name: Of the stage. By default, of the function that defines `rule`, or of `rule` itself.
         **hyperparams: Floats, 0-d tensors or schedules. The rule uses them as 0-d tensors.

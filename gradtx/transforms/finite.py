@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from gradtx.core.context import Context
 from gradtx.core.grads import Grads
 from gradtx.core.stage import Role, Stage, Values
-from gradtx.transformation.chain import GradientTransformation, of_stages
+from gradtx.transformation.chain import GradientTransformation, factory, of_stages
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -16,6 +16,7 @@ class CheckFinite(Stage):
         return g.skip_unless(g.all_finite(), "nonfinite"), state
 
 
+@factory
 def check_finite() -> GradientTransformation:
     """Skip the step if any element on any rank is NaN or inf.
 

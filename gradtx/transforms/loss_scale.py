@@ -10,14 +10,15 @@ import torch
 from gradtx.core.context import Context
 from gradtx.core.grads import Grads
 from gradtx.core.hyperparams import POSITIVE, Hyperparam, check_count, check_number
-from gradtx.core.stage import Number, Outcome, Role, Setup, Slot, Stage, Values, hyperparam
+from gradtx.core.kinds import Outcome, Surrounding
+from gradtx.core.stage import Number, Role, Setup, Slot, Values, hyperparam
 from gradtx.core.value import lift, maximum, minimum, where
-from gradtx.transformation.chain import GradientTransformation, of_stages
+from gradtx.transformation.chain import GradientTransformation, factory, of_stages
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class ScaleLoss(Stage):
-    factory, role, linear, gated = "scale_loss", Role.SCALE, True, False
+class ScaleLoss(Surrounding):
+    factory, role, linear = "scale_loss", Role.SCALE, True
 
     init_scale: float
     dynamic: bool
@@ -57,6 +58,7 @@ class ScaleLoss(Stage):
         }
 
 
+@factory
 def scale_loss(
     init_scale: float = 2.0**16,
     *,
@@ -103,7 +105,7 @@ def scale_loss(
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Unscale(Stage):
+class Unscale(Surrounding):
     factory, role, linear = "unscale", Role.UNSCALE, True
 
     scale: Any = hyperparam(POSITIVE)
@@ -117,6 +119,7 @@ class Unscale(Stage):
         ), state
 
 
+@factory
 def unscale(scale: Hyperparam | None = None) -> GradientTransformation:
     """Divide by the scale that these gradients were made with, or by a given one.
 

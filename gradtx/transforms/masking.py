@@ -5,10 +5,11 @@ from dataclasses import replace
 
 from gradtx.layout.paths import Tree
 from gradtx.layout.selectors import Labelled, Selector, as_it_is_now
-from gradtx.transformation.chain import GradientTransformation, chain, of_stages, stages_of
+from gradtx.transformation.chain import GradientTransformation, chain, factory, of_stages, stages_of
 from gradtx.transformation.custom import Custom
 
 
+@factory
 def masked(
     inner: GradientTransformation, mask: Selector, *, mask_compatible_extra_args: bool = False
 ) -> GradientTransformation:
@@ -25,12 +26,13 @@ def masked(
     {'fc.weight': tensor([10.]), 'fc.bias': tensor([1.])}
     """
     mask = as_it_is_now(mask)
-    stages = [stage.within(mask) for stage in stages_of(inner, "masked")]
+    stages = [replace(stage, masks=(mask, *stage.masks)) for stage in stages_of(inner, "masked")]
     if mask_compatible_extra_args:
         stages = [replace(s, masks_keywords=True) if isinstance(s, Custom) else s for s in stages]
     return of_stages(*stages)
 
 
+@factory
 def partition(
     transforms: Mapping[Hashable, GradientTransformation],
     param_labels: Tree | Callable[[Tree], Tree],

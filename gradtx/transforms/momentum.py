@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from gradtx.core.hyperparams import BELOW_ONE, FRACTION, NON_NEGATIVE, Hyperparam
-from gradtx.transformation.chain import GradientTransformation
+from gradtx.transformation.chain import GradientTransformation, factory
 from gradtx.transforms.rules import rule_stage
 from gradtx.transforms.storage import stored_as
 
@@ -37,6 +37,7 @@ def _trace(g: Tensor, trace: Tensor, *, decay: Tensor, nesterov: bool) -> tuple[
     return g + decay * trace if nesterov else trace, trace
 
 
+@factory
 def trace(
     decay: Hyperparam, nesterov: bool = False, accumulator_dtype: Any = None
 ) -> GradientTransformation:
@@ -55,6 +56,7 @@ def _ema(
     return debiased(ema, decay, count) if debias else ema, ema
 
 
+@factory
 def ema(
     decay: Hyperparam, debias: bool = True, accumulator_dtype: Any = None
 ) -> GradientTransformation:

@@ -9,7 +9,7 @@ import torch
 from gradtx.core.hyperparams import BELOW_ONE, FRACTION, check_number
 from gradtx.layout.paths import Tree
 from gradtx.layout.walk import by_path, mapped
-from gradtx.transformation.chain import GradientTransformation, of_stages
+from gradtx.transformation.chain import GradientTransformation, factory, of_stages
 from gradtx.transformation.custom import Custom
 from gradtx.transformation.signatures import init_empty_state
 from gradtx.transforms.storage import require_float32
@@ -65,6 +65,7 @@ def _functions(measure: Measure | GradientTransformation) -> tuple[Any, Any]:
     return measure.init, measure.update
 
 
+@factory
 def monitor(measures: Mapping[str, Measure | GradientTransformation]) -> GradientTransformation:
     """Pass the updates on, and keep what each function or transform makes of them.
 
@@ -79,6 +80,7 @@ def monitor(measures: Mapping[str, Measure | GradientTransformation]) -> Gradien
     return of_stages(Monitor(partial(_start, pairs), partial(_watch, pairs), frozenset()))
 
 
+@factory
 def snapshot(measure_name: str, measure: Measure) -> GradientTransformation:
     """`monitor` with one measure."""
     return monitor({measure_name: measure})
@@ -99,6 +101,7 @@ def _averaged(
     return mapped(lambda _, x: x if x is None else x / total, ema), {"count": count, "ema": ema}
 
 
+@factory
 def measure_with_ema(
     measure: Measure, decay: float, debias: bool = True, accumulator_dtype: Any = None
 ) -> GradientTransformation:

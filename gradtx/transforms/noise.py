@@ -4,7 +4,7 @@ from gradtx.core.context import Context
 from gradtx.core.hyperparams import FINITE, NON_NEGATIVE, Hyperparam
 from gradtx.core.random import check_seed, normal
 from gradtx.core.value import Value
-from gradtx.transformation.chain import GradientTransformation
+from gradtx.transformation.chain import GradientTransformation, factory
 from gradtx.transforms.rules import rule_stage
 
 
@@ -18,6 +18,7 @@ def key_or_seed(factory: str, key: int | None, seed: int | None) -> int:
     return check_seed(f"{factory}: key", next((x for x in (key, seed) if x is not None), 0))
 
 
+@factory
 def add_noise(
     eta: Hyperparam, gamma: Hyperparam, key: int | None = None, *, seed: int | None = None
 ) -> GradientTransformation:

@@ -10,7 +10,7 @@ from gradtx.core.grads import Grads, inverse
 from gradtx.core.hyperparams import FINITE, NON_NEGATIVE, Hyperparam
 from gradtx.core.stage import Role, Stage, Values, hyperparam
 from gradtx.core.value import Value, maximum, where
-from gradtx.transformation.chain import GradientTransformation, of_stages
+from gradtx.transformation.chain import GradientTransformation, factory, of_stages
 from gradtx.transforms.leafwise import leafwise
 from gradtx.transforms.rules import rule_stage
 
@@ -28,6 +28,7 @@ class NormalizeByUpdateNorm(Stage):
         return g.with_values(unit.values * self.scale_factor), state
 
 
+@factory
 def normalize_by_update_norm(
     scale_factor: Hyperparam = 1.0, eps: Hyperparam = 1e-6
 ) -> GradientTransformation:
@@ -44,6 +45,7 @@ def _by_param_norm(g: Value, *, param: Value, min_scale: Value, ctx: Context) ->
     return g * maximum(ctx.leaf_norms(param), min_scale)
 
 
+@factory
 def scale_by_param_block_norm(min_scale: Hyperparam = 1e-3) -> GradientTransformation:
     """Multiply each leaf by the norm of its parameter, or by `min_scale` if that is more."""
     return rule_stage(
@@ -55,6 +57,7 @@ def _centralize(g: Tensor) -> Tensor:
     return g - g.mean(tuple(range(1, g.ndim)), keepdim=True) if g.ndim > 1 else g
 
 
+@factory
 def centralize(*, layout: str | None = None) -> GradientTransformation:
     """Subtract from each leaf of two or more dims its mean over all dims but the first.
 

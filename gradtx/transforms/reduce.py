@@ -1,7 +1,7 @@
 """`shard_reduce`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,7 +10,8 @@ from gradtx.core.context import Context
 from gradtx.core.grads import Grads, inverse
 from gradtx.core.hyperparams import check_count
 from gradtx.core.stage import Role, Stage, Values
-from gradtx.transformation.chain import GradientTransformation, of_stages
+from gradtx.core.tally import with_totals
+from gradtx.transformation.chain import GradientTransformation, factory, of_stages
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -28,16 +29,15 @@ class ShardReduce(Stage):
     def update(self, g: Grads, state: Values, ctx: Context) -> tuple[Grads, Values]:
         if not ctx.layout.topology.data:
             return g, state
-        # The total comes first, so that what is sent is a mean and cannot overflow.
-        loss = [g.summed_value] if g.value.node.known is None else []
-        total, holders, *loss = ctx.sum_over_data_ranks(g.weight, g.brought, *loss)
-        g = replace(g, value=loss[0] * inverse(total)) if loss else g
-        present = g.present if g.present.node.extent is None else holders > 0
-        share = g.times(g.items(g.weight) * inverse(total)).values
-        sent, mean = ctx.send_to_data_ranks(share, self.dtype)
-        return replace(g.summed(sent, mean), weight=total, present=present), state
+        # The totals come first, so that what is sent is a mean and cannot overflow.
+        shares = {"weight": g.weight, "seen": g.brought, "value": g.summed_value}
+        shares = {name: x for name, x in shares.items() if name == "weight" or x.node.known is None}
+        totals = dict(zip(shares, ctx.sum_over_data_ranks(*shares.values()), strict=True))
+        share = g.times(g.items(g.weight) * inverse(totals["weight"])).values
+        return with_totals(g.summed(*ctx.send_to_data_ranks(share, self.dtype)), totals), state
 
 
+@factory
 def shard_reduce(
     dims: str | Sequence[str] | None = None,
     *,

@@ -46,10 +46,6 @@ class Rule(Stage):
         return set(inspect.signature(self.rule).parameters)
 
     @property
-    def needs_params(self) -> bool:  # type: ignore[override]
-        return "param" in self.wants
-
-    @property
     def has_moments(self) -> bool:  # type: ignore[override]
         return bool(self.moments)
 

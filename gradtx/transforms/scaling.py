@@ -12,7 +12,7 @@ from gradtx.core.hyperparams import (
 )
 from gradtx.core.stage import Role, Stage
 from gradtx.layout.selectors import Selector
-from gradtx.transformation.chain import GradientTransformation, of_stages
+from gradtx.transformation.chain import GradientTransformation, factory, of_stages
 from gradtx.transforms.masking import masked
 from gradtx.transforms.rules import rule_stage
 
@@ -21,12 +21,14 @@ def _scale(g: Tensor, *, step_size: Tensor) -> Tensor:
     return g * step_size
 
 
+@factory
 def scale(step_size: Hyperparam) -> GradientTransformation:
     """Multiply by `step_size`."""
     hyper = FINITE.on(step_size=step_size)
     return rule_stage("scale", _scale, hyper, role=Role.OTHER, rate_factor="step_size")
 
 
+@factory
 def scale_by_schedule(step_size_fn: Schedule) -> GradientTransformation:
     """Multiply by a function of the number of updates applied so far."""
     hyper = FINITE.on(step_size=step_size_fn)
@@ -41,6 +43,7 @@ def _ascend(g: Tensor, *, learning_rate: Tensor) -> Tensor:
     return g * learning_rate
 
 
+@factory
 def scale_by_learning_rate(
     learning_rate: Hyperparam | None = None, *, flip_sign: bool = True
 ) -> GradientTransformation:
@@ -56,6 +59,7 @@ def _decay(g: Tensor, *, param: Tensor, weight_decay: Tensor) -> Tensor:
     return g + weight_decay * param
 
 
+@factory
 def add_decayed_weights(
     weight_decay: Hyperparam = 0.0, mask: Selector | None = None
 ) -> GradientTransformation:
@@ -72,6 +76,7 @@ class Identity(Stage):
     factory, linear = "identity", True
 
 
+@factory
 def identity() -> GradientTransformation:
     """Pass the gradient on."""
     return of_stages(Identity())
@@ -81,6 +86,7 @@ def _zero(g: Tensor) -> float:
     return 0.0
 
 
+@factory
 def set_to_zero() -> GradientTransformation:
     """Give zero updates. Unlike `frozen=`, the leaves still count in earlier norms and checks."""
     return rule_stage("set_to_zero", _zero, {}, role=Role.OTHER)

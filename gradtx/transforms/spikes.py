@@ -25,7 +25,7 @@ from gradtx.core.stage import (
     hyperparam,
 )
 from gradtx.core.value import maximum, minimum, where
-from gradtx.transformation.chain import GradientTransformation, of_stages
+from gradtx.transformation.chain import GradientTransformation, factory, of_stages
 
 USUAL_NORM = "skip_spikes/typical"
 _FURTHEST_BELOW = 1e-6  # So that one vanishing norm cannot make the usual ones look like spikes.
@@ -33,7 +33,7 @@ _FURTHEST_BELOW = 1e-6  # So that one vanishing norm cannot make the usual ones 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class SkipSpikes(Stage):
-    factory, role, measures, gated = "skip_spikes", Role.SPIKE, True, False
+    factory, role, measures = "skip_spikes", Role.SPIKE, True
 
     factor: Any = hyperparam(POSITIVE)
     decay: Any = hyperparam(BELOW_ONE)
@@ -64,6 +64,7 @@ class SkipSpikes(Stage):
         }
 
 
+@factory
 def skip_spikes(
     factor: Hyperparam = 10.0, *, decay: Hyperparam = 0.95, warmup: int = 10, patience: int = 3
 ) -> GradientTransformation:

@@ -7,9 +7,10 @@ import torch
 
 from gradtx.core.random import check_seed
 from gradtx.core.stage import Storage
-from gradtx.transformation.chain import GradientTransformation, of_stages, stages_of
+from gradtx.transformation.chain import GradientTransformation, factory, of_stages, stages_of
 
 
+@factory
 def store_moments(
     inner: GradientTransformation, bits: int, *, seed: int = 0
 ) -> GradientTransformation:

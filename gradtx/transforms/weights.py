@@ -11,19 +11,20 @@ from gradtx.core.hyperparams import (
     FRACTION,
     Hyperparam,
 )
+from gradtx.core.kinds import Outcome, Surrounding
 from gradtx.core.random import weight_bits
-from gradtx.core.stage import CopyOfParams, Outcome, Setup, Slot, Stage, Values, hyperparam
+from gradtx.core.stage import CopyOfParams, Setup, Slot, Values, hyperparam
 from gradtx.core.value import Value, where
 from gradtx.layout.layout import Group
-from gradtx.transformation.chain import GradientTransformation, of_stages
+from gradtx.transformation.chain import GradientTransformation, factory, of_stages
 from gradtx_kernels.formats import cut_to_bfloat16
 from gradtx_kernels.ir import Elements, Node
 from gradtx_kernels.words import Word
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class MasterWeights(Stage):
-    factory, linear, needs_params = "master_weights", True, True
+class MasterWeights(Surrounding):
+    factory, linear = "master_weights", True
 
     def init(self, setup: Setup) -> Mapping[str, Slot]:
         return {"params": CopyOfParams(_halves(setup.groups))}
@@ -42,15 +43,11 @@ class MasterWeights(Stage):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class SplitWeights(Stage):
+class SplitWeights(Surrounding):
     """A weight is the upper half of a float32's pattern, and the state some of the lower half."""
 
-    factory, linear, needs_params = "master_weights", True, True
+    factory, linear = "master_weights", True
     extra_bits: int
-
-    @property
-    def narrow(self) -> bool:
-        return self.extra_bits > 0
 
     def structure(self) -> Any:
         return super().structure(), self.extra_bits
@@ -95,6 +92,7 @@ def _halves(groups: Mapping[int, Group]) -> list[int]:
     return [i for i, group in groups.items() if group.dtype != group.compute]
 
 
+@factory
 def master_weights(extra_bits: int | None = None) -> GradientTransformation:
     """Keep float32 copies of half-precision parameters, so that steps add up without noise.
 
@@ -122,8 +120,8 @@ def master_weights(extra_bits: int | None = None) -> GradientTransformation:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class TrackEma(Stage):
-    factory, linear, needs_params, every_leaf = "track_ema", True, True, True
+class TrackEma(Surrounding):
+    factory, linear, every_leaf = "track_ema", True, True
 
     decay: Any = hyperparam(FRACTION)
 
@@ -137,6 +135,7 @@ class TrackEma(Stage):
         return {"params": old + (outcome.params - old) * (1 - self.decay)}
 
 
+@factory
 def track_ema(decay: Hyperparam) -> GradientTransformation:
     """Keep a float32 moving average of the parameters, over applied steps only.
 

@@ -13,7 +13,7 @@ from gradtx.core.stage import Number, Setup, Slot, Values
 from gradtx.core.steps import at_step
 from gradtx.core.value import where
 from gradtx.core.wrapper import Wrapper
-from gradtx.transformation.chain import GradientTransformation, of_stages, stages_of
+from gradtx.transformation.chain import GradientTransformation, factory, of_stages, stages_of
 
 _COUNT = Number(0, torch.int64)
 
@@ -39,6 +39,7 @@ class ApplyIfFinite(Wrapper):
         }
 
 
+@factory
 def apply_if_finite(
     inner: GradientTransformation, max_consecutive_errors: int
 ) -> GradientTransformation:
@@ -97,6 +98,7 @@ def _conditional(kind: Any, inner: Any, function: Any, forward: bool) -> Gradien
     return of_stages(kind(function, bool(forward), spans=(len(stages),)), *stages)
 
 
+@factory
 def conditionally_mask(
     inner: GradientTransformation,
     should_transform_fn: Callable[..., Any],
@@ -110,6 +112,7 @@ def conditionally_mask(
     return _conditional(ConditionallyMask, inner, should_transform_fn, forward_extra_args)
 
 
+@factory
 def conditionally_transform(
     inner: GradientTransformation,
     should_transform_fn: Callable[..., Any],

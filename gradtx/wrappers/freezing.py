@@ -1,11 +1,12 @@
 """Zero updates for some leaves."""
 
 from gradtx.layout.selectors import Selector
-from gradtx.transformation.chain import GradientTransformation
+from gradtx.transformation.chain import GradientTransformation, factory
 from gradtx.transforms.masking import masked, partition
 from gradtx.transforms.scaling import set_to_zero
 
 
+@factory
 def freeze(mask: Selector) -> GradientTransformation:
     """Give zero updates to the selected leaves.
 
@@ -14,6 +15,7 @@ def freeze(mask: Selector) -> GradientTransformation:
     return masked(set_to_zero(), mask)
 
 
+@factory
 def selective_transform(
     optimizer: GradientTransformation, *, freeze_mask: Selector
 ) -> GradientTransformation:

@@ -7,7 +7,7 @@ from typing import Any
 from gradtx.core.stage import Stage
 from gradtx.layout.paths import Tree
 from gradtx.layout.walk import by_path, mapped
-from gradtx.transformation.chain import GradientTransformation, of_stages, stages_of
+from gradtx.transformation.chain import GradientTransformation, factory, of_stages, stages_of
 from gradtx.wrappers.nested import Named
 
 
@@ -24,6 +24,7 @@ def _on_leaves(f: Callable[..., Any], updates: Tree, state: Any, params: Tree) -
     return mapped(lambda path, x: x if x is None else f(x, weights.get(path)), updates), state
 
 
+@factory
 def stateless(f: Callable[[Tree, Tree], Tree]) -> GradientTransformation:
     """A transform from `f(updates, params)`, a function of whole trees.
 
@@ -35,6 +36,7 @@ def stateless(f: Callable[[Tree, Tree], Tree]) -> GradientTransformation:
     return of_stages(Named(_no_state, partial(_on_trees, f), frozenset(), "stateless"))
 
 
+@factory
 def stateless_with_tree_map(f: Callable[[Any, Any], Any]) -> GradientTransformation:
     """A transform from `f(update, param)`, a function of one leaf. `elementwise` would fuse it."""
     return of_stages(Named(_no_state, partial(_on_leaves, f), frozenset(), "stateless"))
@@ -47,6 +49,7 @@ class AnyKeywords(Stage):
         return True
 
 
+@factory
 def with_extra_args_support(tx: GradientTransformation) -> GradientTransformation:
     """The same transform, except that a keyword which no stage takes is ignored, not an error."""
     return of_stages(AnyKeywords(), *stages_of(tx, "with_extra_args_support"))

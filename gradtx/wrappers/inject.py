@@ -17,10 +17,17 @@ from torch import Tensor
 
 from gradtx.core import outcomes
 from gradtx.core.hyperparams import NUMBER, as_scalar, check_value, scheduled, split
+from gradtx.core.kinds import Retraced
 from gradtx.core.stage import Stage
 from gradtx.core.state import State
 from gradtx.layout.paths import Tree, flatten, listed
-from gradtx.transformation.chain import GradientTransformation, of_stages, stages_of
+from gradtx.transformation.chain import (
+    GradientTransformation,
+    deferred,
+    factory,
+    of_stages,
+    stages_of,
+)
 from gradtx.transformation.custom import Custom
 from gradtx.transformation.tuning import current, set_hyperparams
 from gradtx.wrappers.nested import Nested, nestable, plain, update_nested
@@ -165,7 +172,7 @@ def _may_close_over(stages: Iterable[Stage], given: Mapping[str, Any]) -> bool:
     """Whether they hold a function of the factory's making, which may use any argument."""
     found: list[Any] = []
     for stage in stages:
-        if isinstance(stage, Custom) or stage.retraced:
+        if isinstance(stage, Custom | Retraced):
             return True
         values = [value for value, _ in stage.hyperparams.values()] + [*stage.settings.values()]
         split(tuple(x for x in values if not any(x is y for y in given.values())), found)
@@ -189,6 +196,9 @@ def inject_hyperparams(
     >>> tx.update(torch.ones(1), state)[0]
     tensor([-0.5000])
     """
+    if torch.compiler.is_dynamo_compiling():
+        outer = inner_factory, static_args, hyperparam_dtype
+        return lambda *args, **kwargs: deferred(_injected, (outer, *args), kwargs)
     signature = inspect.signature(inner_factory)
     static = {static_args} if isinstance(static_args, str) else set(static_args)
     if unknown := sorted(static - signature.parameters.keys()):
@@ -198,8 +208,9 @@ def inject_hyperparams(
         )
     own = getattr(inner_factory, "__module__", "").partition(".")[0] == "gradtx"
 
+    @factory
     @functools.wraps(inner_factory)
-    def factory(*args: Any, **kwargs: Any) -> GradientTransformation:
+    def injected(*args: Any, **kwargs: Any) -> GradientTransformation:
         bound = signature.bind(*args, **kwargs)
         bound.apply_defaults()
 
@@ -221,4 +232,8 @@ def inject_hyperparams(
         functions = (functools.partial(f, build, given) for f in (_init, _update))
         return of_stages(Rebuilt(*functions, None, _NAME, given, hyperparam_dtype))  # type: ignore[call-arg, arg-type]
 
-    return factory
+    return injected
+
+
+def _injected(outer: Any, /, *args: Any, **kwargs: Any) -> GradientTransformation:
+    return inject_hyperparams(*outer)(*args, **kwargs)

@@ -11,7 +11,8 @@ from gradtx.core import outcomes
 from gradtx.core.context import Context
 from gradtx.core.grads import Grads
 from gradtx.core.hyperparams import FRACTION, Hyperparam, check_count
-from gradtx.core.stage import How, Number, Setup, Slot, Stage, Values, hyperparam
+from gradtx.core.kinds import Adapter, How
+from gradtx.core.stage import Number, Setup, Slot, Stage, Values, hyperparam
 from gradtx.core.state import State
 from gradtx.core.value import where
 from gradtx.core.wrapper import Wrapper
@@ -19,7 +20,7 @@ from gradtx.distributed.dtensors import form_of, local
 from gradtx.layout.aliasing import identity
 from gradtx.layout.paths import Tree
 from gradtx.layout.walk import by_path, filled, mapped
-from gradtx.transformation.chain import GradientTransformation, of_stages, stages_of
+from gradtx.transformation.chain import GradientTransformation, factory, of_stages, stages_of
 from gradtx.transformation.tuning import current
 
 
@@ -36,10 +37,10 @@ class LookaheadParams(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Lookahead(Wrapper):
+class Lookahead(Wrapper, Adapter):
     """The program steps the fast weights. The slow ones are the caller's, and never enter it."""
 
-    factory, adapts, has_moments = "lookahead", True, True
+    factory, has_moments = "lookahead", True
 
     slow_step_size: Any = hyperparam(FRACTION)
     sync_period: int = 1
@@ -138,6 +139,7 @@ def _rounded_at_random(x: Tensor, dtype: torch.dtype, seed: Tensor) -> Tensor:
     return (x + (form.wrap(change) if form else change)).to(dtype)
 
 
+@factory
 def lookahead(
     fast_optimizer: GradientTransformation,
     sync_period: int,

@@ -126,6 +126,10 @@ class MultiSteps(GradientTransformation):
         should_skip_update_fn: Callable[..., Decision] | None = None,
         accumulator_dtype: Any = torch.float32,
     ) -> None:
+        if torch.compiler.is_dynamo_compiling():
+            given = opt, every_k_schedule, use_grad_mean, should_skip_update_fn, accumulator_dtype
+            self._deferred = MultiSteps, given, {}
+            return
         if not callable(every_k_schedule):
             check_count("MultiSteps: every_k_schedule", every_k_schedule)
         stages, self.inner_opt = stages_of(opt, "MultiSteps"), opt

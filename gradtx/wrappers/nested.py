@@ -1,20 +1,21 @@
 """Chains that run inside a callback, on a state of their own: `flatten`, and what builds on it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from gradtx.core.kinds import Adapter, Surrounding
 from gradtx.core.order import FRONT
-from gradtx.core.stage import Setup, Slot, Stage
+from gradtx.core.stage import Setup, Slot
 from gradtx.core.state import State
 from gradtx.distributed.dtensors import copy_like, whole
 from gradtx.layout.paths import Tree, natural
 from gradtx.layout.walk import by_path, filled, mapped
-from gradtx.transformation.chain import GradientTransformation, of_stages, stages_of
+from gradtx.transformation.chain import GradientTransformation, factory, of_stages, stages_of
 from gradtx.transformation.custom import Custom
 from gradtx.transforms.leafwise import admit_leaves
 
@@ -23,7 +24,7 @@ from gradtx.transforms.leafwise import admit_leaves
 class Named(Custom):
     """A function of whole trees that gradtx has written."""
 
-    name: str
+    name: str = field(repr=False)
 
     @property
     def factory(self) -> str:  # type: ignore[override]
@@ -33,8 +34,8 @@ class Named(Custom):
 def nestable(inner: GradientTransformation, what: str) -> GradientTransformation:
     for stage in stages_of(inner, what):
         # What it would say of the parameters or the loss scale cannot leave a callback.
-        prepares = type(stage).prepare is not Stage.prepare
-        if stage.role in FRONT or stage.adapts or prepares:
+        prepares = getattr(type(stage), "prepare", Surrounding.prepare) is not Surrounding.prepare
+        if stage.role in FRONT or isinstance(stage, Adapter) or prepares:
             raise ValueError(
                 f"{stage.factory} acts on the whole call, and cannot be inside {what}; put it in "
                 "the outer chain"
@@ -80,7 +81,7 @@ def update_nested(
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Flatten(Nested):
-    inner: GradientTransformation
+    inner: GradientTransformation = field(repr=False)
 
     def takes(self, keyword: str) -> bool:
         return any(stage.takes(keyword) for stage in self.inner._stages)
@@ -113,6 +114,7 @@ def _update(
     ), state
 
 
+@factory
 def flatten(inner: GradientTransformation) -> GradientTransformation:
     """Run `inner` on all leaves joined into one vector.
 

@@ -8,6 +8,8 @@ _ZEROS = np.zeros(BLOCK)
 
 
 class HostFrame:
+    is_remote = False
+
     def __init__(self, head: int, words: int) -> None:
         memory = np.zeros(words)
         self.head = memory[:head].view(np.int64)
@@ -16,6 +18,9 @@ class HostFrame:
             self.memory = torch.from_numpy(memory)
 
     def upload(self) -> None:
+        pass
+
+    def forget(self) -> None:
         pass
 
 

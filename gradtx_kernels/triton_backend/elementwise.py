@@ -12,11 +12,16 @@ from gradtx_kernels.triton_backend.build import build
 from gradtx_kernels.triton_backend.frames import LARGEST_BLOCK
 from gradtx_kernels.triton_backend.launch import THREADS, prepare
 
+_TAIL_TILE = 64  # Masked accesses each need an address and a predicate, and so registers.
 _SLOW_TILE = 256  # Its float64 lanes must not cost the fast path registers.
 
 
 def _only_measures(kernel: Kernel) -> bool:
     return not kernel.stores and len(kernel.columns) == len(kernel.measures) == 1
+
+
+def _is_wide(kernel: Kernel) -> bool:
+    return {"float32", "float64"}.issuperset(kernel.columns)
 
 
 def block(kernel: Kernel) -> int:
@@ -25,7 +30,9 @@ def block(kernel: Kernel) -> int:
 
 def _tile(kernel: Kernel) -> int:
     """An update has many values alive, and a larger tile would leave the GPU short of registers."""
-    return 2048 if _only_measures(kernel) else 512
+    if not _only_measures(kernel):
+        return 512
+    return 4096 if kernel.columns[0] in ("float16", "bfloat16") else 2048  # As many bytes.
 
 
 def _tile_lines(kernel: Kernel, roots: list[int], name: str, mask: str) -> list[str]:
@@ -65,11 +72,11 @@ def _pass(kernel: Kernel) -> list[str]:
             gather.append(f"lanes{m} += x{m} * x{m}" if ord == 2 else f"lanes{m} += tl.abs(x{m})")
         body += [f"x{m} = v{i}", *gather]
         tail += [f"x{m} = tl.where(mask, v{i}, 0.0)", *gather]
-    return [
-        *before,
-        *nested(f"for i in range(0, whole, {tile}):", body),
-        *nested(f"for i in range(whole, n, {tile}):", ["mask = i + at < n", *tail]),
-    ]
+    lines = [*before, *nested(f"for i in range(0, whole, {tile}):", body)]
+    if not kernel.measures and not _is_wide(kernel):  # No lanes are shared, so it may be shorter.
+        tile = _TAIL_TILE
+        lines += [f"at = tl.arange(0, {tile})", f"mask = tl.full([{tile}], True, tl.int1)"]
+    return lines + nested(f"for i in range(whole, n, {tile}):", ["mask = i + at < n", *tail])
 
 
 def _partial(kernel: Kernel, m: int, word: int) -> list[str]:
@@ -136,6 +143,6 @@ def _printed(kernel: Kernel) -> Any:
 def elementwise(kernel: Kernel, operands: Operands, frame: Frame) -> Launch:
     blocks, leaves = operand_tables(operands, block(kernel))
     # Each thread needs 16 bytes of every column's tile.
-    least = 4 if {"float32", "float64"}.issuperset(kernel.columns) else 8
+    least = 4 if _is_wide(kernel) else 8
     threads = min(THREADS, _tile(kernel) // least)
     return prepare(_printed(kernel), len(blocks), frame, blocks, leaves, threads=threads)

@@ -10,6 +10,7 @@ from torch import Tensor
 from gradtx_kernels import dispatch
 
 LARGEST_BLOCK = 1 << 14
+_CAPTURES = 32  # The whole heads that CUDA graphs can upload to one frame.
 
 
 @cache
@@ -19,34 +20,52 @@ def _zeros(device: torch.device) -> Tensor:
 
 
 class DeviceFrame:
+    is_remote = True
+
     def __init__(self, head: int, words: int, device: torch.device) -> None:
         with torch.inference_mode(False):  # They outlive the caller's mode.
             self.memory = torch.zeros(words, dtype=torch.float64, device=device)
             self._target, self._device = self.memory[:head].view(torch.int64), self.memory.device
-            self._for_graph = self._staging()  # Memory cannot be pinned during a capture.
+            self._for_graphs = self._staging(
+                _CAPTURES * head
+            )  # Memory cannot be pinned during a capture.
         self.head = np.zeros(head, dtype=np.int64)
         self.head[:2] = self.memory.data_ptr(), _zeros(self._device).data_ptr()
-        self._uploaded = self._captured = b""
+        self._uploaded, self._taken = b"", 0
 
-    def _staging(self) -> Tensor:
+    def _staging(self, words: int) -> Tensor:
         pinned = self._device.type == "cuda"
-        return torch.empty(len(self._target), dtype=torch.int64, device="cpu", pin_memory=pinned)
+        return torch.empty(words, dtype=torch.int64, device="cpu", pin_memory=pinned)
+
+    def forget(self) -> None:
+        self._uploaded = b""
 
     def upload(self) -> None:
-        head = self.head.tobytes()
-        if dispatch.capturing(self._device):
-            # Each replay copies from this memory again, so it is written once and for all.
-            if self._captured not in (b"", head):
-                raise RuntimeError("a frame in a CUDA graph cannot take other addresses or numbers")
-            staging = self._for_graph
-            self._captured, self._uploaded = head, b""
-        elif head != self._uploaded:
-            staging = self._staging()  # The last one's copy may still be in the queue.
-            self._uploaded = head
-        else:
+        if (head := self.head.tobytes()) == self._uploaded:
             return
-        ctypes.memmove(staging.data_ptr(), head, len(head))
-        self._target.copy_(staging, non_blocking=True)
+        if dispatch.capturing(self._device):
+            self._record()
+        else:
+            staging = self._staging(len(self.head))  # The last one's copy may still be queued.
+            ctypes.memmove(staging.data_ptr(), head, len(head))
+            self._target.copy_(staging, non_blocking=True)
+        self._uploaded = head
+
+    def _record(self) -> None:
+        """A graph copies from the same host memory on each replay, so none is used twice."""
+        start, end = 0, len(self.head)
+        if self._uploaded:
+            changed = np.flatnonzero(self.head != np.frombuffer(self._uploaded, np.int64))
+            start, end = int(changed[0]), int(changed[-1]) + 1
+        staging = self._for_graphs[self._taken :][: end - start]
+        if len(staging) < end - start:
+            raise RuntimeError(
+                f"CUDA graphs can hold about {_CAPTURES} steps of one state; capture fewer, and "
+                "replay those more often"
+            )
+        self._taken += end - start
+        staging.numpy()[:] = self.head[start:end]
+        self._target[start:end].copy_(staging, non_blocking=True)
 
 
 def frame(head: int, words: int, device: torch.device) -> DeviceFrame:

@@ -1,22 +1,33 @@
-"""Transcendental functions, in float64 because Triton's float32 ones are approximate.
+"""Transcendental functions. Triton's own float32 ones are approximate, so they are libdevice's.
 
-The interpreter has no libdevice, so those that Triton lacks are built from those that it has.
+The interpreter has no libdevice, so there they are computed in float64, and those that Triton lacks
+are built from those that it has.
 """
 
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
 
-from gradtx_kernels.triton_backend.prelude import inf
+from gradtx_kernels.triton_backend.prelude import div, inf
+
+# float64 is up to 64 times slower than float32 on consumer GPUs.
+_NATIVE = tl.constexpr(not triton.knobs.runtime.interpret)
 
 
 @triton.jit
 def exp(x):
-    return tl.exp(x.to(tl.float64)).to(x.dtype)
+    if _NATIVE and x.dtype == tl.float32:
+        return libdevice.exp(x)
+    else:
+        return tl.exp(x.to(tl.float64)).to(x.dtype)
 
 
 @triton.jit
 def log(x):
-    return tl.log(x.to(tl.float64)).to(x.dtype)
+    if _NATIVE and x.dtype == tl.float32:
+        return libdevice.log(x)
+    else:
+        return tl.log(x.to(tl.float64)).to(x.dtype)
 
 
 @triton.jit
@@ -31,11 +42,19 @@ def floor(x):
 
 @triton.jit
 def sigmoid(x):
-    return (1 / (1 + tl.exp(-x.to(tl.float64)))).to(x.dtype)
+    return div(tl.full(x.shape, 1, x.dtype), 1 + exp(-x))
 
 
 @triton.jit
 def tanh(x):
+    if _NATIVE and x.dtype == tl.float32:
+        return libdevice.tanh(x)
+    else:
+        return _wide_tanh(x)
+
+
+@triton.jit
+def _wide_tanh(x):
     t = 2 * tl.abs(x.to(tl.float64))
     u = tl.exp(-t)
     # Near 0, Kahan's quotient cancels the rounding of u in 1 - u.
@@ -94,6 +113,15 @@ def _long_log(x):
 
 @triton.jit
 def power(base, exponent):
+    if _NATIVE and base.dtype == tl.float32:
+        x, y = tl.broadcast(base, exponent)
+        return libdevice.pow(x, y)
+    else:
+        return _wide_power(base, exponent)
+
+
+@triton.jit
+def _wide_power(base, exponent):
     x, y = tl.broadcast(base.to(tl.float64), exponent.to(tl.float64))
     size = tl.abs(x)
     t = y * tl.log(size)

@@ -18,9 +18,10 @@ INTERPRETED = bool(triton.knobs.runtime.interpret)
 THREADS = 128
 
 
-def options(warp_size: int, threads: int) -> dict[str, Any]:
-    """Without contraction, results round as on a CPU."""
-    return {"num_warps": threads // warp_size, "enable_fp_fusion": False}
+def options(target: Any, threads: int) -> dict[str, Any]:
+    """Without contraction, and with subnormal numbers in libdevice, results round as on a CPU."""
+    nvidias = {"enable_reflect_ftz": False} if target.backend == "cuda" else {}
+    return {"num_warps": threads // target.warp_size, "enable_fp_fusion": False, **nvidias}
 
 
 def accepts(device: torch.device) -> bool:
@@ -55,7 +56,7 @@ def prepare(kernel: Any, programs: int, frame: Frame, *rest: Any, threads: int =
     args = frame.memory, *(upload(x, device) if isinstance(x, np.ndarray) else x for x in rest)
     if not INTERPRETED:
         with lock, torch.cuda.device(device) if device.type == "cuda" else nullcontext():
-            chosen = options(driver.active.get_current_target().warp_size, threads)
+            chosen = options(driver.active.get_current_target(), threads)
             kernel = kernel.warmup(*args, grid=grid, **chosen)
             run = kernel[grid]  # Loads the binary.
         # The launcher would ask the driver about each tensor, but takes an address as it is.

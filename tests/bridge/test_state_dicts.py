@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import signal
 import sys
 
 import pytest
@@ -177,7 +178,7 @@ def interrupted(call, line):
         if not frame.f_globals.get("__name__", "").startswith("gradtx"):
             return None
         if event == "line" and next(lines) == line:
-            raise KeyboardInterrupt
+            signal.raise_signal(signal.SIGINT)
         return trace
 
     sys.settrace(trace)
@@ -191,7 +192,7 @@ def interrupted(call, line):
     return False
 
 
-def test_ctrl_c_leaves_all_old_or_all_new_or_an_error(cpu_backend):
+def test_ctrl_c_leaves_all_old_or_all_new(cpu_backend):
     model, optimizer = trained(model=net("a"))
     start = copy_of(model.state_dict()), optimizer.state_dict()
 
@@ -214,10 +215,8 @@ def test_ctrl_c_leaves_all_old_or_all_new_or_an_error(cpu_backend):
     for line in itertools.count(0, 41 if os.environ["GRADTX_BACKEND"] == "torch" else 1):
         restart()
         finished = not interrupted(optimizer.step, line)
-        try:
-            found.add(outcomes[seen()])
-        except RuntimeError as error:
-            assert "interrupted" in str(error)
+        found.add(outcomes[seen()])
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
         if finished:
             break
     assert found == {"old", "new"}

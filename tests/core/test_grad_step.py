@@ -10,8 +10,18 @@ from torch.func import functional_call
 from torch.utils.checkpoint import checkpoint
 
 import gradtx as gx
+from gradtx.runtime.executors import routes
 from tests.checks import assert_close, assert_same_bits, copy_of, t
 from tests.transforms.catalogue import running_sum
+
+
+@pytest.fixture(autouse=True, params=[0, 150], ids=["leaf by leaf", "in parcels"])
+def _parcels(request, monkeypatch):
+    """These trees are too small to be taken in during backward."""
+    monkeypatch.setattr(routes, "PARCEL_BYTES", request.param)
+
+
+leaf_by_leaf = pytest.mark.parametrize("_parcels", [0], indirect=True)
 
 
 class Net(nn.Module):
@@ -121,6 +131,7 @@ def test_activation_checkpointing():
         train(tx, tx.grad_step, model, module=model)
 
 
+@leaf_by_leaf
 @pytest.mark.parametrize(("name", "freed"), [("window", True), ("check first", False)])
 def test_a_gradient_is_gone_before_the_next_layers_is_made(name, freed):
     def loss_fn(params):
@@ -147,6 +158,7 @@ def test_a_gradient_is_gone_before_the_next_layers_is_made(name, freed):
         ("no window", "in turn, as there is no window"),
     ],
 )
+@leaf_by_leaf
 def test_explain_says_which_it_is(name, words):
     assert words in str(gx.explain(CHAINS[name].init(t(1))))
 
@@ -191,6 +203,10 @@ def fail(_):
     raise MemoryError
 
 
+def sum_of(params, factor):
+    return factor * sum(params).sum()
+
+
 def failing(params):
     """Backward raises after the gradient of the last leaf."""
     x = params[0] * 2
@@ -198,7 +214,8 @@ def failing(params):
     return (x * params[1]).sum()
 
 
-def test_a_backward_that_raises_leaves_the_state_good_or_refused():
+@leaf_by_leaf
+def test_a_backward_that_raises_loses_only_the_open_window():
     tx, params = gx.chain(gx.accumulate(2), gx.sgd(1.0)), [t(1), t(1)]
     state = tx.init(params)
     before = copy_of(state)
@@ -207,10 +224,16 @@ def test_a_backward_that_raises_leaves_the_state_good_or_refused():
     with pytest.raises(TypeError, match="no stage takes wieght"):
         tx.grad_step(failing, state, params, donate=True, wieght=1)
     assert_same_bits(state, before)
+    for _ in range(3):
+        state = tx.grad_step(sum_of, state, params, 1, donate=True)[1]
     with pytest.raises(MemoryError):
         tx.grad_step(failing, state, params, donate=True)
     with pytest.raises(RuntimeError, match="used up"):
         tx.grad_step(failing, state, params)
+    state = gx.latest(state)
+    for _ in range(2):
+        state = tx.grad_step(sum_of, state, params, 4, donate=True)[1]
+    assert ([p.item() for p in params], gx.report(state).step) == ([-4, -4], 2)
 
 
 @pytest.mark.parametrize("reentrant", [None, False, True])
@@ -235,6 +258,7 @@ def test_an_optimizers_backward(name, reentrant):
     assert_same_bits(runs[0][0]["layers.3.weight"], Net().double().layers[3].weight)
 
 
+@leaf_by_leaf
 def test_an_optimizer_refuses_what_would_lose_a_gradient():
     params = [t(1).requires_grad_(), t(1).requires_grad_()]
     optimizer = gx.Optimizer(params, gx.chain(gx.accumulate(1), gx.sgd(1.0)), own_loop=True)
@@ -255,8 +279,9 @@ def test_an_optimizer_refuses_what_would_lose_a_gradient():
         optimizer.backward(failing(params))
     params[1].sum().backward()
     assert params[1].grad == 1  # No hook has taken it.
-    with pytest.raises(RuntimeError, match="used up"):
-        optimizer.step()
+    assert gx.report(optimizer).step == 1 and optimizer.state_dict()["state"]
+    optimizer.step()
+    assert [p.item() for p in params] == [0, -2]
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16])

@@ -10,7 +10,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 import gradtx as gx
-from gradtx.runtime.torch_pass import TorchPass
+from gradtx.runtime.executors.torch_pass import TorchPass
 from tests.checks import assert_close, assert_same_bits, copy_of, feed, t
 from tests.transforms.catalogue import running_sum
 

@@ -40,7 +40,7 @@ _WIDE = r"v4\.[bf]32|v2\.[bf]64|dwordx4"
 def accesses(kernel, types, constants, threads, target):
     signature = dict(zip(kernel.arg_names, [*types, *["constexpr"] * len(constants)], strict=True))
     values = dict(zip(kernel.arg_names[len(types) :], constants, strict=True))
-    chosen = options(target.warp_size, threads)
+    chosen = options(target, threads)
     built = triton.compile(ASTSource(kernel, signature, values), target=target, options=chosen)
     assert built.asm.get("cubin") or built.asm["hsaco"]
     # A real launch makes this check, which the interpreter does not.

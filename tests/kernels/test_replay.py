@@ -1,7 +1,7 @@
 """What a step launches, and that its launches alone are the step, as a CUDA graph needs."""
 
 import math
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from importlib import import_module
 
 import pytest
@@ -10,6 +10,7 @@ from torch.profiler import ProfilerActivity, profile
 from torch.utils import _pytree as pytree
 
 import gradtx as gx
+from gradtx.runtime.executors import routes
 from gradtx_kernels import dispatch
 from tests.checks import assert_same_bits, copy_of
 from tests.conftest import BACKENDS
@@ -216,29 +217,77 @@ def test_a_capture_refuses_a_tensor_on_another_device(backend):
 
 
 @on_triton
-def test_a_capture_refuses_the_optimizer(backend):
-    model = torch.nn.Linear(2, 1)
-    optimizer = gx.Optimizer(model, gx.adamw(0.1))
-    model(torch.ones(2)).sum().backward()
-    optimizer.step()
-    before = copy_of((model.state_dict(), optimizer.state_dict()["state"]))
-    with capturing(), refused("gx.Optimizer reads its param_groups on the host"):
+@pytest.mark.parametrize("rate", ["tensor", "schedule", "scheduler on the host"])
+def test_an_optimizers_step_is_captured(backend, rate):
+    def started():
+        torch.manual_seed(0)
+        model, tx = torch.nn.Linear(2, 1), gx.adamw(SCHEDULE if rate == "schedule" else 0.1)
+        own = {"lr": torch.tensor(0.2)} if rate == "tensor" else {}
+        optimizer = gx.Optimizer([{"params": model.parameters(), **own}], tx)
+        torch.optim.lr_scheduler.LambdaLR(optimizer, lambda _: 1)
+        model(torch.ones(2)).sum().backward()
         optimizer.step()
-    assert_same_bits((model.state_dict(), optimizer.state_dict()["state"]), before)
-    optimizer.step()
-    assert gx.report(optimizer).step == 2
+        return model, optimizer
+
+    (model, optimizer), (expected, eager) = started(), started()
+    if rate == "scheduler on the host":
+        with capturing(), refused("a scheduler sets lr of group 0 on the host"):
+            optimizer.step()
+        return assert_same_bits(model.state_dict(), expected.state_dict())
+    with capturing(), recording() as launches:
+        optimizer.step()
+    for launch in 3 * launches:
+        launch()
+    for _ in range(3):
+        eager.step()
+    assert_same_bits(model.state_dict(), expected.state_dict())
+    assert gx.report(optimizer).step == 4
 
 
 @on_triton
-def test_each_capture_needs_an_eager_step_before_it(backend):
-    loop = Loop(guarded(gx.adamw(0.1)), tree(), tree())
-    for _ in range(2):
-        before = loop.saved()
-        with capturing(), recording() as launches:
-            loop.step()
-            with pytest.raises(RuntimeError, match="run one such step before each capture"):
-                loop.step()
-        assert launches
-        assert_same_bits(loop.saved(), before)
+def test_a_graph_takes_a_step_twice_and_another_state_needs_an_eager_step(backend):
+    start = guarded(gx.adamw(0.1)), tree(), tree()
+    loop, called = Loop(*start), Loop(*start)
+    with capturing(), recording() as launches:
         loop.step()
-    assert gx.report(loop.state).step == 3
+        loop.step()
+        with pytest.raises(RuntimeError, match="run one such step before each capture"):
+            called.step()
+    for launch in launches:
+        launch()
+    called.step()
+    called.step()
+    assert_same_bits(loop.saved(), called.saved())
+
+
+def window_step(tx, state, params, **extra):
+    def loss_fn(params):
+        return sum(x.square().sum() for x in params)
+
+    return tx.grad_step(loss_fn, state, params, donate=True, **extra)[1]
+
+
+@on_triton
+@pytest.mark.parametrize("parcel", [0, routes.PARCEL_BYTES])
+def test_grad_step_with_an_open_window_is_captured(backend, parcel, monkeypatch):
+    monkeypatch.setattr(routes, "PARCEL_BYTES", parcel)
+    tx, start, ends = gx.chain(gx.accumulate(None), gx.sgd(0.1, 0.5)), tree(), []
+    for mode in nullcontext, capturing:
+        state = tx.init(params := copy_of(start))
+        state = window_step(tx, window_step(tx, state, params), params, flush=True)
+        with mode():
+            for flush in False, False, True:
+                state = window_step(tx, state, params, flush=flush)
+        ends.append((params, gx.state_dict(state)))
+    assert_same_bits(*ends)
+
+
+@on_triton
+@pytest.mark.parametrize("parcel", [1000, routes.PARCEL_BYTES])
+def test_small_leaves_share_their_launches_in_backward(backend, parcel, monkeypatch):
+    monkeypatch.setattr(routes, "PARCEL_BYTES", parcel)
+    stages = gx.accumulate(1), gx.check_finite(), gx.clip_by_global_norm(1.0), gx.adamw(0.1)
+    tx, params = gx.chain(*stages), tree(100)
+    with recording() as launches:
+        window_step(tx, tx.init(params), params)
+    assert 0 < len(launches) <= 10

@@ -250,6 +250,7 @@ def test_an_optimizers_slice_does_not_load_on_another_rank():
     optimizer = gx.Optimizer(
         torch.nn.Linear(4, 4), gx.chain(gx.shard_reduce(), gx.adam(0.1)), own_loop=True
     )
+    optimizer.step()
     saved = [optimizer.state_dict()]
     optimizer.load_state_dict(copy_of(saved[0]))
     dist.broadcast_object_list(saved, 0)

@@ -25,10 +25,6 @@ class TorchRule(Rule):
     decays: bool = field(default=False, kw_only=True)
     decoupled: bool = field(default=False, kw_only=True)  # Unless a group's key says which.
 
-    @property
-    def needs_params(self) -> bool:  # type: ignore[override]
-        return self.decays or "param" in self.wants
-
     def key(self) -> Any:
         return super().key(), self.decays, self.decoupled
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from gradtx.core.hyperparams import BOUND, FRACTION, NON_NEGATIVE, check_count, check_number
 from gradtx.optimizers.linesearch.line import Line, Point, excess
 from gradtx.optimizers.linesearch.search import LineSearch
-from gradtx.transformation.chain import GradientTransformation, of_stages
+from gradtx.transformation.chain import GradientTransformation, factory, of_stages
 
 
 class BacktrackingLinesearchInfo(NamedTuple):
@@ -50,6 +50,7 @@ class Backtracking(LineSearch):
         return Point(step, value, grads=gradients() if self.store_grad else ()), info
 
 
+@factory
 def scale_by_backtracking_linesearch(
     max_backtracking_steps: int,
     slope_rtol: float = 1e-4,

@@ -13,7 +13,8 @@ from torch import Tensor
 from gradtx.core.chain import PARAMS
 from gradtx.core.context import Arguments, Context
 from gradtx.core.grads import Grads
-from gradtx.core.stage import Role, Setup, Slot, Stage, Tensors, Values
+from gradtx.core.kinds import Search
+from gradtx.core.stage import Role, Setup, Slot, Tensors, Values
 from gradtx.core.state import State, usable
 from gradtx.core.value import where
 from gradtx.distributed.drift import refuse_unknown_peers
@@ -21,16 +22,16 @@ from gradtx.layout.match import firsts, match_tree
 from gradtx.layout.paths import Tree
 from gradtx.layout.walk import filled
 from gradtx.optimizers.linesearch.line import Line, Point, evaluate
-from gradtx.runtime.inputs import GRADIENT, PARAMETER, piece_of
+from gradtx.runtime.leaves import GRADIENT, PARAMETER, piece_of
 from gradtx_kernels.internals import transformed
 
 _NEEDED = ("value", "grad", "value_fn")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class LineSearch(Stage):
+class LineSearch(Search):
     role = Role.OPTIMIZER
-    needs_params = has_moments = every_leaf = searches = True
+    has_moments = every_leaf = True
     first_info: ClassVar[Any]  # A named tuple of numbers, which say how a search went.
 
     @property
@@ -152,7 +153,7 @@ def value_and_grad_from_state(value_fn: Callable[..., Any]) -> Callable[..., tup
     def value_and_grad(params: Tree, *args: Any, state: State, **kwargs: Any) -> Any:
         arguments = lambda p: value_fn(p, *args, **kwargs), params, state
         if torch.compiler.is_dynamo_compiling():
-            from gradtx.runtime.graph_break import outside_graph
+            from gradtx.dynamo.graph_break import outside_graph
 
             return outside_graph(_reused, *arguments)
         return _reused(*arguments)

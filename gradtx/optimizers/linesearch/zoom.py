@@ -9,7 +9,7 @@ import numpy as np
 from gradtx.core.hyperparams import BOUND, NON_NEGATIVE, POSITIVE, check_count, check_number
 from gradtx.optimizers.linesearch.line import Line, Point, excess
 from gradtx.optimizers.linesearch.search import LineSearch
-from gradtx.transformation.chain import GradientTransformation, of_stages
+from gradtx.transformation.chain import GradientTransformation, factory, of_stages
 
 
 class ZoomLinesearchInfo(NamedTuple):
@@ -99,6 +99,7 @@ def _between(low: Point, high: Point, third: Point) -> float:
     return (low.step + high.step) / 2
 
 
+@factory
 def scale_by_zoom_linesearch(
     max_linesearch_steps: int,
     max_learning_rate: float | None = None,

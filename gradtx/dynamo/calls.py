@@ -13,14 +13,15 @@ from torch import Tensor
 
 from gradtx.core.plan import Plan, plans
 from gradtx.core.state import SPENT, State
-from gradtx.internals import control_flow, is_new
+from gradtx.dynamo.chains import Inputs, chain_after, chain_inputs, resolved
+from gradtx.dynamo.graph_break import outside_graph
+from gradtx.dynamo.tracer import control_flow, is_input, mark_static
 from gradtx.layout.match import Given, match_paths
 from gradtx.layout.paths import Tree
 from gradtx.layout.walk import by_path, filled, mapped
-from gradtx.lazy import allow_in_graph
-from gradtx.runtime.call import call
+from gradtx.runtime import results
+from gradtx.runtime.call import run
 from gradtx.runtime.changes import refuse_moved_window
-from gradtx.runtime.compiled_chain import Inputs, chain_after, chain_inputs, resolved
 from gradtx.runtime.request import Request, without
 from gradtx_kernels.internals import transformed
 
@@ -28,14 +29,16 @@ Flat = tuple[Sequence[str], Sequence[Any]]  # A tree's paths and leaves.
 _SCAN_DROPS_DERIVATIVES = torch.__version__ < "2.13"  # Those of a carry that starts without grad.
 
 
-def enter_compiled(
+def compiled_call(
     transformation: Any,
     state: State,
     trees: tuple[Tree, Tree, Tree],
-    flags: tuple[bool, bool, bool],
+    donates: bool,
+    window: tuple[bool, bool, int],
     extra: dict[str, Any],
-) -> tuple[Tree, Any, dict[str, Tensor]]:
-    """`trees` are the gradients, parameters and updates' form; `flags` are as in a `Request`."""
+) -> tuple[Tree, State]:
+    """`trees` are the gradients, parameters and updates' form; `window` is from `State._next`."""
+    held, flushed, position = window
     plan, (grads, params, like) = state._plan, trees
     given = None if params is None else by_path(params)
     grads = _once_for_ties(plan, by_path(grads), given)
@@ -47,35 +50,36 @@ def enter_compiled(
     )
     enter: Any = _traced
     if extra and state._chain.searches:
-        from gradtx.runtime.graph_break import outside_graph
-
         enter = partial(outside_graph, _traced)
     # torch differentiates a body after tracing it, which the operator would stop.
     if looped := bool(control_flow()):
-        _check_loopable(plan, flags[0])
-    inputs = chain_inputs(transformation, looped or _is_tracked(state, flat, extra), flags[0])
+        _check_loopable(plan, donates)
+    inputs = chain_inputs(transformation, looped or _is_tracked(state, flat, extra), donates)
+    if donates:
+        mark_static([*state._tensors.values(), *(given.values() if given and like is None else ())])
     leaves, values, hyperparams = enter(
         inputs,
         plan.key,
         [state._tensors[key] for key in plan.tensors],
         flat,
-        (*flags, looped),
-        None if extra.get("flush") else not flags[1],
+        (donates, held, flushed, looped),
+        None if extra.get("flush") else not held,
         {key: _as_tensor(v) if key in numbers else v for key, v in extra.items()},
     )
-    for key in plan.marked if flags[0] else ():
-        if not is_new(state._tensors[key]):  # One that the graph has made takes no attribute.
-            setattr(state._tensors[key], SPENT, True)
-    results = dict(zip(form or given or (), leaves, strict=True))
+    for key in plan.marked if donates else ():
+        if is_input(state._tensors[key]):
+            setattr(state._tensors[key], SPENT, state._lineage)
+    found = dict(zip(form or given or (), leaves, strict=True))
     for name, first in plan.layout.aliases.items():  # Dynamo does not know that they are one.
-        if name in results and first in results and not looped:
-            results[name] = results[first]
+        if name in found and first in found and not looped:
+            found[name] = found[first]
     new = dict(zip(plan.tensors, values, strict=True))
-    return (
-        filled(params if like is None else like, results),
-        chain_after(transformation, inputs, hyperparams),
-        new,
-    )
+    chain = chain_after(transformation, inputs, hyperparams)
+    tree = filled(params if like is None else like, found)
+    if not donates:
+        return tree, State(chain, plan, new, position)
+    state._lineage.newest = chain, new
+    return tree, State(chain, plan, new, position, state._lineage)
 
 
 def _once_for_ties(plan: Plan, grads: dict[str, Any], params: Any) -> dict[str, Any]:
@@ -89,7 +93,7 @@ def _once_for_ties(plan: Plan, grads: dict[str, Any], params: Any) -> dict[str, 
 
 
 def _is_tracked(state: State, trees: Sequence[Flat | None], extra: dict[str, Any]) -> bool:
-    """`Request.is_tracked`, as far as Dynamo can tell."""
+    """`Call.is_tracked`, as far as Dynamo can tell."""
     leaves = [x for tree in trees if tree for x in tree[1] if not isinstance(x, torch.nn.Parameter)]
     leaves += [*state._tensors.values(), *extra.values()]
     differentiated = any(isinstance(x, Tensor) and x.requires_grad for x in leaves)
@@ -114,7 +118,7 @@ def _as_tensor(n: Any) -> Any:
     return n if n is None or isinstance(n, Tensor) else torch.ones((), dtype=torch.float64) * n
 
 
-@allow_in_graph
+@torch.compiler.allow_in_graph
 def _traced(
     inputs: Inputs,
     plan_key: str,
@@ -125,7 +129,7 @@ def _traced(
     extra: dict[str, Any],
 ) -> tuple[list[Any], list[Tensor], list[Tensor]]:
     """Only what a graph can hold comes in: chain and plan by key, and trees as lists."""
-    plan, looped = plans[plan_key], flags[3]
+    plan, (donates, held, flushed, looped) = plans[plan_key], flags
     grads, params, like = (
         Given(match_paths(plan.layout, tree[0]), tree[1]) if tree else None for tree in trees
     )
@@ -135,11 +139,13 @@ def _traced(
         refuse_moved_window(plan, old, due)
     with resolved(inputs, state[0]) as (chain, tensors, functional):
         request = Request(
-            chain, plan, old, chain.numbers_for(plan), tensors, grads, params, like is None,
-            *flags[:3], extra, functional or looped,
+            chain, State(chain, plan, old, 0), grads, params, like is None, donates, extra,
+            held, flushed, 0, tensors=tensors, tracked=functional or looped or None,
         )  # fmt: skip
-        leaves, new = call(request, like)
+        pieces, after = run(request)
+    finish: Any = results.new_params if like is None else results.updates
+    leaves = finish(plan.layout, like or params, pieces)
     hyperparams = [x.detach() for x in tensors.values()]
-    results = list(leaves), [new[key] for key in plan.tensors], hyperparams
+    made = list(leaves), [after._tensors[key] for key in plan.tensors], hyperparams
     # What a body returns must not share memory.
-    return mapped(lambda _, x: x if x is None else x.clone(), results) if looped else results
+    return mapped(lambda _, x: x if x is None else x.clone(), made) if looped else made

@@ -12,13 +12,13 @@ from gradtx.core.stage import Role, first_with
 from gradtx.core.state import State
 from gradtx.distributed.dtensors import is_dtensor
 from gradtx.distributed.process_group import has_peers
-from gradtx.internals import at_compile_time, graph_break, outside_transforms
+from gradtx.dynamo.chains import Inputs, chain_after, chain_inputs, resolved
+from gradtx.dynamo.recipes import Recipe, described, keep, kept, rebuilt
+from gradtx.dynamo.tracer import at_compile_time
+from gradtx.internals import outside_transforms
 from gradtx.layout.build import Options
 from gradtx.layout.paths import Tree
 from gradtx.layout.walk import by_path, mapped
-from gradtx.lazy import allow_in_graph
-from gradtx.runtime.compiled_chain import Inputs, chain_after, chain_inputs, resolved
-from gradtx.runtime.recipes import Recipe, described, keep, kept, rebuilt
 from gradtx.transformation.initialise import first_state, initialise
 
 
@@ -51,11 +51,13 @@ def compiled_init(transformation: Any, params: Tree, options: Options) -> State 
         if (plan := getattr(kept, name).plan) is not None:
             chain = chain_after(transformation, inputs, hyperparams)
             return State(chain, plan, dict(zip(plan.tensors, values, strict=True)), 0)
-    graph_break("init across ranks communicates; call it outside the compiled function")
+    torch._dynamo.graph_break(
+        "init across ranks communicates; call it outside the compiled function"
+    )
     return None
 
 
-@allow_in_graph
+@torch.compiler.allow_in_graph
 def _traced(inputs: Inputs, name: str, leaves: Sequence[Tensor]) -> tuple[list[Tensor], ...]:
     site = getattr(kept, name)
     params, options = rebuilt(site.recipe, leaves)

@@ -4,7 +4,7 @@ The operator runs the eager call, with all its checks, when the graph runs.
 """
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import count
 from typing import Any
@@ -15,15 +15,13 @@ from torch import Tensor
 
 from gradtx.compiler.program import Program
 from gradtx.core.chain import Chain
-from gradtx.core.plan import OVERRIDES
-from gradtx.core.state import check_tensors
+from gradtx.core.plan import OVERRIDES, Plan
+from gradtx.core.state import State
 from gradtx.internals import with_autograd
 from gradtx.layout.match import as_pieces
 from gradtx.layout.paths import flatten
-from gradtx.runtime.closures import UNREACHED
-from gradtx.runtime.inputs import GRADIENT, PARAMETER, Leaves, read
-from gradtx.runtime.request import Request
-from gradtx.runtime.run import run
+from gradtx.runtime.tracking import UNREACHED
+from gradtx.runtime.request import Pieces, Request
 from gradtx_kernels.internals import CUDAGRAPH_UNSAFE, any_requires_grad
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -34,7 +32,9 @@ class _Site:
     """All of a call that an operator's arguments cannot hold."""
 
     key: str
+    run: Callable[[Request], tuple[Pieces, State]]
     request: Any  # Without its chain and its tensors.
+    plan: Plan
     program: Program
     present: list[bool]
     keywords: Any  # Their structure,
@@ -49,44 +49,53 @@ _numbers = count()  # Not random, so that Inductor's cache serves the next run o
 
 
 def through_op(
-    request: Request, grads: Leaves, params: Leaves | None
-) -> tuple[Sequence[Tensor], dict[str, Tensor]]:
-    plan, program = request.plan, request.compiled(grads)[0]
-    check_tensors(plan, request.state)
+    program: Program,
+    request: Request,
+    grads: Sequence[Any],
+    params: Pieces,
+    run: Callable[[Request], tuple[Pieces, State]],
+) -> tuple[Pieces, State]:
+    """Put the call into the graph that is being traced. That will `run` it on real tensors."""
+    plan, tensors = request.state._plan, request.tensors or request.chain.tensors
     leaves, keywords = flatten(dict(request.extra))
     constants = [
         Tensor if isinstance(x, Tensor) else float if isinstance(x, _SYMBOLIC) else x
         for x in leaves
     ]
     inputs = [
-        *request.tensors.values(),
+        *tensors.values(),
         *(_as_tensor(x) for x in leaves if isinstance(x, (Tensor, *_SYMBOLIC))),
     ]
-    present = [grad is not None for grad in grads.tensors]
-    bare = request._replace(chain=None, state={}, tensors={}, grads=None, params=None, extra={})  # type: ignore[arg-type]
+    present = [grad is not None for grad in grads]
+    bare = request._replace(chain=None, state=None, tensors=None, grads=None, params=None, extra={}, then=None)  # type: ignore[arg-type]
     sites = _owners.setdefault(request.chain, {})
     differentiable = torch.is_grad_enabled()
     facts = plan.key, program.kind, request.flushed, present, keywords, constants, differentiable
     description = repr(facts)
     key = sites[description].key if description in sites else str(next(_numbers))
     chain = weakref.ref(request.chain)
-    site = _Site(key, bare, program, present, keywords, constants, chain, differentiable)
+    site = _Site(key, run, bare, plan, program, present, keywords, constants, chain, differentiable)
     _sites[key] = sites[description] = site
 
-    state, weights = dict(request.state), list(params.tensors) if params else []
-    reads = [state[OVERRIDES], *(grad for grad in grads.tensors if grad is not None), *inputs]
+    state, weights = dict(request.state._tensors), list(params)
+    reads = [state[OVERRIDES], *(grad for grad in grads if grad is not None), *inputs]
     own = [tensor for name, tensor in state.items() if name != OVERRIDES]
     with torch.no_grad():
         if not request.donates:
             made = _step(reads + weights, own, key)
             state.update(zip(program.written, made, strict=False))
-            return made[len(program.written) :], state
-        results = [] if request.steps else _blank_results(site, weights)
-        if request.steps:
-            _donated_step(reads, own + weights, key)
+            results = made[len(program.written) :]
         else:
-            _donated_step(reads + weights, own + results, key)
-        return results, state | {name: state[name].detach() for name in plan.marked}
+            results = [] if request.steps else _blank_results(site, weights)
+            if request.steps:
+                _donated_step(reads, own + weights, key)
+            else:
+                _donated_step(reads + weights, own + results, key)
+            state |= {name: state[name].detach() for name in plan.marked}
+    after = State(request.chain, plan, state, request.position)
+    if request.then:
+        request.then(after)
+    return results, after
 
 
 def _as_tensor(n: Any) -> Tensor:
@@ -96,9 +105,9 @@ def _as_tensor(n: Any) -> Tensor:
 
 
 def _run(site: _Site, reads: list[Tensor], own: list[Tensor]) -> tuple[Sequence[Tensor], Any]:
-    chain, layout = site.chain(), site.request.plan.layout
+    chain, layout = site.chain(), site.plan.layout
     rest, written = iter(reads), iter(own)
-    state = {key: next(rest if key == OVERRIDES else written) for key in site.request.plan.tensors}
+    state = {key: next(rest if key == OVERRIDES else written) for key in site.plan.tensors}
     grads = as_pieces(layout, [next(rest) if there else None for there in site.present])
     tensors = {i: next(rest) for i in chain.tensors}
     leaves = [
@@ -109,22 +118,22 @@ def _run(site: _Site, reads: list[Tensor], own: list[Tensor]) -> tuple[Sequence[
     weights = list(written if kind.donates and kind.steps else rest)
     params = as_pieces(layout, weights) if kind.has_params else None
     request = site.request._replace(
-        chain=chain, state=state, tensors=tensors, grads=grads, params=params,
+        chain=chain, state=State(chain, site.plan, state, 0), tensors=tensors, grads=grads, params=params,
         extra=site.keywords.unflatten(leaves),
     )  # fmt: skip
-    request.check()
-    given = read(layout, grads, GRADIENT), params and read(layout, params, PARAMETER)
-    if not (site.differentiable and (chain.schedules or chain.retraced or site.request.plan.trees)):
-        return run(request, *given, False)
+    if not (site.differentiable and (chain.schedules or chain.retraced or site.plan.trees)):
+        with torch.no_grad():
+            results, after = site.run(request)
+        return results, after._tensors
     with with_autograd():
-        results, new = run(request, *given, False)
-    if any_requires_grad([*results, *new.values()]):
+        results, after = site.run(request)
+    if any_requires_grad([*results, *after._tensors.values()]):
         raise RuntimeError(UNREACHED)
-    return results, new
+    return results, after._tensors
 
 
 def _blank_results(site: _Site, weights: Sequence[Tensor]) -> list[Tensor]:
-    layout, results = site.request.plan.layout, []
+    layout, results = site.plan.layout, []
     for buffer in site.program.results:
         group, dtype = layout.groups[buffer.group], buffer.dtype
         like = weights[layout.spans[buffer.group]] or [
@@ -143,7 +152,7 @@ def _step(reads: list[Tensor], state: list[Tensor], site: str) -> list[Tensor]:
 @_step.register_fake
 def _(reads: list[Tensor], state: list[Tensor], site: str) -> list[Tensor]:
     found = _sites[site]
-    plan, program = found.request.plan, found.program
+    plan, program = found.plan, found.program
     old = dict(zip((key for key in plan.tensors if key != OVERRIDES), state, strict=True))
     weights = reads[len(reads) - len(plan.layout.leaves) :] if program.kind.has_params else []
     return [

@@ -1,4 +1,4 @@
-"""The way out of a compiled graph. Import it only while Dynamo traces, as it loads Dynamo."""
+"""The way out of a compiled graph."""
 
 from collections.abc import Callable
 from typing import Any

@@ -6,20 +6,18 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from itertools import repeat
 from typing import Any
-from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 
-from gradtx.core.chain import Chain, TracedChain
+from gradtx.core.chain import Chain, TracedChain, chains
 from gradtx.core.hyperparams import NUMBER, Curve, as_scalar, scheduled, tensors_in, with_tensors
-from gradtx.internals import at_compile_time, closures_allowed, make_returnable
-from gradtx.lazy import allow_in_graph
-from gradtx.runtime.closures import Closures, Substitution, is_real, read
-from gradtx.runtime.recipes import Recipe, described, keep, kept, rebuilt
+from gradtx.dynamo.closures import Closures, Substitution, is_real, read
+from gradtx.dynamo.recipes import Recipe, described, keep, kept, rebuilt
+from gradtx.dynamo.tracer import at_compile_time, make_returnable
+from gradtx.internals import closures_allowed
 from gradtx_kernels.internals import any_requires_grad, observed
 
-chains: WeakValueDictionary[str, Chain] = WeakValueDictionary()
 _UNKNOWN = torch.full((), math.nan, dtype=torch.float64, device="cpu")
 
 # A chain's key and tensors; and the name of its `Closures`, if they were read, and their tensors.
@@ -75,6 +73,7 @@ def example_of(transformation: Any) -> Any:
     return getattr(kept, _key_and_tensors(transformation)[0]).transformation
 
 
+@torch.compiler.assume_constant_result
 def _closures(key: str, plain: bool, differentiable: bool) -> str | None:
     deferred = getattr(kept, key, None)
     stages = (deferred.transformation._chain if deferred else chains[key]).stages
@@ -88,7 +87,7 @@ def chain_inputs(transformation: Any, plain: bool, donates: bool = False) -> Inp
     key, tensors = _key_and_tensors(transformation)
     differentiable = torch.is_grad_enabled() and not donates
     plain = plain or (differentiable and any(x.requires_grad for x in tensors))
-    if (name := at_compile_time(_closures, key, plain, differentiable)) is None:
+    if (name := _closures(key, plain, differentiable)) is None:
         return key, tensors, None, []
     return key, tensors, name, _closed_over(name)
 
@@ -114,7 +113,7 @@ def _closures_of(recipe: Recipe, tensors: Sequence[Tensor]) -> str:
     return name
 
 
-@allow_in_graph
+@torch.compiler.allow_in_graph
 def _scheduled(
     key: str, name: str, tensors: list[Tensor], closed: list[Tensor], step: Tensor
 ) -> Tensor:

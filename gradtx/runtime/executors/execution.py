@@ -1,19 +1,28 @@
 """One run of a program: its buffers' tensors, and the instructions that the host carries out."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from gradtx.compiler import program as p
 from gradtx.core.context import Arguments, Function
-from gradtx.core.plan import Plan
-from gradtx.core.state import SPENT
+from gradtx.core.state import State
 from gradtx_kernels.internals import any_requires_grad, observed, transformed
 from gradtx_kernels.kernel import Cell
-from gradtx_kernels.memory import HUGE, chunk_for, empty, prefer_huge_pages
+from gradtx_kernels.memory import HUGE, chunk_for, empty, prefer_huge_pages, upload
 from gradtx_kernels.tensors import arranged
+
+
+class Executor(Protocol):
+    """Carries out one execution, in two parts."""
+
+    def check(self) -> None:
+        """All that may fail. It writes to nothing that the caller holds."""
+
+    def write(self) -> None: ...
 
 
 class Execution:
@@ -21,32 +30,28 @@ class Execution:
 
     def __init__(
         self,
-        plan: Plan,
         program: p.Program,
-        state: Mapping[str, Tensor],
+        state: State,
         grads: Sequence[Any],
         params: Sequence[Tensor],
+        missing: Sequence[int],  # The leaves that have no gradient.
         numbers: Sequence[Any],  # The chain's inputs,
         inputs: Mapping[int, Any],  # and those that change from call to call.
         keywords: Mapping[str, Any],
     ) -> None:
-        self.plan, self.program, self.old, self.new = plan, program, state, dict(state)
-        self.grads, self.params, self.keywords = grads, params, keywords
-        self.numbers, self.inputs = numbers, inputs
+        self.program, self.state, self.plan = program, state, state._plan
+        self.old, self.new = state._tensors, dict(state._tensors)
+        self.grads, self.params, self.missing = grads, params, missing
+        self.numbers, self.inputs, self.keywords = numbers, inputs, keywords
         self.buffers: dict[p.Buffer, Sequence[Any]] = {}
         self.proposed: dict[str, Tensor] = {}
+        self.waits: dict[p.Collective, Callable[[], Any]] = {}
 
     def bind_given(self) -> None:
         program, spans = self.program, self.plan.layout.spans
         for buffers, leaves in (program.gradients, self.grads), (program.parameters, self.params):
             self.buffers.update((b, leaves[span]) for b, span in zip(buffers, spans, strict=True))
         self.buffers.update((b, [self.old[k] for k in keys]) for keys, b in program.state.items())
-
-    def use_up(self) -> None:
-        """Before the first write, so that a call that is interrupted leaves no state to use."""
-        if self.program.kind.donates:
-            for key in self.plan.marked:
-                setattr(self.old[key], SPENT, True)
 
     def allocate(self, buffer: p.Buffer) -> Sequence[Tensor]:
         group, dtype = self.plan.layout.groups[buffer.group], buffer.dtype
@@ -71,14 +76,22 @@ class Execution:
 
     def exchange(self, instruction: p.Collective) -> None:
         received = instruction.exchange.run([list(self.buffers[b]) for b in instruction.sent])
+        if instruction.exchange.only_starts:
+            received, self.waits[instruction] = received
         self.buffers.update(zip(instruction.received, received or (), strict=True))
+
+    def wait(self, instruction: p.Wait) -> None:
+        self.waits.pop(instruction.collective)()
 
     def call_back(self, instruction: p.Callback, read: Callable[[Cell], Tensor]) -> None:
         hook, layout = instruction.hook, self.plan.layout
-        numbers = [
-            read(cell).clone() if at is None else read(cell)[list(at)]
-            for cell, at in instruction.numbers
-        ]
+        numbers = [_picked(read(cell), at) for cell, at in instruction.numbers]
+        eager = not (observed() or transformed())
+        due = numbers.pop() if hook.when_due else None
+        if due is not None and eager and not due.any():
+            for buffer in (buffer for buffers in instruction.outputs for buffer in buffers):
+                self.buffers[buffer] = [None] * len(layout.groups[buffer.group].leaves)
+            return
         leaves = [
             [leaf for buffer in buffers for leaf in self._leaves(buffer, hook.whole)]
             for buffers in instruction.inputs
@@ -100,7 +113,6 @@ class Execution:
             return
         # What a donated step is about to overwrite cannot also be read by it.
         lent = {x.untyped_storage() for x in self.params} if self.program.kind.donates else ()
-        eager = not (observed() or transformed())
         for buffers, values in zip(instruction.outputs, map(iter, outputs), strict=True):
             for buffer in buffers:
                 self.buffers[buffer] = tensors = []
@@ -126,7 +138,7 @@ class Execution:
         for key in (f"{instruction.stage}/{key}" for key in self.plan.trees[instruction.stage]):
             owner = self.plan.owners.get(key) if leaves.ndim else None
             gate, old = tree if owner is None else leaves[owner], self.old[key]
-            kept = torch.where(gate.to(old.device), self.proposed.pop(key), old)
+            kept = torch.where(gate.to(old.device), self.proposed.pop(key, old), old)
             self.new[key] = old.copy_(kept) if self.program.kind.donates else kept
 
     def results(self) -> list[Tensor]:
@@ -141,6 +153,13 @@ class Execution:
             for keys, buffer in program.new_state.items():
                 new.update(zip(keys, self.buffers[buffer], strict=True))
         return [tensor for buffer in program.results for tensor in self.buffers[buffer]]
+
+
+def _picked(numbers: Tensor, places: tuple[int, ...] | None) -> Tensor:
+    """A copy. Indexing with a list would upload that list, and wait for the device to do so."""
+    if places is None or places == tuple(range(len(numbers))):
+        return numbers.clone()
+    return numbers[upload(np.array(places, dtype=np.int64), numbers.device)]
 
 
 def _watched(function: Function, given: Arguments, on_graph: Callable[[], None]) -> Any:

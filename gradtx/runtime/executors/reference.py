@@ -11,8 +11,9 @@ from torch import Tensor
 from gradtx.compiler import program as p
 from gradtx.core.hyperparams import as_scalar
 from gradtx.core.plan import NUMBERS, OVERRIDES
-from gradtx.runtime.execution import Execution
-from gradtx.runtime.torch_pass import TorchPass, flats, joined
+from gradtx.runtime.donation import check_writable
+from gradtx.runtime.executors.execution import Execution
+from gradtx.runtime.executors.torch_pass import TorchPass, flats, joined
 from gradtx_kernels.kernel import Cell, ScalarKernel, Step
 from gradtx_kernels.norms import widest
 from gradtx_kernels.torch_backend.scalars import Calculator, Numbers, Source, as_tensor
@@ -20,19 +21,9 @@ from gradtx_kernels.torch_backend.shortcuts import pruned
 from gradtx_kernels.torch_backend.statistics import unit_rms
 
 
-def run_on_torch(run: Execution, functional: bool) -> None:
-    """With `functional`, no tensor is ever written to."""
-    executor = _Executor(run, functional)
-    run.bind_given()
-    for instruction in run.program.checking:
-        executor.execute(instruction)
-    run.use_up()
-    for instruction in run.program.writing:
-        executor.execute(instruction)
-
-
-class _Executor:
+class Reference:
     def __init__(self, run: Execution, functional: bool) -> None:
+        """With `functional`, no tensor is ever written to."""
         self.run, self.functional = run, functional
         self.groups, self.home = run.plan.layout.groups, run.plan.layout.home
         self.wide = widest(self.home)
@@ -45,7 +36,22 @@ class _Executor:
         inputs = run.program.inputs
         self.inputs = self._linked(inputs, lambda: {cell: i for i, cell in inputs.items()})
 
-    def execute(self, instruction: p.Instruction) -> None:
+    def check(self) -> None:
+        run, kind = self.run, self.run.program.kind
+        if kind.donates and kind.steps:
+            check_writable(run.plan.layout, run.params, run.grads)
+        run.bind_given()
+        self._execute_all(run.program.checking)
+
+    def write(self) -> None:
+        self._execute_all(self.run.program.writing)
+
+    def _execute_all(self, instructions: Sequence[p.Instruction]) -> None:
+        with torch.set_grad_enabled(self.functional and torch.is_grad_enabled()):
+            for instruction in instructions:
+                self._execute(instruction)
+
+    def _execute(self, instruction: p.Instruction) -> None:
         run = self.run
         match instruction:
             case p.Pass(kernel, parts):
@@ -70,6 +76,8 @@ class _Executor:
                     self.cells[cell] = sums[_place(cell._replace(offset=cell.offset - first))]
             case p.Collective():
                 run.exchange(instruction)
+            case p.Wait():
+                run.wait(instruction)
             case p.Callback():
                 run.call_back(instruction, self.read)
             case p.Commit():

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gradtx.compiler import program as p
 from gradtx.layout.layout import Leaf
-from gradtx.runtime.execution import Execution
+from gradtx.runtime.executors.execution import Execution
 from gradtx_kernels.internals import added, observed
 from gradtx_kernels.kernel import Cell, Kernel, Step
 from gradtx_kernels.norms import widest

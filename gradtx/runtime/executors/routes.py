@@ -1,4 +1,4 @@
-"""A program's intake, linked as launches for each leaf and for each bucket."""
+"""A program's intake, linked as launches for each parcel of leaves and for each bucket."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -6,8 +6,20 @@ from typing import Any
 
 from gradtx.compiler import program as p
 from gradtx.compiler.intake import buffers_in, fills_window, sends
-from gradtx.runtime.link import Linked
+from gradtx.runtime.executors.link import Linked
 from gradtx_kernels.backend import Launch
+
+
+# Small gradients wait for each other until they are so many bytes, as each launch has its cost.
+PARCEL_BYTES = 8 << 20
+
+
+@dataclass(eq=False)
+class Parcel:
+    """Leaves of one bucket whose gradients are taken in by the same launches."""
+
+    leaves: list[int] = field(default_factory=list)  # Their places in `Layout.leaves`.
+    launches: list[Launch] = field(default_factory=list)
 
 
 @dataclass(eq=False)
@@ -16,6 +28,7 @@ class Bucket:
 
     chunk: int
     leaves: list[int]  # Their places in `Layout.leaves`.
+    parcels: list[Parcel] = field(default_factory=list)
     filled: list[p.Buffer] = field(default_factory=list)  # Its chunk of these is made on demand.
     collective: Any = None
     after: list[Launch] = field(default_factory=list)  # On what the collective gives.
@@ -26,7 +39,6 @@ class Routes:
     def __init__(self, program: p.Program, linked: Linked, action: Callable[[Any], Any]) -> None:
         layout = linked.layout
         self.first: list[Callable[[], Any]] = []  # Numbers, which depend on no gradient.
-        self.arrivals: list[list[Launch]] = [[] for _ in layout.leaves]
         self.groups = [
             [Bucket(n, []) for n in range(len(group.packing.lengths))] for group in layout.groups
         ]
@@ -38,6 +50,10 @@ class Routes:
         for i, bucket in enumerate(self.bucket_of):
             bucket.leaves.append(i)
         self.buckets = [bucket for buckets in self.groups for bucket in buckets]
+        sizes = [n * group.dtype.itemsize for group in layout.groups for n in group.packing.sizes]
+        for bucket in self.buckets:
+            bucket.parcels = _parcels(bucket.leaves, sizes)
+        self.parcel_of = {i: x for b in self.buckets for x in b.parcels for i in x.leaves}
         for instruction in program.intake:
             match instruction:
                 case p.Pass(kernel, parts):
@@ -60,9 +76,22 @@ class Routes:
     def _add_pass(self, linked: Linked, kernel: Any, part: p.Part) -> None:
         buckets, span = self.groups[part.elements.group], linked.layout.spans[part.elements.group]
         if buckets[0].collective:
-            pieces = [[i - span.start for i in bucket.leaves] for bucket in buckets]
-            lists = [bucket.after for bucket in buckets]
+            members, lists = [b.leaves for b in buckets], [b.after for b in buckets]
         else:
-            pieces, lists = [[i] for i in range(span.stop - span.start)], self.arrivals[span]
+            parcels = [parcel for bucket in buckets for parcel in bucket.parcels]
+            members, lists = [x.leaves for x in parcels], [x.launches for x in parcels]
+        pieces = [[i - span.start for i in leaves] for leaves in members]
         for launches, launch in zip(lists, linked.launches(kernel, part, pieces), strict=True):
             launches.append(launch)
+
+
+def _parcels(leaves: list[int], nbytes: list[int]) -> list[Parcel]:
+    """Leaves with neighbouring names get their gradients at about the same time."""
+    parcels = [Parcel([i]) for i in leaves if nbytes[i] >= PARCEL_BYTES]
+    total = PARCEL_BYTES
+    for i in (i for i in leaves if nbytes[i] < PARCEL_BYTES):
+        if (total := total + nbytes[i]) >= PARCEL_BYTES:
+            parcels.append(Parcel())
+            total = nbytes[i]
+        parcels[-1].leaves.append(i)
+    return parcels

@@ -28,17 +28,12 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from gradtx.core.hyperparams import Curve
+from gradtx.runtime.tracking import UNREACHED
 from gradtx_kernels.tensors import PLAIN
 
 # A function that returns a variable, and the way on from it: (is an attribute, name or key).
 Place = tuple[Callable[[], Any], tuple[tuple[bool, Any], ...]]
 _LIBRARIES = {"torch", "numpy", "optree", "gradtx", *sys.stdlib_module_names}
-UNREACHED = (
-    "a schedule, rule or transform uses a tensor that requires grad and is no input of the "
-    "compiled graph, so its gradient would be lost. To differentiate by it, make it a "
-    "hyperparameter, or a variable that the function closes over, and pass donate=False; "
-    "otherwise detach it"
-)
 
 
 def read(place: Place) -> Any:

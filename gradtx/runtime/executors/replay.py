@@ -11,25 +11,28 @@ import torch
 from torch import Tensor
 
 from gradtx.compiler import program as p
-from gradtx.core.plan import NUMBERS, OVERRIDES, Plan
+from gradtx.core.plan import NUMBERS, OVERRIDES
 from gradtx.core.wrapper import lag_slot
-from gradtx.runtime.addresses import Ranges, Table, addresses_of
-from gradtx.runtime.collector import without_collection
-from gradtx.runtime.execution import Execution
-from gradtx.runtime.inputs import check_writable
-from gradtx.runtime.link import Linked
-from gradtx.runtime.routes import Routes
+from gradtx.runtime.donation import check_writable
+from gradtx.runtime.executors.addresses import Table, addresses_of
+from gradtx.runtime.executors.execution import Execution
+from gradtx.runtime.executors.link import Linked
+from gradtx.runtime.executors.routes import Routes
 from gradtx_kernels.backend import Backend
+from gradtx_kernels.internals import note_writes
 
 Action = Callable[[], Any]
+_NUMBERS = {int, float, np.ndarray}  # Asking whether one is a tensor takes longer than storing it.
 _LAUNCHES = (p.Pass, p.Fold, p.Scalars)
 
 
 class Replay:
     """A linked program. It serves one call at a time, on one stream."""
 
-    def __init__(self, program: p.Program, plan: Plan, backend: Backend, numbers: int) -> None:
-        self.program, self.layout = program, plan.layout
+    def __init__(self, run: Execution, backend: Backend, idle: list["Replay"]) -> None:
+        """It joins the `idle` ones after each call."""
+        program, plan, numbers = run.program, run.plan, len(run.numbers)
+        self.program, self.layout, self.idle = program, plan.layout, idle
         self.linked = linked = Linked(program, plan.layout, backend)
         self.frame, self.head = linked.frame, linked.frame.head
         self.floats = self.head[linked.workspace :].view(np.float64)
@@ -47,7 +50,7 @@ class Replay:
             backend.joined(part, self.frame) for part in (actions[:cut], actions[cut:])
         )
         alignment = max((buffer.dtype.itemsize for buffer in linked.entries), default=1)
-        self.gradient_bytes, self.parameter_bytes = (
+        gradient_bytes, parameter_bytes = (
             [n * buffer.dtype.itemsize for buffer in buffers for n in buffer.packing.sizes]
             for buffers in (program.gradients, program.parameters)
         )
@@ -56,9 +59,7 @@ class Replay:
         self.skips = plan.skips_missing and not (
             plan.windowed or wraps or plan.layout.topology.process_group
         )
-        self.overwrites = program.kind.donates and program.kind.steps
-        if not isinstance(rest[0], p.Allocate):  # That uploads by itself.
-            self.checking.insert(0, self.upload)
+        self.uploads = not isinstance(rest[0], p.Allocate)  # That uploads by itself.
         self.run: Any = None
         self.on_device: list[tuple[Tensor, Tensor]] = []
         self.places = {
@@ -67,12 +68,12 @@ class Replay:
         self.own_places = [(i, at) for i, at in self.places.items() if 0 <= i < numbers]
         self.last_numbers: Any = None
         # The address table lists the state, then the gradients, then the parameters.
-        first, leaves = len(self.keys), len(self.gradient_bytes)
-        self.gradients, self.parameters = slice(first, first + leaves), slice(first + leaves, None)
-        count = first + leaves * (1 + program.kind.has_params)
-        self.table = Table(self.head[p.OVERRIDDEN :][:count], alignment)
-        self.gradient_entries = self.head[p.OVERRIDDEN :][self.gradients]
-        self.ranges = Ranges([], [], [])
+        first, leaves = len(self.keys), len(gradient_bytes)
+        entries = self.head[p.OVERRIDDEN :][: first + leaves * (1 + program.kind.has_params)]
+        overwrites = program.kind.donates and program.kind.steps
+        nbytes = (gradient_bytes, parameter_bytes) if overwrites else None
+        self.table = Table(entries, alignment, first, nbytes)
+        self.gradient_entries = entries[first : first + leaves]
 
     def _action(self, instruction: p.Instruction) -> Action:
         linked = self.linked
@@ -91,6 +92,8 @@ class Replay:
             case p.Callback(outputs=outputs):
                 made = [buffer for buffers in outputs for buffer in buffers]
                 act = partial(self._call_back, instruction)
+            case p.Wait():
+                return lambda: self.run.wait(instruction)
             case p.Commit():
                 return lambda: self.run.commit(instruction, linked.read)
             case _:
@@ -112,14 +115,10 @@ class Replay:
 
     def enter(self, run: Execution) -> bool:
         """Fill in the frame. False if kernels cannot follow the caller's addresses."""
-        program, floats, places = self.program, self.floats, self.places
-        if not (addresses := self.table.enter((*self.state(run.old), *run.grads, *run.params))):
+        program, floats, places, self.run = self.program, self.floats, self.places, run
+        tensors = *self.state(run.old), *run.grads, *run.params
+        if not self.table.enter(tensors, bool(run.missing), self._check_writable):
             return False
-        if self.overwrites:
-            if (own := addresses[self.parameters]) != self.ranges.addresses:
-                self.ranges = Ranges(own, self.parameter_bytes, self.gradient_bytes)
-            if self.ranges.may_overlap(self.gradient_entries):
-                check_writable(self.layout, run.params, run.grads)
         if run.numbers is not self.last_numbers:
             for i, place in self.own_places:
                 floats[place] = run.numbers[i]
@@ -128,48 +127,57 @@ class Replay:
         for i, value in run.inputs.items():
             if i not in places:
                 continue
-            if isinstance(value, Tensor) and not value.is_cpu:
+            if type(value) in _NUMBERS or not isinstance(value, Tensor):
+                floats[places[i]] = value
+            elif value.is_cpu:
+                floats[places[i]] = value.tolist()
+            else:
                 on_device.append((self.linked.read(program.inputs[i]), value.detach()))
-                value = np.nan  # So that a number in its place is seen to be new.
-            floats[places[i]] = value.item() if isinstance(value, Tensor) else value
+                floats[places[i]] = np.nan  # So that a number in its place is seen to be new.
         return True
 
-    def __call__(self, run: Execution) -> bool:
-        """False, with nothing done, if the call cannot be entered."""
-        program = self.program
-        if not self.enter(run):
-            return False
-        if not program.kind.donates:
+    def _check_writable(self) -> None:
+        check_writable(self.layout, self.run.params, self.run.grads)
+
+    def check(self) -> None:
+        run = self.run
+        if not self.program.kind.donates:
             run.new[NUMBERS] = numbers = torch.empty_like(run.old[NUMBERS])
             self.head[p.NEW_NUMBERS] = numbers.data_ptr()
-        self.run = run
+        if self.uploads and (self.on_device or self.frame.is_remote):
+            self.upload()
         if self.on_host:
             run.bind_given()
-            with torch.no_grad(), without_collection():
-                self._launch()
+            _without_grad(self.checking)
         else:
-            self._launch()
+            for action in self.checking:
+                action()
+
+    def write(self) -> None:
+        program, run = self.program, self.run
+        if self.on_host:
+            _without_grad(self.writing)
+        else:
+            for action in self.writing:
+                action()
         self.run = None
+        self.idle.append(self)
         if program.kind.donates:
             written = list(map(run.old.get, program.written))
             if program.kind.steps and program.results:
-                present = map(is_not, run.grads, repeat(None))
-                written += compress(run.params, present) if self.skips else run.params
-            torch.autograd.graph.increment_version(written)  # type: ignore[arg-type]
-        return True
-
-    def enter_gradient(self, i: int, grad: Tensor | None) -> None:
-        self.gradient_entries[i] = 0 if grad is None else grad.data_ptr()
-        self.upload()
+                moved = run.params
+                if run.missing and self.skips:
+                    moved = compress(moved, map(is_not, run.grads, repeat(None)))
+                written += moved
+            note_writes(written)
 
     def upload(self) -> None:
         self.frame.upload()
         for cell, value in self.on_device:
             cell.copy_(value, non_blocking=True)
 
-    def _launch(self) -> None:
-        for action in self.checking:
-            action()
-        self.run.use_up()
-        for action in self.writing:
-            action()
+
+@torch.no_grad()
+def _without_grad(actions: Sequence[Action]) -> None:
+    for action in actions:
+        action()

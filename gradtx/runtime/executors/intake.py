@@ -11,9 +11,10 @@ from torch import Tensor
 from gradtx.compiler.program import Buffer
 from gradtx.core.plan import Plan
 from gradtx.distributed.process_group import IN_FLIGHT
-from gradtx.runtime.execution import Execution
-from gradtx.runtime.replay import Replay
-from gradtx.runtime.routes import Bucket, Routes
+from gradtx.runtime.executors.execution import Execution
+from gradtx.runtime.executors.replay import Replay
+from gradtx.runtime.executors.routes import Bucket, Parcel, Routes
+from gradtx.runtime.interrupts import uninterrupted
 from gradtx_kernels.tensors import PLAIN, addressable, arranged
 
 
@@ -26,11 +27,12 @@ class Intake:
         self.routes: Routes = replay.routes
         self.grads: list[Tensor | None] = [None] * len(turns)  # Those that the rest reads.
         self.buffers: dict[Buffer, Any] = defaultdict(dict)  # Each by chunk.
-        self._missing = set(range(len(turns)))
-        self._awaited = {
-            bucket: {i for i in bucket.leaves if turns[i] is not None}
-            for bucket in self.routes.buckets
+        # For each parcel that has not been launched, the gradients that have come.
+        self._open: dict[Parcel, dict[int, Tensor]] = {
+            x: {} for x in self.routes.parcel_of.values()
         }
+        parts: list[Bucket | Parcel] = [*self.routes.buckets, *self._open]
+        self._awaited = {x: {i for i in x.leaves if turns[i] is not None} for x in parts}
         self._unsent: deque[Bucket] = deque()
         self._flight: deque[tuple[Bucket, Callable[[], Any]]] = deque()
         self._elsewhere: list[tuple[int, Tensor]] = []
@@ -48,15 +50,17 @@ class Intake:
             yield
             with torch.no_grad():
                 self._finish()
-        except Exception:
-            for _, wait in self._flight:  # Or they would meet the messages of a later call.
+        except BaseException:
+            # Wait for sends in flight, or the next step would receive them as its own.
+            for _, wait in self._flight:
                 with suppress(RuntimeError):
                     wait()
             raise
 
     def take(self, i: int, grad: Tensor) -> None:
         if self.replay.linked.backend.stream(self.layout.home) != self._stream:
-            return self._elsewhere.append((i, grad))  # The frame serves one stream.
+            # It was made on another CUDA stream, so it is added after backward ends.
+            return self._elsewhere.append((i, grad))
         self._add(i, grad)
         while self.layout.overlaps and self._unsent and not self._awaited[self._unsent[0]]:
             self._send(self._unsent.popleft())
@@ -66,30 +70,49 @@ class Intake:
             self._add(*self._elsewhere.pop())
         while self._unsent:
             self._send(self._unsent.popleft())
-        for i in sorted(self._missing):
-            self._add(i, None)
+        for parcel in list(self._open):
+            self._launch(parcel)
         while self._flight:
             self._land()
         self.buffers = {b: [x[n] for n in sorted(x)] for b, x in self.buffers.items() if x}
 
-    def _add(self, i: int, grad: Tensor | None) -> None:
-        replay, routes, bucket = self.replay, self.routes, self.routes.bucket_of[i]
-        if i not in self._missing:
+    def resumed(self, run: Execution) -> Replay:
+        """The executor of the rest of the call."""
+        run.buffers, self.buffers = self.buffers, {}
+        if run.program is not self.replay.program or not self.replay.enter(run):
+            raise RuntimeError(
+                "the chain or its parameters changed between backward and the step; change them "
+                "after the step"
+            )
+        return self.replay
+
+    def _add(self, i: int, grad: Tensor) -> None:
+        parcel = self.routes.parcel_of[i]
+        if i in self._open.get(parcel, (i,)):
             raise RuntimeError(
                 f"the gradient of {self.layout.leaves[i].path!r} came twice, or from a backward "
                 "inside this one; use grad_and_value or loss.backward(), and then step"
             )
-        grad = grad if grad is None else self._fit(i, grad)
-        self._missing.remove(i)
-        self._awaited[bucket].discard(i)
-        self.grads[i] = grad if routes.kept[i] else None
+        self._open[parcel][i] = self._fit(i, grad)
+        self._awaited[self.routes.bucket_of[i]].discard(i)
+        if i in (awaited := self._awaited[parcel]):
+            awaited.remove(i)
+            if not awaited:
+                self._launch(parcel)
+
+    def _launch(self, parcel: Parcel) -> None:
+        replay, routes, grads = self.replay, self.routes, self._open.pop(parcel)
+        bucket = routes.bucket_of[parcel.leaves[0]]
         for buffer in bucket.filled:
             if bucket.chunk not in self.buffers[buffer]:
                 self._place(buffer, bucket, self.run.chunk(buffer, bucket.chunk))
-        replay.enter_gradient(i, grad)
-        if routes.writes_state:
-            self.run.use_up()
-        for launch in routes.arrivals[i]:
+        for i, grad in grads.items():
+            replay.gradient_entries[i] = grad.data_ptr()
+            self.grads[i] = grad if routes.kept[i] else None
+        replay.upload()
+        if routes.writes_state and replay.program.kind.donates and not self.run.state._spent():
+            uninterrupted(self.run.state._use_up_window)
+        for launch in parcel.launches:
             launch()
 
     def _fit(self, i: int, grad: Tensor) -> Tensor:
@@ -110,10 +133,10 @@ class Intake:
         self.replay.head[self.replay.linked.entries[buffer] + bucket.chunk] = tensor.data_ptr()
 
     def _send(self, bucket: Bucket) -> None:
-        for i in self._missing.intersection(bucket.leaves):
-            self._add(i, None)
+        for parcel in (parcel for parcel in bucket.parcels if parcel in self._open):
+            self._launch(parcel)
         exchange, (sent,), (received,), _ = bucket.collective
-        result, wait = exchange.pool.begin(exchange.name, self.buffers[sent][bucket.chunk])
+        (result,), wait = exchange.pool.begin(exchange.name, [self.buffers[sent][bucket.chunk]])
         self._place(received, bucket, result)
         self._flight.append((bucket, wait))
         # Waiting frees a bucket under ZeRO. An all-reduce keeps them all anyway.

@@ -1,9 +1,9 @@
 """The caller's addresses: entering them in a frame's table, and a quick look for overlaps."""
 
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import repeat
-from operator import add, lt
+from operator import add, is_, lt
 from struct import Struct
 from typing import Any
 
@@ -12,33 +12,46 @@ from torch import Tensor
 
 from gradtx_kernels.tensors import addressable
 
+Sizes = tuple[list[int], list[int]]
 _FEW = 16  # Leaves for which a call into NumPy costs more than it saves.
 _address = Tensor.data_ptr
 
 
 def addresses_of(tensors: Sequence[Any]) -> list[int]:
-    try:
-        return list(map(_address, tensors))
-    except TypeError:  # Kernels read a missing gradient as zeros.
-        return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+    """None has the address 0, where kernels read zeros."""
+    return [0 if tensor is None else _address(tensor) for tensor in tensors]
 
 
 class Table:
-    """The entries of the address table that hold the caller's tensors."""
+    """The entries of the address table that hold the state, the gradients and the parameters."""
 
-    def __init__(self, entries: np.ndarray, alignment: int) -> None:
+    def __init__(
+        self, entries: np.ndarray, alignment: int, first: int, nbytes: Sizes | None
+    ) -> None:
+        """Gradients come from `first` on. `nbytes` has theirs and, if written, the parameters'."""
         self.bytes, self.pack = entries.data.cast("B"), Struct(f"<{len(entries)}q").pack
         # The low bits of all the addresses are tested at once, as one long integer.
         self.misaligned = int.from_bytes(self.pack(*[alignment - 1] * len(entries)), "little")
+        self.nbytes, self.end = nbytes, first + len(nbytes[0] if nbytes else ())
+        self.gradients, self.ranges = entries[first : self.end], Ranges([], [], [])
 
-    def enter(self, tensors: Sequence[Any]) -> list[int] | None:
-        """Their addresses, or None if a kernel cannot follow one of them."""
-        addresses = addresses_of(tensors)
+    def enter(self, tensors: Sequence[Any], missing: bool, on_overlap: Callable[[], None]) -> bool:
+        """False if a kernel cannot follow one of the addresses."""
+        try:
+            addresses = addresses_of(tensors) if missing else list(map(_address, tensors))
+        except TypeError:  # A gradient that backward has yet to make, or has freed.
+            addresses = addresses_of(tensors)
         self.bytes[:] = packed = self.pack(*addresses)
-        suspect = not all(addresses) or int.from_bytes(packed, "little") & self.misaligned
+        nulls = not all(addresses) and addresses.count(0) > sum(map(is_, tensors, repeat(None)))
+        suspect = nulls or int.from_bytes(packed, "little") & self.misaligned
         if suspect and not all(addressable(x) for x in tensors if x is not None):
-            return None
-        return addresses
+            return False
+        if self.nbytes:
+            if (own := addresses[self.end :]) != self.ranges.addresses:
+                self.ranges = Ranges(own, self.nbytes[1], self.nbytes[0])
+            if self.ranges.may_overlap(self.gradients):
+                on_overlap()
+        return True
 
 
 class Ranges:

@@ -14,7 +14,8 @@ from torch import Tensor
 
 from gradtx.core.hyperparams import Curve
 from gradtx.core.state import State
-from gradtx.internals import at_compile_time, attributes_of, closure_of, is_new, untraced
+from gradtx.dynamo.tracer import at_compile_time, attributes_of, closure_of, is_new
+from gradtx.internals import untraced
 
 Recipe = Any  # A constant, or a tuple that starts with one of these:
 _TENSOR, _KEPT, _CALL, _CALL_ONCE = range(4)
@@ -87,7 +88,9 @@ def _out_of_view(value: Any) -> Sequence[Any] | None:
         return MethodType, value.__func__, value.__self__
     if isinstance(value, FunctionType) and is_new(value):
         return _function, *closure_of(value)
-    if isinstance(value, State) or is_new(value):
+    if isinstance(value, State):
+        return State, value._chain, value._plan, value._tensors, value._position
+    if is_new(value):
         return _object, type(value), {name: getattr(value, name) for name in attributes_of(value)}
     return None
 

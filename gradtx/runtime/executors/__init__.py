@@ -1,0 +1,1 @@
+"""What can carry a program out: a replay of kernels, plain torch, or the custom operator."""

@@ -1,0 +1,107 @@
+"""The guard of a prepared call: one native test that a request's tensors are like the first's."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from gradtx.core.state import State, check_tensors
+from gradtx.runtime.leaves import GRADIENT, PARAMETER, read
+from gradtx.runtime.reader import Reader
+from gradtx.runtime.request import Pieces, Request
+from gradtx_kernels.internals import any_requires_grad, lookalike_test
+from gradtx_kernels.tensors import PLAIN, lies_in
+
+# The gradients' pieces, the parameters', and the leaves that have no gradient.
+Leaves = tuple[Sequence[Any], Pieces, Sequence[int]]
+
+
+class Guard:
+    """Made from one request that is checked in full, it passes those that are like it."""
+
+    dtypes: tuple[Any, ...]  # Of each group's gradients.
+    odd_grads: Sequence[int]
+    odd_params: Sequence[int]
+    plain = False  # Kernels can follow the tensors' addresses.
+    may_ask_for_a_graph = True
+    _grads: Reader | None = None
+    _params: Reader | None = None
+
+    @staticmethod
+    def of(request: Request, reusable: bool) -> tuple["Guard", Leaves]:
+        """Check a request in full, and name any leaf that is wrong."""
+        guard, state, layout = Guard(), request.state, request.state._plan.layout
+        params = request.params and read(layout, request.params, PARAMETER)
+        grads = request.grads and read(layout, request.grads, GRADIENT, request.params)
+        check_tensors(state._plan, state._tensors)
+        guard.dtypes = grads.dtypes if grads else tuple(group.dtype for group in layout.groups)
+        guard.odd_grads, guard.odd_params = (tree.odd if tree else () for tree in (grads, params))
+        weights = params.pieces if params else ()
+        leaves = (
+            (grads.pieces, weights, _nones(grads.pieces)) if grads else _to_come(request, weights)
+        )
+        if reusable:
+            guard._grads = (
+                request.grads and grads and Reader(layout, request.grads, GRADIENT, grads)
+            )
+            guard._params = (
+                request.params and params and Reader(layout, request.params, PARAMETER, params)
+            )
+            guard._learn(request, leaves)
+        return guard, leaves
+
+    def _learn(self, request: Any, leaves: Leaves) -> None:
+        grads = self._grads.regular(request.grads) if self._grads else ()
+        params = self._params.regular(request.params) if self._params else ()
+        assert grads is not None and params is not None
+        if self._grads and self._grads.may_miss:
+            grads = self._grads.with_blanks(grads)
+        tensors = *request.state._tensors.values(), *grads, *params
+        self._fits = lookalike_test(tensors)
+        pieces = (x for x in (*leaves[0], *leaves[1]) if x is not None)
+        self.plain = PLAIN.issuperset(map(type, pieces)) and _is_plain(request.state)
+        # The native test sees only local tensors, and only the regular ones.
+        unseen = self.odd_grads or self.odd_params or request.state._plan.layout.has_dtensors
+        self.may_ask_for_a_graph = bool(unseen) or any_requires_grad(tensors)
+
+    def check(self, request: Any) -> Leaves | None:
+        """The request's leaves, or None if they differ from those that it has seen."""
+        reader, grads, params = self._grads, request.grads, request.params
+        grads = (
+            (reader.pick(grads.leaves) if reader.simple else reader.regular(grads))
+            if reader
+            else ()
+        )
+        if own := self._params:
+            params = own.pick(params.leaves) if own.simple else own.regular(params)
+        else:
+            params = ()
+        if grads is None or params is None:
+            return None
+        seen = reader.with_blanks(grads) if reader and reader.may_miss else grads
+        if not self._fits(*request.state._tensors.values(), *seen, *params):
+            return None
+        if own and own.odd:
+            params = own.completed(params, request.params, None)
+        if not reader:
+            return _to_come(request, params)
+        if reader.odd:
+            grads = reader.completed(grads, request.grads, request.params)
+        return grads, params, () if grads is seen else _nones(grads)
+
+
+def _nones(values: Sequence[Any]) -> list[int]:
+    return [i for i, value in enumerate(values) if value is None]
+
+
+def _to_come(request: Request, params: Pieces) -> Leaves:
+    """For a call whose gradients arrive one by one. Its intake keeps those still needed."""
+    assert request.turns is not None
+    grads = request.intake.grads if request.intake else [None] * len(request.turns)
+    return grads, params, _nones(request.turns)
+
+
+def _is_plain(state: State) -> bool:
+    """Only callbacks look into a user's own tensors, so those may lie in any order."""
+    own = {f"{stage}/{key}" for stage, keys in state._plan.trees.items() for key in keys}
+    return all(
+        type(x) in PLAIN and (key in own or lies_in(x, ())) for key, x in state._tensors.items()
+    )
