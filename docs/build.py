@@ -26,7 +26,7 @@ SECTIONS = {
     "Checkpoints": "checkpoint",
 }
 PLAIN_TABLES = (
-    *("step", "optimizers", "norm", "muon", "functional", "ranks"),
+    *("loop", "paths", "step", "optimizers", "norm", "muon", "functional", "ranks"),
     *("overlap", "slow_link", "streaming", "backward"),
 )
 
@@ -146,8 +146,14 @@ def figures():
     ratio = {
         row["row"]: row.get("speed-up") for row in step["rows"] + record("norm")["rows"] + small
     }
+    loops = {
+        f"The whole loop on {row['row']}: `grad_step`, and `gx.Optimizer`": (
+            f"{row['grad_step, module=']:.2f}x and {row['optimizer.backward']:.2f}x as fast"
+        )
+        for row in record("loop")["rows"]
+    }
     headline = {
-        "GradScaler + `clip_grad_norm_` + fused AdamW": "GradScaler + clip + fused AdamW",
+        "The step alone: GradScaler + clip + fused AdamW": "GradScaler + clip + fused AdamW",
         "The same, on 1,000 small leaves": "the same, 1,000 small leaves",
         "The same, on an MLP of 6 leaves": "an MLP of 6 leaves",
         "optax under `jit`": "optax under jit, donated",
@@ -171,9 +177,11 @@ def figures():
     layout = simulated.pop("row")
     versions = ", ".join(f"{name} {version}" for name, version in step["versions"].items())
     return {
-        "headline": f"On a CPU ({step['hardware']}), with GPT-2's shapes unless stated:\n\n"
+        "headline": f"On a CPU ({step['hardware']}). Only the first three rows include forward and "
+        "backward, against stock torch's loop. The others have GPT-2's shapes unless stated.\n\n"
         + table(
-            [
+            [{"row": name, "gradtx is": text} for name, text in loops.items()]
+            + [
                 {"row": name, "gradtx is": f"{ratio[key]:.1f}x as fast"}
                 for name, key in headline.items()
             ]

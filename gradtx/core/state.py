@@ -49,9 +49,11 @@ class State:
     _plan: Plan
     _tensors: dict[str, Tensor]
     _position: int  # Calls in the open window. It decides what runs, so the host keeps it.
-    _lineage: Lineage = field(default_factory=Lineage)
+    _lineage: Lineage = None  # type: ignore[assignment]  # Dynamo cannot call a default_factory.
 
     def __post_init__(self) -> None:
+        if self._lineage is None:
+            object.__setattr__(self, "_lineage", Lineage())
         if torch.compiler.is_dynamo_compiling():
             from gradtx.dynamo.tracer import make_returnable
 

@@ -102,6 +102,7 @@ def test_a_number_that_changes_becomes_an_input(holder):
     assert len(state._plan.programs) - before <= 2
 
 
+@pytest.mark.filterwarnings("ignore:.*will not be fused")
 def test_a_rule_that_draws_numbers_draws_on_every_step():
     tx = gx.elementwise(lambda g: g * float(torch.rand(())))
     assert len({x.item() for x in feed(tx, [t(1)] * 5)[0]}) == 5
@@ -139,14 +140,14 @@ def test_latest_gives_the_live_state_and_holds_none_in_between(compiled, fresh_c
     with pytest.raises(RuntimeError, match=r"gx\.latest"):
         gx.report(first)
     assert_same_bits(TX.step(w, gx.latest(first), w), TX.step(w, state, w))
-    TX.step(w, gx.latest(first), w, donate=True)
+    TX.step(w * w, gx.latest(first), w, donate=True)
     with pytest.raises(RuntimeError, match="used up"):
         gx.report(state)
 
 
 def test_a_copy_has_successors_of_its_own():
     w, first, state = trained(1)
-    TX.step(w, pytree.tree_map(torch.clone, state), w.clone(), donate=True)
+    TX.step(w * w, pytree.tree_map(torch.clone, state), w.clone(), donate=True)
     assert_same_bits(gx.latest(first), state)
 
 
