@@ -28,7 +28,6 @@ from gradtx.optimizers.linesearch.backtracking import scale_by_backtracking_line
 from gradtx.optimizers.linesearch.search import value_and_grad_from_state
 from gradtx.optimizers.linesearch.zoom import scale_by_zoom_linesearch
 from gradtx.optimizers.lion import lion, scale_by_lion
-from gradtx.optimizers.matrices import MuonDimensionNumbers
 from gradtx.optimizers.muon import muon, scale_by_muon
 from gradtx.optimizers.nadam import nadam, nadamw
 from gradtx.optimizers.novograd import novograd, scale_by_novograd
@@ -96,8 +95,11 @@ from gradtx.transforms.clipping import adaptive_grad_clip, clip, clip_by_global_
 from gradtx.transforms.constraints import keep_params_nonnegative, zero_nans
 from gradtx.transforms.elementwise import elementwise
 from gradtx.transforms.finite import check_finite
+from gradtx.transforms.leafwise import leafwise
 from gradtx.transforms.loss_scale import scale_loss, unscale
 from gradtx.transforms.masking import masked, multi_transform, partition
+from gradtx.transforms.matrices import MuonDimensionNumbers
+from gradtx.transforms.matrixwise import matrixwise
 from gradtx.transforms.momentum import ema, trace
 from gradtx.transforms.monitoring import measure_with_ema, monitor, snapshot
 from gradtx.transforms.noise import add_noise
@@ -216,6 +218,7 @@ __all__ = [
     "lars",
     "latest",
     "lbfgs",
+    "leafwise",
     "linear_onecycle_schedule",
     "linear_schedule",
     "lion",
@@ -223,6 +226,7 @@ __all__ = [
     "lookahead",
     "masked",
     "master_weights",
+    "matrixwise",
     "measure_with_ema",
     "metrics",
     "monitor",

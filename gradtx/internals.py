@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import repeat
 from typing import Any
 
@@ -14,6 +14,8 @@ from torch.nn.utils.stateless import _reparametrize_module as reparametrize
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import MappingKey, register_pytree_node
+
+from gradtx_kernels.internals import eager
 
 __all__ = [
     "NAMESPACE",
@@ -96,6 +98,19 @@ def hand_over_hooks(old: torch.optim.Optimizer, new: torch.optim.Optimizer) -> N
     new._optimizer_step_pre_hooks.update(old._optimizer_step_pre_hooks)
     new._optimizer_step_post_hooks.update(old._optimizer_step_post_hooks)
     vars(old)["_opt_called"] = True
+
+
+def copy_on_write(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy that costs nothing until one of the two is written to, where torch can make one."""
+    if type(tensor) is torch.Tensor and eager() and tensor.layout == torch.strided:
+        with suppress(RuntimeError):  # Its memory is shared with another process, or a file's.
+            return torch._lazy_clone(tensor)
+    return tensor.clone()
+
+
+def is_untouched(copy: torch.Tensor) -> bool:
+    """Whether a `copy_on_write` still shares its memory, and so has not been written to."""
+    return type(copy) is torch.Tensor and eager() and torch._C._is_cow_tensor(copy)
 
 
 def version_of(tensor: Any) -> int | None:

@@ -48,19 +48,10 @@ class Operands(NamedTuple):
     # (leaves, measures): the first of 3 words for each of the leaf's `ceil(size / block)` blocks,
     # which get the block's norm, NaN count and inf count.
     partials: np.ndarray
-
-
-class Units(NamedTuple):
-    """A leaf's elements as units, such as its rows or columns. int64, with a row for each leaf.
-
-    Element `r` of unit `u` is at `index(u, units) + index(r, members)`, where `index(i, (n0, s0,
-    n1, s1))` is `i // n1 * s0 + i % n1 * s1` for `i < n0 * n1`.
-    """
-
-    entries: np.ndarray  # (leaves, 2): the source and the target, as in `Operands`.
-    offsets: np.ndarray  # (leaves, 2)
-    units: np.ndarray  # (leaves, 4)
-    members: np.ndarray  # (leaves, 4)
+    # (leaves, spreads, 3 + 2 * dims): the position of the first element within the leaf; the entry
+    # of position 0; the number of entries; and from the innermost dim outwards, its length and the
+    # step from entry to entry along it.
+    geometry: np.ndarray | None = None
 
 
 class Backend(Protocol):
@@ -85,8 +76,8 @@ class Backend(Protocol):
 
     def scalars(self, kernel: ScalarKernel, frame: Frame) -> Launch: ...
 
-    def unit_rms(self, dtypes: Sequence[str], units: Units, frame: Frame) -> Launch:
-        """Give each element of the target the RMS of its unit in the source, summed in float64."""
+    def reduction(self, kernel: Kernel, operands: Operands, frame: Frame) -> list[Launch]:
+        """For a kernel that `reduces`, in float64. An entry that gets no element is 0, or -inf."""
 
     def joined(self, launches: Sequence[Launch], frame: Frame) -> list[Launch]:
         """As few calls as do the same. Functions that are not its own launches stay as they are."""

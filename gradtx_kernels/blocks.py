@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gradtx_kernels.backend import Operands, Units
+from gradtx_kernels.backend import Operands
 from gradtx_kernels.kernel import Kernel
 
 
@@ -21,17 +21,27 @@ def table(*columns: np.ndarray) -> np.ndarray:
 
 def operand_tables(operands: Operands, block: int) -> tuple[np.ndarray, np.ndarray]:
     """The blocks, and a row of operands for each leaf."""
-    return block_table(operands.sizes, block), table(*operands[1:])
+    return block_table(operands.sizes, block), operand_rows(operands)
+
+
+def operand_rows(operands: Operands) -> np.ndarray:
+    *columns, geometry = operands[1:]
+    flat = [] if geometry is None else [geometry.reshape(len(geometry), -1)]
+    return table(*columns, *flat)
 
 
 def row_layout(kernel: Kernel) -> tuple[int, int, int, int]:
     """Where a leaf's offsets, scalars and partials begin in its row, and the row's width."""
     offsets, partials = len(kernel.columns), 2 * len(kernel.columns) + kernel.scalars
-    return offsets, 2 * offsets, partials, partials + len(kernel.measures)
+    return offsets, 2 * offsets, partials, geometry_at(kernel, len(kernel.spreads))
 
 
-def unit_tables(units: Units, tile: int) -> tuple[np.ndarray, np.ndarray]:
-    """Tiles of consecutive units, and the 12 numbers of `Units` for each leaf."""
-    counts = units.units[:, 0] * units.units[:, 2]
-    counts = np.where(units.members[:, 0] * units.members[:, 2] > 0, counts, 0)
-    return block_table(counts, tile), table(*units)
+def geometry_at(kernel: Kernel, spread: int) -> int:
+    """Where the geometry of one of the kernel's `spreads` begins in a leaf's row."""
+    first = 2 * len(kernel.columns) + kernel.scalars + len(kernel.measures)
+    return first + spread * (3 + 2 * kernel.dims)
+
+
+def identity_of(kernel: Kernel) -> float:
+    """What a reduction starts from."""
+    return -np.inf if kernel.reduces == "max" else 0.0

@@ -11,10 +11,16 @@ from weakref import WeakValueDictionary
 
 @dataclass(frozen=True)
 class Elements:
-    """Every element of one group of leaves, or of this rank's slice of them."""
+    """Every element of one group of leaves, or of this rank's slice of them.
+
+    With `shapes` they are the entries of a summary, such as one for each row. A leaf's shape has a
+    1 for each dim that is summed up, and is None if the leaf has no such summary. A summary is
+    row-major, and whole on each rank that holds a piece of its leaf.
+    """
 
     group: int
     sliced: bool = False
+    shapes: tuple[tuple[int, ...] | None, ...] | None = None
 
 
 # A node is one number (None), a vector with one for each of these leaves or ranks, or elements.

@@ -29,6 +29,9 @@ class Kernel(NamedTuple):
     its leaf. All of an element's reads come before its stores, so a column may be both. A kernel
     that measures never stores to a column that it reads, and takes no "span_max". Columns of
     integers are read and stored as words.
+
+    The columns in `spreads` are summaries, in which several elements share an entry. A kernel may
+    store to one of them, and then to nothing else: it `reduces` the elements into their entries.
     """
 
     steps: tuple[Step, ...]
@@ -37,6 +40,9 @@ class Kernel(NamedTuple):
     columns: tuple[str, ...]  # The dtype of each.
     dtype: str  # Of the arithmetic.
     guard: int | None = None  # A scalar. Leaves for which it is 0 are not touched.
+    spreads: tuple[int, ...] = ()
+    reduces: str | None = None  # To their "sum", their "max", or the sum of their "squares".
+    dims: int = 0  # In each of its rows of `Operands.geometry`.
 
     @property
     def scalars(self) -> int:

@@ -3,13 +3,13 @@
 import ctypes
 import mmap
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from gradtx_kernels.internals import observed, transformed
+from gradtx_kernels.internals import eager, observed, transformed
 from gradtx_kernels.packing import Packing
 
 HUGE = 4 << 20
@@ -57,3 +57,15 @@ def chunk_for(
         return torch.zeros(length, dtype=dtype, device=device)
     chunk = make(length, dtype, device)
     return chunk.index_fill_(0, upload(gaps, device), 0) if len(gaps) else chunk
+
+
+def picked(numbers: Tensor, places: Sequence[int] | None) -> Tensor:
+    """A copy of some entries of a vector. A list as the index would wait for its own upload."""
+    if places is None or not numbers.ndim or list(places) == list(range(len(numbers))):
+        return numbers.clone()
+    return numbers[upload(np.array(places, dtype=np.int64), numbers.device)]
+
+
+def shares_memory(tensor: Tensor, others: Sequence[Tensor]) -> bool:
+    """Whether it may be a view of one of these. Under a transform nothing is written to."""
+    return eager() and any(tensor.untyped_storage() is x.untyped_storage() for x in others)

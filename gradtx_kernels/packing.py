@@ -15,7 +15,7 @@ ALIGN = 8  # Elements: 16 bytes in the narrowest dtype.
 
 @dataclass(frozen=True)
 class Packing:
-    """Where leaves lie in flat chunks. Leaves are in order, and the gaps hold zeros."""
+    """Where leaves lie in flat chunks. The gaps hold zeros."""
 
     sizes: tuple[int, ...]
     homes: tuple[int, ...]  # The chunk of each leaf.
@@ -43,6 +43,14 @@ class Packing:
     def separate(sizes: Sequence[int]) -> Packing:
         """Each leaf in a tensor of its own."""
         return Packing(tuple(sizes), tuple(range(len(sizes))), (0,) * len(sizes), tuple(sizes))
+
+    @staticmethod
+    def end_to_end(sizes: Sequence[int], order: Sequence[int] | None = None) -> Packing:
+        """One chunk without gaps, which holds the leaves in this order."""
+        offsets, total = [0] * len(sizes), 0
+        for leaf in range(len(sizes)) if order is None else order:
+            offsets[leaf], total = total, total + sizes[leaf]
+        return Packing(tuple(sizes), (0,) * len(sizes), tuple(offsets), (total,))
 
     def sliced(self, index: int, slices: int) -> tuple[Packing, tuple[int, ...]]:
         """The packing of one slice of every chunk, and where each piece starts in its leaf."""
@@ -72,22 +80,34 @@ class Packing:
     def unpack(self, chunks: Sequence[Tensor]) -> list[Tensor]:
         """Flat views of the leaves."""
         pairs = zip(chunks, self.cuts, strict=True)
-        return [leaf for chunk, cut in pairs for leaf in chunk.split(cut)[1::2]]
+        found = [leaf for chunk, cut in pairs for leaf in chunk.split(cut)[1::2]]
+        return [found[place] for place in self._places]
 
     def pack(self, leaves: Sequence[Tensor]) -> list[Tensor]:
         """Chunks with copies of flat leaves, made in a way that torch can differentiate."""
-        rest, like = iter(leaves), leaves[0]
+        rest, like = map(leaves.__getitem__, self._order), leaves[0]
         return [
             torch.cat([next(rest) if i % 2 else like.new_zeros(n) for i, n in parts if i % 2 or n])
             for parts in map(enumerate, self.cuts)
         ]
 
     @cached_property
+    def _order(self) -> list[int]:
+        """The leaves as they follow each other in memory."""
+        places = list(zip(self.homes, self.offsets, self.sizes, strict=True))
+        return sorted(range(len(places)), key=places.__getitem__)
+
+    @cached_property
+    def _places(self) -> list[int]:
+        return np.argsort(self._order).tolist()
+
+    @cached_property
     def cuts(self) -> list[list[int]]:
         """For each chunk, the lengths of its gaps and leaves in turn, a gap first and last."""
         cuts: list[list[int]] = [[] for _ in self.lengths]
         ends = [0] * len(self.lengths)
-        for size, home, offset in zip(self.sizes, self.homes, self.offsets, strict=True):
+        for leaf in self._order:
+            size, home, offset = self.sizes[leaf], self.homes[leaf], self.offsets[leaf]
             cuts[home] += [offset - ends[home], size]
             ends[home] = offset + size
         return [[*cut, n - end] for cut, n, end in zip(cuts, self.lengths, ends, strict=True)]

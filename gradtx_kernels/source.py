@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from gradtx_kernels.kernel import SCALES, SPAN, Kernel, Step
 
+Spread = Callable[[int, str], str]  # From a summary's column and an element's index to its entry.
 _ON_WORDS = {"iadd": "+", "isub": "-", "imul": "*", "and": "&", "or": "|", "xor": "^", "shl": "<<"}
 # Any other operation is a call of the function of its name.
 _SPELLINGS = {
@@ -72,21 +73,27 @@ def block_lines(kernel: Kernel, scalar: Callable[[int], str]) -> list[str]:
 
 
 def element_lines(
-    kernel: Kernel, roots: Iterable[int], load: str, store: str = "", index: str = "i"
+    kernel: Kernel,
+    roots: Iterable[int],
+    load: str,
+    store: str = "",
+    index: str = "i",
+    spread: Spread | None = None,
 ) -> list[str]:
     """The other steps behind `roots`, then any stores. The arguments are those of `access`."""
     stores = kernel.stores if store else ()
     steps = needed(kernel.steps, [*roots, *(i for i, _ in stores)], varying(kernel).__contains__)
-    lines = [line(kernel, i, load, index) for i in steps]
+    lines = [line(kernel, i, load, index, spread) for i in steps]
     return lines + [access(kernel, c, store, index, i) for i, c in stores]
 
 
-def line(kernel: Kernel, i: int, load: str, index: str) -> str:
+def line(kernel: Kernel, i: int, load: str, index: str, spread: Spread | None) -> str:
     step = kernel.steps[i]
     if step.op == "position":
         return f"v{i} = word(start + {index})"
     if step.op != "read":
         return assignment(i, step)
+    index = spread(step.attr, index) if spread and step.attr in kernel.spreads else index
     dtype, value = kernel.columns[step.attr], access(kernel, step.attr, load, index)
     return f"v{i} = cast(from_{dtype}({value}))" if "float" in dtype else f"v{i} = word({value})"
 

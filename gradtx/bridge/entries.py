@@ -58,7 +58,7 @@ def renamed(
     paths, theirs = paths_of(new), {path: name for name, path in paths_of(old).items()}
     for key, value in shared.items():
         stage, _, rest = key.partition("/")
-        for start, path, end in paths_in(rest, theirs) if old.trees.get(stage) else ():
+        for start, path, end in paths_in(rest, theirs) if stage in old.trees else ():
             if f"{stage}/{start}{theirs[path]}{end}" in old.owners:
                 if (name := names.get(theirs[path])) in paths:
                     result[f"{stage}/{start}{paths[name]}{end}"] = value

@@ -122,7 +122,8 @@ class Training:
     def hollow_out(self) -> None:
         """Free the moments, of which a host has taken a copy."""
         plan = self.state._plan
-        self.state, self.hollow = self.state._with(hollow_chunks(plan.chunks, plan.layout)), True
+        tensors = self.state._tensors | hollow_chunks(plan.chunks, plan.layout)
+        self.state, self.hollow = State(self.chain, plan, tensors, self.state._position), True
 
     def _begin(self) -> None:
         if self.hollow or self._unset or self.fresh:
@@ -167,13 +168,13 @@ class Training:
     def _request(
         self, grads: list[Any] | None, params: list[Any], extra: dict[str, Any], scaler: Any = None
     ) -> Request:
-        state, bound, match = self.state, self.groups, self._match
+        state, bound, (match, _, names) = self.state, self.groups, self._given
         given, window = (
             None if grads is None else Given(match, grads),
             state._next(extra.get("flush")),
         )
         return Request(
-            bound.chain, state, given, Given(match, params), True, True, extra, *window,
+            bound.chain, state, given, Given(match, params, names), True, True, extra, *window,
             bound.numbers, bound.inputs(), scaler, self._advance, False,
         )  # fmt: skip
 
@@ -256,7 +257,7 @@ class Training:
         groups.show(param_groups, self.steps(), vars(self).get("groups"))
         groups.read(param_groups)
         groups.fixed, self.groups = set(_overrides(self.state)), groups
-        self._match = match_paths(plan.layout, list(trained))
+        self._given = Given(match_paths(plan.layout, list(trained)), (), tuple(trained))
         self._stand_ins = any(
             stand_ins.is_opaque(p) or (source.real and p.is_complex()) for p in trained.values()
         )
@@ -279,7 +280,8 @@ class Training:
         )
         old = self._outline and usable(self.state)
         if any(map(stand_ins.is_opaque, parameters.trained.values())):
-            new._reads_weights = reads_params(new.chain, new.state._plan, variants_of(new.chain)[0])
+            plan = new.state._plan
+            new._reads_weights = reads_params(new.chain, plan, variants_of(new.chain, plan)[0])
         if old and not (old._tensors[NUMBERS].is_meta or new.state._tensors[NUMBERS].is_meta):
             if self.fresh:
                 new.state = set_hyperparams(new.state, **_overrides(old))

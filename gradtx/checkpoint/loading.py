@@ -17,7 +17,7 @@ from gradtx.checkpoint.window import Window
 from gradtx.core.plan import POSITION, Plan
 from gradtx.core.state import State, check_tensors
 from gradtx.distributed.agreement import together
-from gradtx.distributed.dtensors import copy_like, local
+from gradtx.distributed.dtensors import copy_like, local, whole
 
 
 @torch.no_grad()
@@ -77,18 +77,30 @@ def _outline(state: State, small: Mapping[str, Tensor], own: bool) -> schema.Out
     outline = {key: (tuple(entry.shape), entry.dtype) for key, entry in small.items()}
     for key, leaf in () if own else users_pieces(state).items():
         outline[schema.spelled(state._plan, key)] = leaf.whole, state._tensors[key].dtype
+    for key, row in () if own else state._plan.rows.items():
+        outline[schema.spelled(state._plan, key)] = row.shape, row.dtype
     for key, view in leaf_views(state._plan, state._tensors).items():
         outline[key] = view.shape if own else view.leaf.whole, view.group.compute
     return outline
 
 
 def _callbacks_tensors(state: State, found: Mapping[str, Tensor], own: bool) -> dict[str, Tensor]:
-    pieces, tensors = {} if own else users_pieces(state), {}
+    pieces = {} if own else users_pieces(state)
+    plan = state._plan
+    tensors = {key: state._tensors[key].detach().clone() for key in plan.batches}
+    for key, row in plan.rows.items():
+        if (value := found.get(schema.spelled(plan, key))) is not None:
+            value = whole(value)  # All ranks take part.
+            if row.batch:
+                tensors[row.batch][row.place] = value.detach()
     for key, like in schema.own_tensors(state).items():
-        value = found.get(schema.spelled(state._plan, key), like)
+        if key in plan.rows:
+            continue
+        value = found.get(schema.spelled(plan, key), like)
         if key in pieces and value is not like:
             value = piece_of(pieces[key], value, like.device)
         tensors[key] = local(copy_like(value, like))
+        tensors[key] = tensors[key].contiguous() if like.is_contiguous() else tensors[key]
     return tensors
 
 

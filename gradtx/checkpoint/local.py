@@ -104,6 +104,7 @@ def rank_entry(state: State) -> dict[str, Tensor]:
     layout, topology = state._plan.layout, state._plan.layout.topology
     in_parts = topology.data or any(group.sharding.in_parts for group in layout.groups)
     cut = topology.scatter or any(leaf.cuts for leaf in layout.leaves)
+    cut = cut or any(row.owner is not None for row in state._plan.rows.values())
     ranks = topology.process_group
     if ranks and (cut or (state._plan.windowed and in_parts) or unreduced_trees(state)):
         return {RANK: mark_of(ranks)}

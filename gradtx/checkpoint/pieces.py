@@ -10,6 +10,7 @@ from gradtx.core.stage import Role
 from gradtx.core.state import State
 from gradtx.distributed.dtensors import DTensorForm, form_of, sendable, whole
 from gradtx.distributed.topology import Topology
+from gradtx.layout.geometry import window
 from gradtx.layout.layout import Leaf
 from gradtx_kernels.torch_backend.formats import decode
 
@@ -49,13 +50,29 @@ def entry_of(leaf: Leaf, piece: Tensor, topology: Topology, *, spread: bool, ful
         values = whole(leaf.wrap(piece.clone(memory_format=torch.contiguous_format)))
     if full or not (spread or leaf.cuts) or not leaf.whole:
         return values
-    # ZeRO slices and uneven pieces are not placements, so the entry is cut anew.
+    return _cut_anew(values, topology)
+
+
+def _cut_anew(values: Tensor, topology: Topology) -> Tensor:
+    """ZeRO slices, uneven pieces and owners are not placements that a DTensor could have."""
     from torch.distributed.tensor import Shard
 
-    mesh = topology.stage_mesh(piece.device)
-    axis = max(range(len(leaf.whole)), key=leaf.whole.__getitem__)
-    form = DTensorForm(mesh, (), (Shard(axis),) * mesh.ndim, leaf.whole)
+    mesh = topology.stage_mesh(values.device)
+    axis = max(range(values.ndim), key=values.shape.__getitem__)
+    form = DTensorForm(mesh, (), (Shard(axis),) * mesh.ndim, tuple(values.shape))
     return form.wrap(form.piece_of(values).clone())
+
+
+def owned_entries(state: State, full: bool) -> Iterator[tuple[str, Tensor]]:
+    """The moments that one rank alone keeps, on all ranks. They are sent one at a time."""
+    plan, topology = state._plan, state._plan.layout.topology
+    for key, row in plan.rows.items():
+        if row.owner is not None and (ranks := topology.peers):
+            values = torch.empty(row.shape, dtype=row.dtype, device=plan.layout.home)
+            if row.batch:
+                values.copy_(state._tensors[row.batch][row.place])
+            ranks.broadcast([values], [row.owner])
+            yield key, values if full or not row.shape else _cut_anew(values, topology)
 
 
 def piece_of(leaf: Leaf, entry: Tensor, device: torch.device) -> Tensor:
@@ -68,13 +85,16 @@ def piece_of(leaf: Leaf, entry: Tensor, device: torch.device) -> Tensor:
 
 
 def _window(leaf: Leaf, values: Tensor) -> Tensor:
-    return values[tuple(slice(at, at + n) for at, n in zip(leaf.origin, leaf.shape, strict=True))]
+    return values[window(leaf.origin, leaf.shape)]
 
 
 def users_pieces(state: State) -> dict[str, Leaf]:
     """The tensors of users' transforms that follow a declared piece of a leaf."""
     cut = {leaf.number: leaf for leaf in state._plan.layout.leaves if leaf.cuts}
-    pieces = {key: cut[number] for key, number in state._plan.owners.items() if number in cut}
+    owners = (
+        x for x in state._plan.owners.items() if x[0].partition("/")[0] not in state._plan.whole
+    )
+    pieces = {key: cut[number] for key, number in owners if number in cut}
     for key, leaf in pieces.items():
         if state._tensors[key].shape != leaf.shape:
             raise ValueError(

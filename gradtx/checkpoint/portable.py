@@ -14,7 +14,13 @@ from gradtx.checkpoint.folders import for_folders
 from gradtx.checkpoint.loading import load
 from gradtx.checkpoint.local import OWNER, mark_of
 from gradtx.checkpoint.narrow import pieces_of, ragged_pieces
-from gradtx.checkpoint.pieces import entry_of, local_parts, unreduced_trees, users_pieces
+from gradtx.checkpoint.pieces import (
+    entry_of,
+    local_parts,
+    owned_entries,
+    unreduced_trees,
+    users_pieces,
+)
 from gradtx.checkpoint.window import Window
 from gradtx.core.members import batch_shape, members
 from gradtx.core.plan import OVERRIDES
@@ -53,6 +59,7 @@ def state_dict(state: State, *, full: bool = False) -> dict[str, Tensor]:
             saved[key] = entry_of(pieces[key], entry, topology, spread=False, full=full)
         else:
             saved[key] = (whole(entry) if full else entry).clone()
+    saved |= {schema.spelled(plan, key): entry for key, entry in owned_entries(state, full)}
     ragged = ragged_pieces(state)
     for chunks in plan.chunks:
         for leaf, parts in local_parts(plan, chunks, state._tensors):

@@ -43,7 +43,10 @@ def own_tensors(state: State) -> dict[str, Tensor]:
         f"{n}/{key}": form for n, tree in state._plan.trees.items() for key, form in tree.items()
     }
     tensors = {key: state._tensors[key].detach() for key in forms}
-    return {key: form.wrap(tensors[key]) if form else tensors[key] for key, form in forms.items()}
+    plan = state._plan
+    rows = {key: tensors[row.batch][row.place] for key, row in plan.rows.items() if row.batch}
+    own = ((key, form) for key, form in forms.items() if key not in plan.batches)
+    return {key: form.wrap(tensors[key]) if form else tensors[key] for key, form in own} | rows
 
 
 def leaf_numbers(plan: Plan) -> dict[str, list[str]]:

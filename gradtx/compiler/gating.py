@@ -9,7 +9,7 @@ from gradtx.compiler.storage import decoded, encoded
 from gradtx.core import outcomes
 from gradtx.core.grads import Grads
 from gradtx.core.plan import Plan
-from gradtx.core.stage import CopyOfParams, Role, Setup, Stage
+from gradtx.core.stage import KEPT, CopyOfParams, Role, Setup, Stage
 from gradtx.core.value import Value, lift, where
 from gradtx_kernels import ir
 from gradtx_kernels.ir import Node
@@ -32,6 +32,7 @@ class _Proposal(NamedTuple):
     weight: Value
     present: Value
     scope: Scope
+    kept: Mapping[Node, Node] | None
 
 
 class GatedState:
@@ -61,13 +62,13 @@ class GatedState:
     ) -> None:
         """The new state that a stage has made of `g`."""
         name = self.plan.names[place]
-        self.new |= {f"{name}/{slot}": lift(value) for slot, value in state.items()}
+        self.new |= {f"{name}/{slot}": lift(x) for slot, x in state.items() if slot != KEPT}
         if stage.role not in _UNGATED:
-            self._proposed[place] = _Proposal(stage, g.weight, g.present, scope)
+            self._proposed[place] = _Proposal(stage, g.weight, g.present, scope, state.get(KEPT))
 
     def commit(self, g: Grads) -> None:
         """Keep what stages have proposed, unless the gradient that it came from does not count."""
-        for place, (stage, weight, present, scope) in self._proposed.items():
+        for place, (stage, weight, present, scope, kept) in self._proposed.items():
             name = self.plan.names[place]
             gate = g.gate if weight.node is g.weight.node else g.gate & (weight != 0)
             counts, gate = gate, gate & scope.runs
@@ -76,7 +77,9 @@ class GatedState:
                 key = f"{name}/{slot}"
                 for_tree = key in self.plan.entries and old.node.extent is None
                 self.new[key] = where(gate if for_tree else by_leaf, self.new[key], old)
-            if self.plan.trees.get(name):
+            for before, after in (kept or {}).items():
+                self.graph.kept[before] = ir.pointwise("where", by_leaf.node, after, before)
+            if self.plan.trees.get(name) and kept is None:
                 self.graph.commits[name] = gate.node, by_leaf.node
             if scope.restarts is not None:
                 self._restart(place, stage, counts & scope.restarts)

@@ -31,6 +31,7 @@ class Graph:
     effects: list[Node] = field(default_factory=list)  # They run in this order.
     entries: dict[str, Node] = field(default_factory=dict)  # The new small state, all of it.
     chunks: dict[Column, Node] = field(default_factory=dict)  # Those that change.
+    kept: dict[Node, Node] = field(default_factory=dict)  # New summaries, by the old ones.
     results: dict[int, Node] = field(default_factory=dict)  # By group. A held call has none.
     # By stage: whether its callback's new tensors are kept, for the tree and for each leaf.
     commits: dict[str, tuple[Node, Node]] = field(default_factory=dict)
@@ -39,4 +40,5 @@ class Graph:
     @property
     def outputs(self) -> list[Node]:
         gates = (gate for pair in self.commits.values() for gate in pair)
-        return [*self.entries.values(), *self.chunks.values(), *self.results.values(), *gates]
+        state = *self.entries.values(), *self.chunks.values(), *self.kept.values()
+        return [*state, *self.results.values(), *gates]

@@ -23,7 +23,9 @@ def intake_length(
 def _is_piecewise(instruction: p.Instruction) -> bool:
     if isinstance(instruction, p.Collective):
         return instruction.exchange.data_sum
-    return isinstance(instruction, p.Pass | p.Scalars | p.Allocate | p.Free)
+    if isinstance(instruction, p.Pass):
+        return not (instruction.kernel.spreads or instruction.parts[0].elements.shapes)
+    return isinstance(instruction, p.Scalars | p.Allocate | p.Free)
 
 
 def sends(instruction: p.Instruction) -> bool:

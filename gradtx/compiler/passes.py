@@ -29,10 +29,14 @@ def columns_of(roots: Sequence[Node]) -> set[Node]:
 
 
 def lower_pass(
-    elements: Elements, stores: Stores, measures: Sequence[Node], places: Places
+    elements: Elements,
+    stores: Stores,
+    measures: Sequence[Node],
+    places: Places,
+    reduces: str | None = None,
 ) -> Lowered:
     one = ir.constant(1)
-    values, gates = [n for n, _ in stores], _gates(stores, places.view)
+    values, gates = [n for n, _ in stores], [] if reduces else _gates(stores, places.view)
     gate = reduce(lambda a, b: ir.pointwise("where", a, one, b), gates) if gates else None
     if len(gates) == 1:  # The kernel is skipped where it is closed, so inside it is open.
         opened = ir.rewrite(
@@ -60,8 +64,10 @@ def lower_pass(
         tuple(zip(roots, targets, strict=False)),
         tuple(zip(roots[len(stores) :], (m.attr for m in measures), strict=True)),
         tuple(SCALES if x.buffer.span > 1 else name_of(x.buffer.dtype) for x in columns),
-        name_of(places.groups[elements.group].compute),
+        name_of(places.plan.layout.dtype_of(elements)),
         None if gate is None else scalars.setdefault(gate, len(scalars)),
+        tuple(c for view, c in columns.items() if view.summary),
+        reduces,
     )
     return Lowered(kernel, tuple(columns), tuple(scalars))
 

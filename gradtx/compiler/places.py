@@ -1,6 +1,7 @@
 """Where a program keeps its values: numbers in cells, and elements in buffers."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -26,6 +27,7 @@ def update_dtype(dtype: torch.dtype) -> torch.dtype:
 class Places:
     def __init__(self, plan: Plan, kind: Kind, inputs: Sequence[Node]) -> None:
         self.plan, self.groups, self.words = plan, plan.layout.groups, 0
+        self.donates = kind.donates
         self.cells = {n: self.new_cell(n.extent) for n in sorted(inputs, key=lambda n: n.attr)}
         self.inputs = {n.attr: cell for n, cell in self.cells.items()}
         self.constants: dict[tuple[float, ...], Cell] = {}
@@ -37,6 +39,8 @@ class Places:
         # Under donation a value's place is the one that it came from.
         dtypes = [group.dtype if kind.steps else update_dtype(group.dtype) for group in self.groups]
         self.results = self.parameters if kind.donates and kind.steps else self._leaves(dtypes)
+        # By their keys, the old and new buffers of the tensors that hold kept summaries.
+        self.kept: dict[tuple[str, ...], tuple[Buffer, Buffer]] = {}
         self._index = lru_cache(None)(lambda extent: {n: i for i, n in enumerate(extent)})
 
     def _leaves(self, dtypes: Sequence[torch.dtype]) -> list[Buffer]:
@@ -48,9 +52,28 @@ class Places:
     def packed(
         self, elements: Elements, dtype: torch.dtype | None = None, pool: Any = None
     ) -> Buffer:
-        group = self.groups[elements.group]
-        return Buffer(
-            elements.group, dtype or group.compute, group.packed(elements.sliced), pool=pool
+        layout, packing = self.plan.layout, self.groups[elements.group].packed(elements.sliced)
+        if elements.shapes is not None:
+            packing = Packing.end_to_end(layout.sizes(elements))
+        return Buffer(elements.group, dtype or layout.dtype_of(elements), packing, pool=pool)
+
+    def stacked(self, elements: Elements, order: Sequence[int]) -> Buffer:
+        packing = Packing.end_to_end(self.plan.layout.sizes(elements), order)
+        return Buffer(elements.group, self.groups[elements.group].compute, packing)
+
+    def kept_view(self, n: Node, new: bool = False) -> View:
+        """Where a kept summary lies, or where its new value goes."""
+        assert isinstance(n.extent, Elements)
+        keys = tuple(key for key in n.attr.keys if key)
+        if keys not in self.kept:
+            shapes, dtypes, _ = zip(*map(self.plan.tensors.__getitem__, keys), strict=True)
+            packing = Packing.separate([shape.numel() for shape in shapes])
+            old = Buffer(n.extent.group, dtypes[0], packing, shapes=tuple(map(tuple, shapes)))
+            self.kept[keys] = old, old if self.donates else replace(old)
+        buffer, homes = self.kept[keys][new], iter(range(len(keys)))
+        places = tuple(next(homes) if key else 0 for key in n.attr.keys), n.attr.offsets
+        return View(
+            buffer, Packing(self.plan.layout.sizes(n.extent), *places, buffer.packing.lengths)
         )
 
     def separate(self, elements: Elements, dtype: torch.dtype | None, shaped: bool) -> Buffer:
@@ -62,6 +85,11 @@ class Places:
         """Where elements lie, if they are in memory."""
         if not isinstance(n.extent, Elements):
             return None
+        if n.op == "spread":
+            stored = n.args[0]
+            return whole(self.buffers[stored])._replace(summary=stored.extent)  # type: ignore[arg-type]
+        if n.op == "kept":
+            return self.kept_view(n)
         if n.op == "slice":
             return self.slice_of(self.view(n.args[0]).buffer)  # type: ignore[union-attr]
         given = {"gradient": self.gradients, "parameter": self.parameters}.get(n.op)

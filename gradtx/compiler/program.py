@@ -28,11 +28,15 @@ class Buffer:
     shaped: bool = False  # They are the leaves in their shapes. Otherwise they are flat.
     pool: ProcessGroup | None = None  # That keeps its memory from call to call.
     span: int = 1  # The elements that share a value.
+    shapes: tuple[tuple[int, ...], ...] | None = None  # Of its tensors, if they are a stage's own.
 
 
 class View(NamedTuple):
     buffer: Buffer
     packing: Packing  # The buffer's, or that of this rank's slice within it.
+    summary: Elements | None = (
+        None  # What it holds, if several of a pass's elements share an entry.
+    )
 
 
 class Scalar(NamedTuple):
@@ -73,12 +77,6 @@ class Fold(NamedTuple):
 
 class Scalars(NamedTuple):
     kernel: ScalarKernel
-
-
-class UnitRms(NamedTuple):
-    source: View
-    target: Buffer
-    axes: tuple[tuple[int, ...], ...]  # For each leaf.
 
 
 @dataclass(frozen=True, eq=False)
@@ -129,17 +127,13 @@ class Free(NamedTuple):
     buffers: tuple[Buffer, ...]
 
 
-Instruction = (
-    Pass | Fold | Scalars | UnitRms | Collective | Wait | Callback | Commit | Allocate | Free
-)
+Instruction = Pass | Fold | Scalars | Collective | Wait | Callback | Commit | Allocate | Free
 
 
 def buffers_of(instruction: Instruction) -> list[Buffer]:
     match instruction:
         case Pass(parts=parts):
             return [view.buffer for part in parts for view in part.columns]
-        case UnitRms(source, target):
-            return [source.buffer, target]
         case Collective(_, sent, received):
             return [*sent, *received]
         case Wait(collective):

@@ -11,7 +11,6 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor
-from gradtx.distributed.process_group import ProcessGroup
 
 from gradtx.compiler import program as p
 from gradtx.compiler.graph import Graph, Kind
@@ -20,12 +19,13 @@ from gradtx.compiler.passes import Stores, columns_of, lower_pass
 from gradtx.compiler.places import Places, length_of, whole
 from gradtx.compiler.shard import is_sliced
 from gradtx.core.plan import NUMBERS, Plan
+from gradtx.distributed.process_group import ProcessGroup
 from gradtx.layout import slices
 from gradtx_kernels import ir
 from gradtx_kernels.ir import Elements, Node
 from gradtx_kernels.kernel import Cell, Kernel, ScalarKernel, Step, lower
 
-_CUTS = ("fold", "collective", "callback", "unit_rms", "store")
+_CUTS = ("fold", "collective", "callback", "reduce", "summary", "store")
 
 
 def schedule(graph: Graph, plan: Plan, kind: Kind) -> p.Program:
@@ -64,12 +64,15 @@ class _Scheduler:
         for chunks, n in graph.chunks.items():
             if places.buffers.get(n) is not new_state[chunks]:
                 stores[Elements(chunks.group, chunks.sliced)].append((n, whole(new_state[chunks])))
+        for old, n in graph.kept.items():
+            stores[old.extent].append((n, places.kept_view(old, new=True)))  # type: ignore[index]
+        kept_old, kept_new = ({k: x[i] for k, x in places.kept.items()} for i in range(2))
         gathers: list[list[p.Instruction]] = []
         for i, n in graph.results.items():
             target = self._gather(i, gathers) if is_sliced(n) else whole(places.results[i])
             stores[Elements(i, is_sliced(n))].append((n, target))
         stored = [places.buffers[n] for n in graph.effects if n.op == "store"]
-        given = {*places.parameters, *places.state.values(), *stored}
+        given = {*places.parameters, *places.state.values(), *kept_old.values(), *stored}
         fresh = {view.buffer: None for pairs in stores.values() for _, view in pairs}
         fresh |= dict.fromkeys(places.results[i] for i in graph.results)
         if made := tuple(buffer for buffer in fresh if buffer not in given):
@@ -84,10 +87,11 @@ class _Scheduler:
         for this, last in zip([*gathers, []], [[], *gathers], strict=True):
             self.code += [*this[:1], *last[1:]]
         results = [places.results[i] for i in graph.results]
-        kept = {*given, *places.gradients, *results, *new_state.values()}
+        kept = {*given, *places.gradients, *results, *new_state.values(), *kept_new.values()}
         code = list(_with_frees(self.code, kept))
         checking = next((i for i, x in enumerate(code) if x is self.code[checking]), len(code))
         committed = [f"{name}/{key}" for name in graph.commits for key in self.plan.trees[name]]
+        committed += [key for keys in kept_new for key in keys]
         early = intake_length(code, checking, places.gradients, stored) if self.kind.streams else 0
         return p.Program(
             self.kind,
@@ -97,8 +101,8 @@ class _Scheduler:
             places.gradients,
             places.parameters,
             results,
-            {chunks.keys: buffer for chunks, buffer in places.state.items()},
-            {chunks.keys: buffer for chunks, buffer in new_state.items()},
+            {chunks.keys: buffer for chunks, buffer in places.state.items()} | kept_old,
+            {chunks.keys: buffer for chunks, buffer in new_state.items()} | kept_new,
             places.inputs,
             {cell: values for values, cell in places.constants.items()},
             places.words,
@@ -132,6 +136,7 @@ class _Scheduler:
         measures: Sequence[Node],
         numbers: Sequence[Node] = (),
         last: bool = False,
+        reduces: str | None = None,
     ) -> None:
         """These stores and measures, after the numbers that they and the caller need."""
         work: dict[Any, list[Node]] = {elements: [] for elements in stores}
@@ -140,22 +145,24 @@ class _Scheduler:
         lowered, stages = {}, {}
         for elements, own in work.items():
             roots = [*(n for n, _ in stores.get(elements, ())), *(m.args[0] for m in own)]
-            if not any(
+            if not reduces and not any(
                 view.buffer in self.places.state.values() for _, view in stores.get(elements, ())
             ):
                 own += self._free_measures(elements, roots, own)  # A measure may read twice.
             self.measured |= {m: len(self.measured) + i for i, m in enumerate(own)}
-            lowered[elements] = lower_pass(elements, stores.get(elements, ()), own, self.places)
+            lowered[elements] = lower_pass(
+                elements, stores.get(elements, ()), own, self.places, reduces
+            )
             stages[elements] = self._stages([*roots, *own])
         self.scalars([*numbers, *(n for x in lowered.values() for n in x.scalars)], last=last)
-        launches: dict[tuple[Kernel, bool], list[p.Part]] = defaultdict(list)
+        launches: dict[tuple[Kernel, bool, bool], list[p.Part]] = defaultdict(list)
         for elements, (kernel, columns, scalars) in lowered.items():
             numbers_of = self.groups[elements.group].numbers
             operands = tuple(self.places.scalar(n, numbers_of) for n in scalars)
             found = tuple(self.measured[m] for m in work[elements])
             part = p.Part(elements, columns, operands, found)
-            launches[kernel, elements.sliced].append(part)
-        for (kernel, _), parts in launches.items():
+            launches[kernel, elements.sliced, elements.shapes is None].append(part)
+        for (kernel, *_), parts in launches.items():
             names = {name for part in parts for name in stages[part.elements]}
             ordered = tuple(name for name in self.plan.names if name in names)
             self.code.append(p.Pass(kernel, tuple(parts), ordered))
@@ -229,16 +236,22 @@ class _Scheduler:
     def _callback(self, n: Node) -> None:
         (hook, parts), places = n.attr, self.places
         buffers, stores = [], []
+        orders = dict(zip(hook.groups, hook.stacking or (), strict=False))
+
+        def flat(elements: Elements) -> p.Buffer:
+            order = orders.get(elements.group)
+            return places.packed(elements) if order is None else places.stacked(elements, order)
+
         for arg, elements in zip(n.args, parts * hook.inputs, strict=False):
             if arg.op == "parameter" and hook.whole:
                 buffers.append(places.parameters[elements.group])
             else:  # A copy of its own, which it may write to.
-                buffers.append(places.packed(elements))
+                buffers.append(flat(elements))
                 stores.append((arg, elements, buffers[-1]))
         numbers, width = n.args[len(buffers) :], len(parts)
         self.store(stores, numbers)
         outputs = tuple(
-            tuple(places.separate(elements, None, hook.whole) for elements in parts)
+            tuple(flat(x) if orders else places.separate(x, None, hook.whole) for x in parts)
             for _ in range(hook.outputs)
         )
         for result in self.results[n]:
@@ -248,14 +261,17 @@ class _Scheduler:
         operands = tuple(places.scalar(number, leaves) for number in numbers)
         self.code.append(p.Callback(hook, inputs, operands, outputs))
 
-    def _unit_rms(self, n: Node) -> None:
-        places, elements = self.places, n.extent
-        assert isinstance(elements, Elements)
-        if not (source := places.view(n.args[0])):
-            source = whole(places.packed(elements))
-            self.store([(n.args[0], elements, source.buffer)])
-        target = places.buffers[n] = places.packed(elements)
-        self.code += [p.Allocate((target,)), p.UnitRms(source, target, n.attr)]
+    def _reduce(self, n: Any) -> None:
+        how, elements = n.attr
+        target = self.places.buffers[n] = self.places.packed(n.extent)
+        self.code.append(p.Allocate((target,)))
+        self.passes(
+            {elements: [(n.args[0], whole(target)._replace(summary=n.extent))]}, [], reduces=how
+        )
+
+    def _summary(self, n: Any) -> None:
+        target = self.places.buffers[n] = self.places.packed(n.extent, n.attr)
+        self.store([(n.args[0], n.extent, target)])
 
     def _gather(self, i: int, code: list[list[p.Instruction]]) -> p.View:
         """Where this rank puts its slice of a group's results. `code` gets what completes them."""

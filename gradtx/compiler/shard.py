@@ -14,18 +14,16 @@ from torch import Tensor
 from gradtx.compiler.graph import Graph
 from gradtx.compiler.passes import is_operand
 from gradtx.compiler.program import Exchange
-from gradtx.compiler.units import geometry
 from gradtx.core.chain import FINGERPRINT, FLUSHED
-from gradtx.core.context import Arguments, Hook, Reduction
+from gradtx.core.context import Hook, Reduction
 from gradtx.core.value import Value
 from gradtx.distributed.drift import DriftCheck
-from gradtx.distributed.dtensors import whole
+from gradtx.distributed.process_group import ProcessGroup
 from gradtx.distributed.statistics import gather_statistics
 from gradtx.layout.layout import Group, Layout
 from gradtx.layout.partial_sums import add_up_parts
 from gradtx_kernels import ir
 from gradtx_kernels.ir import Elements, Node
-from gradtx_kernels.torch_backend.statistics import unit_rms
 
 Results = Callable[[Node], Node]  # From a "result" of an operation to what stands for it.
 
@@ -37,6 +35,7 @@ def shard(graph: Graph, layout: Layout) -> Graph:
         sharder.effects,
         {key: new[n] for key, n in graph.entries.items()},
         {c: sliced(new[n]) if c.sliced else new[n] for c, n in graph.chunks.items()},
+        {old: new[n] for old, n in graph.kept.items()},
         {group: new[n] for group, n in graph.results.items()},
         {name: (new[a], new[b]) for name, (a, b) in graph.commits.items()},
         {new[n]: names for n, names in graph.origins.items() if n in new},
@@ -61,6 +60,8 @@ def sliced(root: Node) -> Node:
             return ir.pointwise(n.op, *args)
         if n.op in ir.INTEGER or n.op == "word":
             return ir.node(n.op, *args, attr=n.attr, extent=part)
+        if n.op == "spread":
+            return ir.node(n.op, *args, extent=part)
         if n.op == "position":  # Its `attr` is where each leaf's slice starts.
             return ir.node("iadd", ir.node(n.op, extent=part), sliced(n.attr), extent=part)
         return ir.node("slice", n, extent=part)
@@ -218,6 +219,7 @@ class _Sharder:
         hook: Hook = n.attr
         count = hook.inputs * len(hook.groups)
         cut = {arg.extent.group for arg in args[:count] if is_sliced(arg)}  # type: ignore[union-attr]
+        cut |= {g for g in hook.groups if hook.stacking and self.layout.is_sliced(g)}
         parts = tuple(Elements(g, g in cut and not hook.whole) for g in hook.groups)
         inputs = [
             sliced(arg) if part.sliced else self.gathered(arg)
@@ -234,24 +236,37 @@ class _Sharder:
         self.results[n] = result
         return call
 
-    def _unit_rms(self, n: Node, args: list[Node]) -> Node:
-        assert isinstance(n.extent, Elements)
-        i, group, value = n.extent.group, self.layout.groups[n.extent.group], self.gathered(args[0])
-        pairs = list(zip(group.leaves, n.attr, strict=True))
-        if not group.has_dtensors and all(geometry(leaf, axes) for leaf, axes in pairs):
-            return self.effect(n.op, value, attr=n.attr, extent=n.extent)
+    def _summary(self, n: Node, args: list[Node]) -> Node:
+        return self.effect(n.op, *args, attr=n.attr, extent=n.extent)
 
-        def run(given: Arguments) -> Any:
-            found = []
-            for (leaf, axes), piece in zip(pairs, given.leaves[0], strict=True):
-                rms = unit_rms(whole(leaf.wrap(piece)), axes)
-                found.append(leaf.form.piece_of(rms.contiguous()) if leaf.form else rms)
-            return [found], {}
+    def _reduce(self, n: Any, args: list[Node]) -> Node:
+        """Each rank reduces its own elements. The ranks that hold the others then join theirs."""
+        (how, elements), group = n.attr, self.layout.groups[n.extent.group]
+        elements = replace(elements, sliced=is_sliced(args[0]))
+        own = self.effect(n.op, *args, attr=(how, elements), extent=n.extent)
+        if elements.shapes is not None:
+            return own
+        leaf = next(x for x, s in zip(group.leaves, n.extent.shapes, strict=True) if s is not None)
+        holders = self.layout.holders_of(leaf)
+        if elements.sliced and (ranks := self.topology.along(group.sharding.reduce)):
+            holders.append(ranks)
+        if not holders:
+            return own
+        name = "all_gather" if how == "max" else "all_reduce"
+        exchange = Exchange(name, partial(_join, holders, how), (n.extent,), (n.extent,))
+        return ir.node(
+            "result", self.effect("collective", own, attr=exchange), attr=0, extent=n.extent
+        )
 
-        why = "its units span ranks, or too many dims"
-        hook = Hook("the units' RMS", why, run, (i,), 1, 1, True)
-        call = self.effect("callback", value, attr=(hook, (n.extent,)))
-        return ir.node("result", call, attr=(0, i), extent=n.extent)
+
+def _join(holders: Sequence[ProcessGroup], how: str, buffers: list[list[Tensor]]) -> Any:
+    ((summary,),) = buffers
+    for ranks in holders:
+        if how == "max":  # gloo's own maximum drops NaN.
+            summary = ranks.all_gather([summary])[0].view(ranks.size, -1).amax(0)
+        else:
+            ranks.all_reduce([summary])
+    return [[summary]]
 
 
 def _all_reduce(ranks: Any, row: Tensor) -> None:

@@ -19,7 +19,7 @@ from gradtx.core.hyperparams import follows_schedule, join
 from gradtx.core.kinds import Outcome, Surrounding
 from gradtx.core.plan import Plan
 from gradtx.core.random import weight_bits
-from gradtx.core.stage import Role, Stage, summing_place
+from gradtx.core.stage import KEPT, Role, Stage, summing_place
 from gradtx.core.value import Operand, Value, lift, where
 from gradtx.core.wrapper import inner_chains, lag_slot
 from gradtx.layout.layout import Group
@@ -73,6 +73,7 @@ class _Tracer:
         )
         self.reported = report_places(self.stages, bool(plan.layout.topology.data))
         self.scope = Scope()
+        self.grad: dict[int, ir.Node] = {}  # By group, what its first stage of an optimizer got.
 
     def _elements(self, op: str) -> Value:
         return Value({g: ir.node(op, extent=Elements(g)) for g in self.groups})
@@ -231,10 +232,17 @@ class _Tracer:
 
     def _update(self, place: int, g: Grads) -> Grads:
         stage, ctx, effects = self.stages[place], self._context(place), len(self.graph.effects)
+        if stage.role in (Role.WINDOW, Role.REDUCE):
+            self.grad = {}
+        elif stage.role is Role.OPTIMIZER:
+            self.grad = replace(g, ctx=ctx).values.on(ctx.groups) | self.grad
+            ctx = replace(ctx, grad=Value(self.grad))
         given = replace(g, ctx=ctx, version=g.version + bool(stage.masks))
         result, state = stage.update(given, self.state.of_stage[ctx.name], ctx)
         self.state.propose(place, stage, state, g, self.scope)
-        made = [result.base, result.local, result.factor, result.ok, *state.values()]
+        made = [result.base, result.local, result.factor, result.ok]
+        made += [value for slot, value in state.items() if slot != KEPT]
+        made += map(Value, state.get(KEPT, {}).values())
         self._require_params(ctx.name, [*made, *map(Value, self.graph.effects[effects:])])
         note_origin(self.graph, ctx.name, made, self.graph.effects[effects:])
         self.ctx = replace(self.ctx, reduced=ctx.reduced or stage.role is Role.REDUCE)

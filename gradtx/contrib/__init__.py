@@ -13,7 +13,7 @@ from gradtx.contrib.schedule_free import (
     schedule_free_eval_params,
     schedule_free_sgd,
 )
-from gradtx.optimizers.matrices import MuonDimensionNumbers
+from gradtx.transforms.matrices import MuonDimensionNumbers
 from gradtx.optimizers.muon import muon, scale_by_muon
 
 __all__ = [

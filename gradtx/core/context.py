@@ -46,6 +46,15 @@ class Hook:
     whole: bool  # It needs leaves in their shapes. Otherwise it gets flat pieces.
     answer: int | None = None  # The input of the program that it gives, in place of outputs.
     when_due: bool = False  # Its last number says whether the wrappers around it run it.
+    # For each group, an order of its leaves. They then come end to end, as one flat tensor.
+    stacking: tuple[tuple[int, ...], ...] | None = None
+
+
+class Kept(NamedTuple):
+    """A summary that lasts from step to step, as a part of one of each leaf's state tensors."""
+
+    keys: tuple[str | None, ...]  # For each of the group's leaves.
+    offsets: tuple[int, ...]
 
 
 class Inner(Protocol):
@@ -81,6 +90,7 @@ class Context:
     name: str = ""
     place: int | None = None  # In the chain, for a stage that is masked.
     variant: Any = None  # What `Stage.variant` gave, with its tensors as values.
+    grad: Value | None = None  # The gradient as it was before the optimizer's first stage.
     runs: Value | None = None  # Whether the wrappers around the stage run it.
     inner: Sequence[Inner] = ()  # Of a wrapper.
 
@@ -177,14 +187,14 @@ class Context:
 
         return self.sum_over_ranks(*map(share, values))
 
-    def unit_rms(self, value: Value, axes: Callable[[Leaf], Sequence[int]]) -> Value:
-        """For each element, the RMS of those that differ from it only along the leaf's `axes`."""
+    def summarise(self, how: str, value: Node, elements: Elements, summary: Elements) -> Node:
+        """Reduce these elements, wherever their pieces lie. `how` is as `Kernel.reduces`."""
+        return self.effect("reduce", value, attr=(how, elements), extent=summary)
 
-        def of(i: int, group: Group) -> Value:
-            chosen = tuple(tuple(axes(leaf)) for leaf in group.leaves)
-            return Value(self.effect("unit_rms", value.at(i), attr=chosen, extent=Elements(i)))
-
-        return self.per_group(of)
+    def spread(self, value: Node, summary: Elements, elements: Elements) -> Node:
+        """A summary's entry for each of these elements, which may be those of a finer summary."""
+        stored = self.effect("summary", value, attr=self.layout.dtype_of(elements), extent=summary)
+        return ir.node("spread", stored, extent=elements)
 
     def sum_over_data_ranks(self, *numbers: Value) -> list[Value]:
         """The ranks also compare their `digest` on the way."""
@@ -212,13 +222,16 @@ class Context:
         outputs: int = 1,
         whole: bool = True,
         when_due: bool = False,
+        stacking: tuple[tuple[int, ...], ...] | None = None,
     ) -> list[Value]:
         """Run Python on real tensors. `why` finishes the sentence "It is not fused, as ...".
 
         Inside a wrapper it runs on every step, unless `when_due`, for which the host has to wait.
         """
         groups, due = tuple(self.groups), [self.runs] if when_due and self.runs is not None else []
-        hook = Hook(self.name, why, function, groups, len(inputs), outputs, whole, None, bool(due))
+        hook = Hook(
+            self.name, why, function, groups, len(inputs), outputs, whole, None, bool(due), stacking
+        )
         numbers = [*numbers, *due]
         args = [n for value in inputs for n in value.on(groups).values()]
         call = self.effect("callback", *args, *(number.node for number in numbers), attr=hook)

@@ -9,6 +9,7 @@ from gradtx.core.context import Context
 from gradtx.core.grads import Verdict
 from gradtx.core.stage import Stage, Values
 from gradtx.core.value import Operand, Value
+from gradtx.layout.layout import Layout
 from gradtx.layout.paths import Tree
 
 # What a program is compiled for, and the inputs that a user's code has read from outside itself.
@@ -49,8 +50,12 @@ class Surrounding(Stage):
 class Retraced(Stage):
     """It holds a user's code, which may mean something else from one call to the next."""
 
-    def variant(self) -> Variant:
+    def variant(self, layout: Layout, place: int) -> Variant:
         raise NotImplementedError
+
+
+class OnOwners(Stage):
+    """It gives each leaf to one rank, and so must know which piece of it each rank holds."""
 
 
 class Search(Stage):

@@ -11,7 +11,7 @@ from weakref import WeakValueDictionary
 
 import torch
 
-from gradtx.core.stage import Stage
+from gradtx.core.stage import Row, Stage
 from gradtx.distributed.dtensors import DTensorForm
 from gradtx.layout.layout import Layout
 from gradtx_kernels import dispatch
@@ -92,6 +92,8 @@ class Plan:
     trees: dict[str, dict[str, DTensorForm | None]]  # By stage, the tensors of its callback.
     specs: dict[str, Any]  # By stage, the structure that holds those.
     owners: dict[str, int]  # For those that belong to one leaf, its number.
+    rows: dict[str, Row]  # By a checkpoint's key, the parts of those that are batches.
+    whole: tuple[str, ...]  # The stages whose own tensors are about whole leaves.
     skips_missing: bool  # A leaf without a gradient is left alone, not given zeros.
     every: int | None  # The window, if calls close it.
     windowed: bool
@@ -103,6 +105,9 @@ class Plan:
         self.calls: dict[Any, Any] = {}  # Those that are prepared.
         self._backend = dispatch.forced()
         self.turns: list[int] | None = None  # The order of the leaves that ranks have agreed on.
+        self.batches: dict[str, tuple[int, ...]] = {}  # The numbers of each one's leaves.
+        for row in (row for row in self.rows.values() if row.batch):
+            self.batches[str(row.batch)] = (*self.batches.get(str(row.batch), ()), row.leaf)
         # The tensors that donation marks. States share all of a stage's tensors, or none.
         stages = {key.partition("/")[0]: key for key in self.tensors if "/" in key}
         self.marked = [NUMBERS, *stages.values()]

@@ -19,6 +19,7 @@ from gradtx.layout.layout import Group, Layout
 from gradtx.layout.selectors import Selector, as_it_is_now
 
 Values = Mapping[str, Any]  # A stage's state, by the names of its slots.
+KEPT = "kept summaries"  # In a new state: by the node of each old one, its new one.
 
 
 class Role(enum.Enum):
@@ -68,10 +69,23 @@ class CopyOfParams(NamedTuple):
     extra_bits: int | None = None  # To keep only these, as a word to add to bfloat16's pattern.
 
 
+class Row(NamedTuple):
+    """One leaf's part of a moment that its owner keeps in a batch with other leaves'."""
+
+    leaf: int
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    owner: int | None  # Among the ranks of this pipeline stage. None if each has its own.
+    batch: str | None  # The key of that tensor, if this rank has it.
+    place: int
+
+
 class Tensors(NamedTuple):
-    """A slot for a pytree of tensors that only the stage's callback looks into."""
+    """A slot for a pytree of tensors that only the stage itself looks into."""
 
     tree: Any
+    whole: bool = False  # Each is about a whole leaf, even where this rank holds a piece of that.
+    rows: Mapping[str, Row] | None = None  # If they are batches: where each leaf's part lies.
 
 
 Slot = Number | PerLeaf | Count | PerElement | CopyOfParams | Tensors
@@ -98,6 +112,15 @@ class Setup(NamedTuple):
     groups: dict[int, Group]  # Those that its masks select.
     params: list[Tensor]  # This rank's piece of each of their leaves.
     skips_missing: bool
+
+
+def refuse_pieces(setup: Setup) -> None:
+    """For a stage that gathers DTensors by itself, and knows nothing of declared pieces."""
+    for leaf in (leaf for group in setup.groups.values() for leaf in group.leaves if leaf.cuts):
+        raise ValueError(
+            f"{setup.name} needs whole leaves, and {leaf.path!r} is declared as a piece of one; "
+            "make it a DTensor, or give it another transform"
+        )
 
 
 def hyperparam(limit: Limit, default: Any = MISSING) -> Any:

@@ -74,7 +74,9 @@ class ProcessGroup:
         if kind != "all_reduce":
             grow, shrink = (self.size, 1) if kind == "all_gather" else (1, self.size)
             sources = targets
-            targets = [self.buffers.take(len(t) * grow // shrink, t.dtype, t.device) for t in sources]
+            targets = [
+                self.buffers.take(len(t) * grow // shrink, t.dtype, t.device) for t in sources
+            ]
         exchange = _exchange(self, kind, sources, targets, [])
         next(exchange)
         return targets, partial(list, exchange)
@@ -83,6 +85,12 @@ class ProcessGroup:
         results, wait = self.begin(kind, tensors)
         wait()
         return results
+
+    def all_to_all(self, flat: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
+        """Send each rank its part of a flat tensor. Returns theirs, end to end."""
+        result = flat.new_empty(sum(received))
+        self._exchange("all_to_all", [flat], [result], [*sent, *received])
+        return result
 
     def swap(self, tensors: Sequence[Tensor], peers: Sequence[int]) -> list[Tensor]:
         """Send each tensor to its peer, and receive that peer's."""
@@ -190,6 +198,18 @@ def _broadcast(
         yield [dist.broadcast(tensor, group.ranks[owner], group.handle, async_op=True)], _nothing
 
 
+def _all_to_all(
+    group: ProcessGroup, sources: list[Tensor], targets: list[Tensor], lengths: list[int]
+) -> Iterator[Pending]:
+    parts = len(sources[0]) + len(targets[0]) and (len(sources[0]) + len(targets[0])) // sum(
+        lengths
+    )
+    lengths = [n * parts for n in lengths]  # A complex number travels as two.
+    sent, received = lengths[: group.size], lengths[group.size :]
+    work = dist.all_to_all_single(*targets, *sources, received, sent, group.handle, async_op=True)
+    yield [work], _nothing
+
+
 def _swap(
     group: ProcessGroup, sources: list[Tensor], targets: list[Tensor], peers: list[int]
 ) -> Iterator[Pending]:
@@ -219,6 +239,7 @@ _STARTERS = {
     "all_reduce": _all_reduce,
     "reduce_scatter": _reduce_scatter,
     "all_gather": _all_gather,
+    "all_to_all": _all_to_all,
     "swap": _swap,
     "broadcast": _broadcast,
 }

@@ -108,6 +108,13 @@ class Topology:
     def stages(self) -> int:
         return self.sizes[self.pipeline] if self.pipeline else 1
 
+    @property
+    def peers(self) -> ProcessGroup | None:
+        """The ranks of this pipeline stage."""
+        if self.pipeline is None:
+            return self.process_group
+        return self.along([dim for dim in self.sizes if dim != self.pipeline])
+
     def size(self, dims: Iterable[str]) -> int:
         return math.prod(self.sizes[dim] for dim in dims)
 

@@ -14,13 +14,15 @@ import torch
 from torch import Tensor
 
 from gradtx.distributed.dtensors import DTensorForm
-from gradtx.distributed.process_group import IN_FLIGHT
+from gradtx.distributed.process_group import IN_FLIGHT, ProcessGroup
 from gradtx.distributed.topology import Topology
 from gradtx.layout.holders import Holder
 from gradtx.layout.paths import Tree, unwrapped
 from gradtx.layout.placements import Sharding
 from gradtx.layout.selectors import Scope
 from gradtx.layout.walk import filled
+from gradtx_kernels.ir import Elements
+from gradtx_kernels.norms import widest
 from gradtx_kernels.packing import Packing
 from gradtx_kernels.tensors import Order, flat, shaped
 
@@ -49,6 +51,11 @@ class Leaf:
         for dim in reversed(self.order or range(len(self.shape))):
             strides[dim], stride = stride, stride * max(self.shape[dim], 1)
         return tuple(strides)
+
+    @cached_property
+    def corner(self) -> tuple[int, ...]:
+        """Where this rank's piece starts in the whole."""
+        return self.form.origin() if self.form else self.origin or (0,) * len(self.shape)
 
     def flat(self, piece: Tensor) -> Tensor:
         return flat(piece, self.order)
@@ -138,6 +145,8 @@ class Layout:
     tied_grads: str
     topology: Topology
     home: torch.device  # Where the scalars live.
+    # For stages that give each matrix an owner: by leaf number, the piece that each rank holds.
+    directory: dict[int, tuple[Any, ...]] = field(default_factory=dict)
     matches: dict[object, Any] = field(default_factory=dict, repr=False)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -194,6 +203,25 @@ class Layout:
     def selected(self, place: int) -> dict[int, Group]:
         """The groups that reach the stage at this place in the chain."""
         return {i: group for i, group in enumerate(self.groups) if place in group.stages}
+
+    def sizes(self, elements: Elements) -> tuple[int, ...]:
+        """How many of these each of the group's leaves has on this rank."""
+        if elements.shapes is None:
+            return self.groups[elements.group].packed(elements.sliced).sizes
+        return tuple(0 if shape is None else math.prod(shape) for shape in elements.shapes)
+
+    def dtype_of(self, elements: Elements) -> torch.dtype:
+        """That of arithmetic. Summaries are few, and their sums must not overflow."""
+        group = self.groups[elements.group]
+        return group.compute if elements.shapes is None else widest(group.device)
+
+    def holders_of(self, leaf: Leaf) -> list[ProcessGroup]:
+        """For each dim of a mesh that the leaf is cut along, the ranks with its other pieces."""
+        found = [self.topology.along([dim]) for dim, _ in leaf.cuts]
+        for i, placement in enumerate(leaf.form.placements if leaf.form else ()):
+            if leaf.form and not placement.is_replicate():
+                found.append(ProcessGroup.of(leaf.form.mesh.get_group(i)))
+        return [ranks for ranks in found if ranks]
 
     def is_sliced(self, group: int) -> bool:
         """Whether this rank updates only its slice of the group (ZeRO)."""

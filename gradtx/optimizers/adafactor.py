@@ -12,7 +12,7 @@ from gradtx.core.stage import Role
 from gradtx.core.value import Value, maximum
 from gradtx.layout.selectors import Selector
 from gradtx.transformation.chain import GradientTransformation, chain, factory
-from gradtx.transforms.leafwise import leafwise
+from gradtx.transforms.leafwise import leaf_rule
 from gradtx.transforms.momentum import average, ema, quotient
 from gradtx.transforms.rules import rule_stage
 from gradtx.transforms.scaling import (
@@ -20,6 +20,7 @@ from gradtx.transforms.scaling import (
     scale,
     scale_by_learning_rate,
 )
+from gradtx.transforms.starts import Moment
 from gradtx.transforms.storage import stored_as
 
 Shape = tuple[int, ...]
@@ -33,20 +34,17 @@ def _factored_axes(shape: Shape, factored: bool, min_dim_size_to_factor: int) ->
     return axes if factored and len(axes) == 2 and shape[axes[0]] >= min_dim_size_to_factor else []
 
 
-def _shapes(
-    shape: Shape, factored: bool, min_dim_size_to_factor: int, **_: Any
-) -> dict[str, Shape]:
+def _moments(
+    shape: Shape, dtype: Any, *, factored: bool, min_dim_size_to_factor: int, **_: Any
+) -> dict[str, Moment]:
     axes = _factored_axes(shape, factored, min_dim_size_to_factor)
     means = [(*shape[:axis], 1, *shape[axis + 1 :]) for axis in axes]
-    return {"v_col": means[0], "v_row": means[1]} if axes else {"v": shape}
+    shapes = {"v_col": means[0], "v_row": means[1]} if axes else {"v": shape}
+    return {name: Moment(own, whole=True) for name, own in shapes.items()}
 
 
 def _power_decay(step: Tensor, exponent: Tensor) -> Tensor:
     return 1 - (step + 1).clamp(min=1) ** -exponent
-
-
-def _mean(values: Tensor, axis: int) -> Tensor:
-    return (values / values.shape[axis]).sum(axis, keepdim=True)  # The sum itself could overflow.
 
 
 def _factored_rms(
@@ -59,13 +57,13 @@ def _factored_rms(
     square = square + epsilon.to(square.dtype)
     decay = decay_rate_fn(count - 1 - step_offset, decay_rate)
     axes = _factored_axes(g.shape, factored, min_dim_size_to_factor)
-    news = [_mean(square, axis) for axis in axes] or [square]
-    news = [average(old, new, decay).to(old.dtype) for old, new in zip(moments, news, strict=True)]
+    news = [square.mean(axis, keepdim=True) for axis in axes] or [square[..., None].mean(-1)]
+    news = [average(old, new, decay) for old, new in zip(moments, news, strict=True)]
     if not axes:
-        return quotient(g, news[0].sqrt()), *news
+        return g * quotient(1, news[0].sqrt()), *news
     # Roots first: the ratio of a tiny row to a large mean can underflow.
-    rows = quotient(news[1].sqrt(), _mean(news[1], axes[0]).sqrt())
-    return quotient(quotient(g, rows), news[0].sqrt()), *news
+    rows = quotient(news[1].mean(axes[0], keepdim=True).sqrt(), news[1].sqrt())
+    return g * rows * quotient(1, news[0].sqrt()), *news
 
 
 @factory
@@ -78,16 +76,15 @@ def scale_by_factored_rms(
     decay_rate_fn: Callable[[Tensor, Tensor], Tensor] = _power_decay,
 ) -> GradientTransformation:
     """Divide by a moving RMS, which for large matrices is kept by row and by column only."""
-    return leafwise(
-        "scale_by_factored_rms",
-        _factored_rms,
-        {"decay_rate": (decay_rate, NON_NEGATIVE), "epsilon": (epsilon, NON_NEGATIVE)},
-        shapes=_shapes,
-        power=2,
-        factored=factored,
-        step_offset=step_offset,
-        min_dim_size_to_factor=check_count("min_dim_size_to_factor", min_dim_size_to_factor, 0),
-        decay_rate_fn=decay_rate_fn,
+    options = {
+        "factored": factored,
+        "step_offset": step_offset,
+        "min_dim_size_to_factor": check_count("min_dim_size_to_factor", min_dim_size_to_factor, 0),
+        "decay_rate_fn": decay_rate_fn,
+    }
+    hyper = NON_NEGATIVE.on(decay_rate=decay_rate, epsilon=epsilon)
+    return leaf_rule(
+        "scale_by_factored_rms", _factored_rms, hyper, options, describe=_moments, power=2
     )
 
 

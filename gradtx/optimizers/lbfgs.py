@@ -11,13 +11,12 @@ from torch import Tensor
 from gradtx.core.context import Arguments, Context
 from gradtx.core.grads import Grads
 from gradtx.core.hyperparams import Hyperparam, check_count
-from gradtx.core.stage import Number, Role, Setup, Slot, Stage, Tensors, Values
+from gradtx.core.stage import Number, Role, Setup, Slot, Stage, Tensors, Values, refuse_pieces
 from gradtx.distributed.dtensors import whole
 from gradtx.layout.layout import Leaf
 from gradtx.optimizers.linesearch.line import dot
 from gradtx.optimizers.linesearch.zoom import scale_by_zoom_linesearch
 from gradtx.transformation.chain import GradientTransformation, chain, factory, of_stages
-from gradtx.transforms.leafwise import admit_leaves
 from gradtx.transforms.momentum import quotient
 from gradtx.transforms.scaling import scale, scale_by_learning_rate
 
@@ -38,7 +37,7 @@ class ScaleByLbfgs(Stage):
         return super().structure(), self.memory_size
 
     def init(self, setup: Setup) -> Mapping[str, Slot]:
-        admit_leaves(setup)
+        refuse_pieces(setup)
         if setup.layout.topology.stages > 1:
             raise ValueError(
                 f"{setup.name} needs all its leaves on each rank, and pipeline stages hold "

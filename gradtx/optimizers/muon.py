@@ -10,16 +10,16 @@ from torch import Tensor
 
 from gradtx.core.context import Context
 from gradtx.core.grads import Grads
-from gradtx.core.hyperparams import BELOW_ONE, FINITE, Hyperparam, check_count, check_number
+from gradtx.core.hyperparams import BELOW_ONE, EPS, FINITE, Hyperparam, check_count, check_number
 from gradtx.core.stage import PerElement, Role, Setup, Slot, Stage, Values
 from gradtx.layout.layout import Leaf
 from gradtx.layout.selectors import Selector, as_it_is_now
 from gradtx.optimizers.adam import scale_by_adam
-from gradtx.optimizers.matrices import Labels, checked_numbers, refuse_embeddings, stacks
-from gradtx.optimizers.newton_schulz import PRECONDITIONINGS, Orthogonalize
+from gradtx.optimizers.newton_schulz import PRECONDITIONINGS, Orthogonalize, orthogonalize
 from gradtx.transformation.chain import GradientTransformation, chain, factory, of_stages
 from gradtx.transforms.axes import check_layout
 from gradtx.transforms.masking import partition
+from gradtx.transforms.matrices import Labels, checked_numbers, refuse_embeddings, stacks
 from gradtx.transforms.momentum import average, look_ahead
 from gradtx.transforms.rules import rule_stage
 from gradtx.transforms.scaling import add_decayed_weights, scale_by_learning_rate
@@ -108,7 +108,14 @@ def scale_by_muon(
     if preconditioning not in PRECONDITIONINGS:
         raise ValueError(f"preconditioning must be in {PRECONDITIONINGS}, not {preconditioning!r}")
     steps = _steps(ns_coeffs, check_count("ns_steps", ns_steps, 0))
-    reading = check_layout("muon", layout), checked_numbers(weight_dimension_numbers)
+    options = {"steps": steps, "adaptive": adaptive, "preconditioning": preconditioning}
+    reading = {
+        "layout": check_layout("muon", layout),
+        "dimension_numbers": checked_numbers(weight_dimension_numbers),
+    }
+    orthogonal = Orthogonalize(
+        "orthogonalize", Role.OPTIMIZER, orthogonalize, EPS.on(eps=eps), options, **reading
+    )
     return chain(
         rule_stage(
             "scale_by_muon",
@@ -118,7 +125,7 @@ def scale_by_muon(
             storage=stored_as("mu", mu_dtype=mu_dtype),
             nesterov=nesterov,
         ),
-        of_stages(Orthogonalize(eps, steps, adaptive, preconditioning, *reading)),
+        of_stages(orthogonal),
     )
 
 

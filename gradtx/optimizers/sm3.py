@@ -1,49 +1,38 @@
 """SM3."""
 
-from collections.abc import Mapping, Sequence
 from functools import reduce
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from gradtx.core.context import Context
 from gradtx.core.hyperparams import EPS, FRACTION, Hyperparam, betas
-from gradtx.core.stage import Role, Setup, Slot
-from gradtx.core.value import Value
-from gradtx.transformation.chain import GradientTransformation, chain, factory, of_stages
-from gradtx.transforms.leafwise import Leafwise
+from gradtx.transformation.chain import GradientTransformation, chain, factory
+from gradtx.transforms.leafwise import leaf_rule
 from gradtx.transforms.momentum import average
-from gradtx.transforms.rules import refuse_complex
 from gradtx.transforms.scaling import scale_by_learning_rate
+from gradtx.transforms.starts import Moment
 
 
-def _shapes(shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
-    return {"mu": (sum(shape or (1,)),)}  # The vectors of all axes, end to end.
+def _moments(shape: tuple[int, ...], dtype: torch.dtype) -> dict[str, Moment]:
+    """`mu` holds a vector for each axis, end to end."""
+    if dtype.is_complex:
+        raise TypeError(
+            "scale_by_sm3 compares elements, and a leaf is complex; mask it out, or train "
+            "torch.view_as_real of it"
+        )
+    dims = range(len(shape))
+    vectors = tuple(tuple(shape[d] if d == axis else 1 for d in dims) for axis in dims) or ((),)
+    return {"nu": Moment(shape), "mu": Moment((sum(shape or (1,)),), parts=vectors, whole=True)}
 
 
-def _sm3(g: Tensor, mu: Tensor, *, b2: Tensor, eps: Tensor, b1: Tensor) -> tuple[Tensor, Tensor]:
-    shape = g.shape or (1,)
-    bounds = (x.reshape(-1, *[1] * (len(shape) - 1 - i)) for i, x in enumerate(mu.split(shape)))
+def _sm3(
+    g: Tensor, nu: Tensor, *bounds: Tensor, b1: Tensor, b2: Tensor, eps: Tensor
+) -> tuple[Tensor, ...]:
     total = b2 * reduce(torch.minimum, bounds) + torch.where(b2 == 1, 1, 1 - b2) * g.square()
-    peaks = [total.movedim(i, 0).reshape(n, -1).amax(1) for i, n in enumerate(shape)]
-    update = g * torch.where(total == 0, torch.inf, total + eps).rsqrt()
-    return update.reshape(g.shape), torch.cat(peaks).to(mu.dtype)
-
-
-class SM3(Leafwise):
-    """The maxima along axes run on whole leaves. The momentum `nu` is fused."""
-
-    def init(self, setup: Setup) -> Mapping[str, Slot]:
-        refuse_complex(setup)
-        return super().init(setup)
-
-    def results(
-        self, elements: list[Value], numbers: dict[str, Any], ctx: Context
-    ) -> Sequence[Any]:
-        (update,) = super().results(elements[:1], numbers, ctx)
-        nu = average(elements[1], update, numbers["b1"])
-        return nu, nu
+    nu = average(nu, g * torch.where(total == 0, torch.inf, total + eps).rsqrt(), b1)
+    # The extra dim is there for a vector, which has no other to take a maximum along.
+    others = [[d for d in range(g.ndim) if d != axis] + [-1] for axis in range(len(bounds))]
+    return nu, nu, *[total[..., None].amax(dims, keepdim=True).squeeze(-1) for dims in others]
 
 
 @factory
@@ -55,9 +44,7 @@ def scale_by_sm3(
     An element's sum is the least of those that cover it. With `b2` below 1 it is a moving average.
     """
     hyper = betas(b1, b2, FRACTION) | EPS.on(eps=eps)
-    return of_stages(
-        SM3("scale_by_sm3", Role.OPTIMIZER, _sm3, hyper, {}, {"nu": 0.0}, _shapes, power=2)
-    )
+    return leaf_rule("scale_by_sm3", _sm3, hyper, describe=_moments, power=2)
 
 
 @factory

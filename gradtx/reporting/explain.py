@@ -45,7 +45,7 @@ def explain(state: State) -> Explanation:
     plan, chain = state._plan, state._chain
     elements = max(sum(sum(group.packing.sizes) for group in plan.layout.groups), 1)
     dtypes = tuple(group.dtype for group in plan.layout.groups)
-    kind = Kind(False, True, True, True, None, dtypes, variants_of(chain)[0])
+    kind = Kind(False, True, True, True, None, dtypes, variants_of(chain, plan)[0])
     kinds = (
         {"a closing call": kind, "a held call": kind._replace(held=True)}
         if plan.windowed
@@ -110,16 +110,12 @@ def _lines(program: p.Program, plan: Plan) -> Iterator[Line]:
                 used = [step.attr for step in kernel.steps if step.op == "read"]
                 used += [column for _, column in kernel.stores]
                 verbs = ["measures"] * bool(kernel.measures) + ["writes"] * bool(kernel.stores)
+                verbs = ["reduces"] if kernel.reduces else verbs
                 leaves = sum(len(plan.layout.groups[part.elements.group].leaves) for part in parts)
                 how = f"{' and '.join(verbs)} {counted(leaves, 'leaf', 'leaves')}"
                 moved = _bytes(part.columns[column] for part in parts for column in used)
-                yield "pass", f"{how}: {', '.join(stages) or 'a copy'}", moved
-            case p.UnitRms(source, target):
-                yield (
-                    "pass",
-                    "takes the RMS of each unit",
-                    _bytes([source]) + buffer_bytes([target]),
-                )
+                what = "pass" if parts[0].elements.shapes is None else "summaries"
+                yield what, f"{how}: {', '.join(stages) or 'a copy'}", moved
             case p.Fold(ord):
                 yield "fold", f"each leaf's {ord:g}-norm, NaNs and infs, from its blocks'", 0
             case p.Scalars(kernel):

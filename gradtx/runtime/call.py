@@ -53,7 +53,7 @@ def run(request: Request) -> tuple[Pieces, State]:
 def prepared(request: Request) -> tuple["Call", Leaves, Inputs]:
     """The call that serves a request, the request's leaves, and what users' rules read."""
     chain, state, grads, params, steps, donates, extra, held = request[:8]
-    variants, inputs = variants_of(chain) if chain.retraced else ((), {})
+    variants, inputs = variants_of(chain, state._plan) if chain.retraced else ((), {})
     if not eager():  # No guard can tell what such tensors stand for.
         guard, leaves = Guard.of(request, reusable=False)
         return Call(request, guard, variants), leaves, inputs
@@ -87,7 +87,8 @@ class Call:
         kind = Kind(*asked, weighting_of(extra), guard.dtypes, variants, *how)
         self.program = program_for(chain, plan, kind)
         self.traced, self.transformed = observed(), transformed()
-        fused = guard.plain and plan.layout.fusable
+        own = (request.state._tensors[key] for keys in self.program.state for key in keys)
+        fused = guard.plain and plan.layout.fusable and all(lies_in(x, ()) for x in own)
         self.backend = dispatch.choose(plan.layout.home) if fused else None
         self.filler = Filler(
             self.program, chain, plan, guard.plain and plan.layout.home.type == "cpu"

@@ -24,12 +24,12 @@ Inputs = dict[int, Any]  # Numbers, arrays and tensors, by their place among a p
 Variants = tuple[tuple[Hashable, int], ...]
 
 
-def variants_of(chain: Chain) -> tuple[Variants, Inputs]:
+def variants_of(chain: Chain, plan: Plan) -> tuple[Variants, Inputs]:
     """What users' rules come to now, and the values that they read from outside."""
     variants = []
     values: list[Any] = []
-    for stage in chain.retraced.values():
-        variant, own = stage.variant()
+    for place, stage in chain.retraced.items():
+        variant, own = stage.variant(plan.layout, place)
         variants.append((variant, len(own)))
         values += own
     return tuple(variants), dict(enumerate(values, len(chain.numbers)))

@@ -16,7 +16,7 @@ from gradtx.core.grads import Grads
 from gradtx.core.stage import Setup, Slot, Stage, Tensors, Values
 from gradtx.core.state import State
 from gradtx.distributed.dtensors import copy_like, local, summed
-from gradtx.internals import NAMESPACE
+from gradtx.internals import NAMESPACE, copy_on_write, is_untouched
 from gradtx.layout.layout import Layout, Leaf
 from gradtx.layout.match import firsts, match_tree
 from gradtx.layout.paths import Tree, named
@@ -96,7 +96,8 @@ class Custom(Stage):
         grads, params = [*(tree_of(layout, ctx.leaves, x) for x in given.leaves), None][:2]
         # Copies, since an `update` that works in place must not reach the old state.
         spec, keys = given.structure
-        state = spec.unflatten([key and given.state[key].clone() for key in keys])
+        lent = {key: copy_on_write(tensor) for key, tensor in given.state.items()}
+        state = spec.unflatten([key and lent[key] for key in keys])
         extra = {key: value for key, value in given.keywords.items() if self.takes(key)}
         if self.masks_keywords:
             extra = {key: _masked(ctx, value) for key, value in extra.items()}
@@ -107,7 +108,10 @@ class Custom(Stage):
         firsts(layout, updates, f"{name} updates")
         places = (i for group in ctx.groups for i in range(len(layout.leaves))[layout.spans[group]])
         pieces = [piece_of(layout, i, updates, f"{name} update") for i in places]
-        return [pieces], _new_state(name, result[1], given.state)
+        new = _new_state(name, result[1], given.state)
+        changed = (key for key, x in new.items() if not (x is lent[key] and is_untouched(x)))
+        # Copies, as one may be a parameter that this step goes on to overwrite.
+        return [pieces], {key: local(copy_like(new[key], given.state[key])) for key in changed}
 
 
 def _masked(ctx: Context, value: Any) -> Any:
@@ -131,8 +135,7 @@ def _new_state(name: str, state: Any, before: Mapping[str, Tensor]) -> dict[str,
                 f"the state of {name} changed its structure or shape at {key!r}; return tensors "
                 "of the shapes and dtypes that its init made"
             )
-    # Copies, as one may be a parameter that this step goes on to overwrite.
-    return {key: local(copy_like(new, before[key])) for key, new in found.items()}
+    return found
 
 
 def _stored(home: torch.device, leaf: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ from dataclasses import replace
 import torch
 
 from gradtx.core.chain import Chain
+from gradtx.core.kinds import OnOwners
 from gradtx.core.order import check_order
 from gradtx.core.plan import make_plan, stage_names
 from gradtx.core.stage import Role, first_with
@@ -15,6 +16,7 @@ from gradtx.distributed.agreement import require_same, together
 from gradtx.distributed.dtensors import is_dtensor
 from gradtx.distributed.topology import Topology, process_group_for
 from gradtx.layout.build import Options, Request, build_layout
+from gradtx.layout.directory import directory_of
 from gradtx.layout.holders import Holder
 from gradtx.layout.layout import Layout
 from gradtx.layout.match import match_tree
@@ -66,6 +68,8 @@ def initialise(
     span = SPAN if any(s.bits == 8 for stage in stages for s in stage.storage) else 1
     request = Request(options, masks, chunk_bytes, span, dormant, holders or {})
     layout = build_layout(params, request, topology)
+    if any(isinstance(stage, OnOwners) for stage in stages):
+        layout.directory = directory_of(layout)
     if len(devices := {x.device for x in layout.groups if x.device.type != "meta"}) > 1:
         warnings.warn(
             f"the parameters lie on {listed(sorted(map(str, devices)))}, so steps run on plain "
@@ -104,6 +108,8 @@ def first_state(chain: Chain, layout: Layout, params: Tree, skips_missing: bool 
         slots.trees,
         slots.specs,
         slots.owners,
+        slots.rows,
+        tuple(slots.whole),
         skips_missing,
         window and window.every,
         window is not None,

@@ -1,7 +1,7 @@
 """The first state: a place and a starting value for each stage's slots."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -17,6 +17,7 @@ from gradtx.core.stage import (
     PerElement,
     PerLeaf,
     Role,
+    Row,
     Setup,
     Slot,
     Stage,
@@ -47,6 +48,8 @@ class Slots:
     trees: dict[str, dict[str, DTensorForm | None]] = dataclasses.field(default_factory=dict)
     owners: dict[str, int] = dataclasses.field(default_factory=dict)
     specs: dict[str, Any] = dataclasses.field(default_factory=dict)
+    rows: dict[str, Row] = dataclasses.field(default_factory=dict)
+    whole: list[str] = dataclasses.field(default_factory=list)
     window: str | None = None  # Its name, once it has been added.
 
     def __post_init__(self) -> None:
@@ -100,8 +103,11 @@ class Slots:
                 case CopyOfParams(some, int(bits)):
                     for i in some:
                         self._chunks(key, i, layout.is_sliced(i), 0, Remainder(bits=bits))
-                case Tensors(tree):
+                case Tensors(tree, _, rows) if rows is not None:
+                    self._batches(name, tree, rows)
+                case Tensors(tree, whole):
                     self._tree(name, tree)
+                    self.whole += [name] * whole
                     own = {key: self.tensors[f"{name}/{key}"] for key in self.trees[name]}
                     owners = find_owners(own, layout.reaching(place))
                     self.owners |= {f"{name}/{key}": number for key, number in owners.items()}
@@ -155,6 +161,14 @@ class Slots:
             )
         format = _FORMATS.get(bits) or Format(group.compute)
         self._chunks(name, i, reduced and self.layout.is_sliced(i), slot.start, format, seed)
+
+    def _batches(self, name: str, batches: Mapping[str, Tensor], rows: Mapping[str, Row]) -> None:
+        self.trees[name] = dict.fromkeys(batches)
+        self.tensors |= {f"{name}/{key}": batch for key, batch in batches.items()}
+        self.whole.append(name)
+        for key, row in rows.items():
+            self.rows[f"{name}/{key}"] = row._replace(batch=row.batch and f"{name}/{row.batch}")
+            self.owners[f"{name}/{key}"] = row.leaf
 
     def _tree(self, name: str, tree: Any) -> None:
         leaves, spec = flatten(tree)

@@ -1,11 +1,10 @@
 """Clipping: by the global norm, by value, and relative to the parameters."""
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from gradtx.core.context import Context
@@ -17,19 +16,17 @@ from gradtx.core.hyperparams import (
 )
 from gradtx.core.stage import (
     Role,
-    Setup,
-    Slot,
     Stage,
     Values,
     hyperparam,
 )
-from gradtx.core.value import maximum, where
+from gradtx.core.value import where
 from gradtx.layout.layout import Layout, Leaf
 from gradtx.layout.selectors import as_it_is_now
 from gradtx.transformation.chain import GradientTransformation, factory, of_stages
 from gradtx.transformation.norm import check_ord
 from gradtx.transforms.axes import check_layout, torch_axes
-from gradtx.transforms.leafwise import admit_leaves
+from gradtx.transforms.leafwise import leaf_rule
 from gradtx.transforms.rules import rule_stage
 
 
@@ -74,44 +71,33 @@ def clip(max_delta: Hyperparam) -> GradientTransformation:
     return rule_stage("clip", _clip, hyper, role=Role.CLIP, hides=hides)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class AdaptiveGradClip(Stage):
-    factory, role = "adaptive_grad_clip", Role.CLIP
-    hides = (Role.SPIKE,)
+def _units(trees: Layout, leaf: Leaf, axis: Any, layout: str | None) -> dict[str, Hashable]:
+    """The axes along which a leaf's elements make up one unit."""
+    shape, axes = leaf.whole, range(len(leaf.whole))
+    if axis is not None:
+        chosen = [axis] if isinstance(axis, int) else axis
+        if not all(-len(shape) <= a < len(shape) for a in chosen):
+            raise ValueError(
+                f"adaptive_grad_clip cannot take {leaf.path!r}: it has no axis {axis}; mask it out"
+            )
+        return {"axes": tuple(chosen)}
+    if sum(n != 1 for n in shape) <= 1:
+        return {"axes": tuple(axes)}
+    if found := torch_axes(trees, leaf, layout):
+        return {"axes": tuple(found[0])}
+    if len(shape) > 5:
+        raise ValueError(
+            f"adaptive_grad_clip cannot take {leaf.path!r}: it has {len(shape)} dims; pass axis="
+        )
+    return {"axes": (0,) if len(shape) <= 3 else tuple(axes[:-1])}
 
-    clipping: Any = hyperparam(NON_NEGATIVE)
-    eps: Any = hyperparam(NON_NEGATIVE)
-    axis: int | Sequence[int] | None = None
-    layout: str | None = None
 
-    def init(self, setup: Setup) -> Mapping[str, Slot]:
-        admit_leaves(setup, partial(self._unit_axes, setup.layout))
-        return {}
-
-    def _unit_axes(self, layout: Layout, leaf: Leaf) -> Sequence[int]:
-        shape = leaf.whole
-        if self.axis is not None:
-            axes = [self.axis] if isinstance(self.axis, int) else self.axis
-            if not all(-len(shape) <= a < len(shape) for a in axes):
-                raise ValueError(f"it has no axis {self.axis}; mask it out")
-            return axes
-        if sum(n != 1 for n in shape) <= 1:
-            return range(len(shape))
-        if found := torch_axes(layout, leaf, self.layout):
-            return found[0]
-        if len(shape) > 5:
-            raise ValueError(f"it has {len(shape)} dims; pass axis=")
-        return [0] if len(shape) <= 3 else range(len(shape) - 1)
-
-    def update(self, g: Grads, state: Values, ctx: Context) -> tuple[Grads, Values]:
-        axes = partial(self._unit_axes, ctx.layout)
-
-        # In units of RMS, which unlike a norm stays in the range of its elements.
-        root = ctx.per_leaf(lambda leaf: math.prod(leaf.whole[a] or 1 for a in axes(leaf)) ** 0.5)
-        size, weights = (abs(ctx.unit_rms(x, axes)) for x in (g.values, ctx.params))  # As reals.
-        limit = self.clipping * maximum(weights, self.eps / root)
-        factor = where(size < limit, 1, limit / maximum(size, 1e-6 / root))
-        return g.with_values(g.values * factor), state
+def _clip_units(
+    g: Tensor, *, param: Tensor, clipping: Tensor, eps: Tensor, axes: Sequence[int], **_: Any
+) -> Tensor:
+    size, weights = (torch.linalg.vector_norm(x, dim=axes, keepdim=True) for x in (g, param))
+    limit = clipping * weights.clamp(min=eps)
+    return g * torch.where(size < limit, 1, limit / size.clamp(min=1e-6))
 
 
 @factory
@@ -129,5 +115,8 @@ def adaptive_grad_clip(
     they are the last. By default the parameters of a `gx.Optimizer` and leaves named `weight` are
     torch's, and others optax's.
     """
-    layout = check_layout("adaptive_grad_clip", layout)
-    return of_stages(AdaptiveGradClip(clipping, eps, as_it_is_now(axis), layout))
+    options = {"axis": as_it_is_now(axis), "layout": check_layout("adaptive_grad_clip", layout)}
+    hyper, traits = NON_NEGATIVE.on(clipping=clipping, eps=eps), {"hides": (Role.SPIKE,)}
+    return leaf_rule(
+        "adaptive_grad_clip", _clip_units, hyper, options, Role.CLIP, reading=_units, **traits
+    )

@@ -16,9 +16,9 @@ from gradtx.core.kinds import Retraced, Variant
 from gradtx.core.stage import Role, Setup, Slot
 from gradtx.core.steps import hashed, unhashed
 from gradtx.core.value import Value, apply
+from gradtx.layout.layout import Layout
 from gradtx.transformation.chain import GradientTransformation, factory, of_stages
-from gradtx.transformation.custom import factory_name
-from gradtx.transforms.rules import Elementwise, argument, starts, with_keys
+from gradtx.transforms.rules import Elementwise, argument, starts, users_rule, with_keys
 from gradtx.transforms.symbols import UNFUSED, AnyReal, Symbol, unwrapped
 from gradtx.transforms.traces import Traces
 from gradtx_kernels import ir
@@ -40,7 +40,7 @@ class RetracedRule(Elementwise, Retraced):
     def init(self, setup: Setup) -> Mapping[str, Slot]:
         # A trial, so that a faulty rule fails here and not in the middle of a step.
         self.sample()
-        if self.variant()[0] is _NEEDS_NUMBERS:
+        if self.variant(setup.layout, 0)[0] is _NEEDS_NUMBERS:
             warnings.warn(f"{setup.name} will not be fused, as {_NEEDS_NUMBERS}", stacklevel=2)
         return super().init(setup)
 
@@ -68,7 +68,8 @@ class RetracedRule(Elementwise, Retraced):
             zip(names, [*(0.5 + 0.1 / n for n in range(1, len(names))), 3.0], strict=True)
         )
         ramp = torch.tensor([0.75, -1.25], dtype=torch.float64, device="cpu")
-        given: dict[Any, Tensor] = {i: ramp * (1 + i) for i in range(2 + len(self.moments))}
+        given: dict[Any, Tensor] = {i: ramp * (1 + i) for i in range(1 + len(self.moments))}
+        given |= {"param": ramp * 0.3, "grad": ramp * -0.7}
         given |= {name: ramp.new_full((), value) for name, value in samples.items()}
         trials = self._traced(argument), self._traced(lambda name: given[name].clone())
         pairs = zip(*(_on_torch(roots, given, ramp.dtype) for roots in trials), strict=True)
@@ -78,7 +79,7 @@ class RetracedRule(Elementwise, Retraced):
     def _traces(self) -> Traces:
         return Traces(self.rule)
 
-    def variant(self) -> Variant:
+    def variant(self, layout: Layout, place: int) -> Variant:
         return self._traces.current(self._trace)
 
     def _trace(self) -> list[ir.Node] | str:
@@ -97,13 +98,13 @@ class RetracedRule(Elementwise, Retraced):
         self, elements: list[Value], numbers: dict[str, Any], ctx: Context
     ) -> Sequence[Any]:
         roots, captured = ctx.variant
-        inputs = [*elements, ctx.params]
+        leaves = self.leaf_values(ctx)
         if isinstance(roots, str):
-            inputs = inputs[: len(elements) + ("param" in self.wants)]
+            inputs = [*elements, *leaves.values()]
             run = partial(self._run, list(numbers))
             values = list(numbers.values())
             return ctx.callback(run, roots, inputs, values, outputs=len(elements), whole=False)
-        named: dict[Any, Value] = dict([*enumerate(inputs), *numbers.items()])
+        named: dict[Any, Value] = dict(enumerate(elements)) | numbers | leaves
         found: dict[ir.Node, Value] = {}
         for n in ir.walk(roots):
             if n.op in ("argument", "captured"):
@@ -117,7 +118,7 @@ class RetracedRule(Elementwise, Retraced):
         for i, leaves in enumerate(zip(*given.leaves, strict=True)):
             pairs = zip(names, given.numbers, strict=True)
             keywords = {name: hashed(x[i] if x.ndim else x) for name, x in pairs}
-            keywords |= {"param": leaves[-1]} if "param" in self.wants else {}
+            keywords |= dict(zip(self.leaf_keywords, leaves[1 + len(self.moments) :], strict=True))
             with _FlatRootAtZero():
                 values = self.call(leaves[: 1 + len(self.moments)], keywords)
             results.append([_like(leaves[0], value) for value in values])
@@ -159,8 +160,9 @@ def elementwise(
     """A transform from a rule for one element, fused with its neighbours into one kernel.
 
     `rule(g, *moments, **hyperparams)` returns the update, followed by the new moments if it has
-    any. It may also take the keywords `param`, and `count`, which is 1 on the first applied
-    update. Arithmetic, comparisons, `abs`, `sqrt`, `exp`, `log`, `pow`, `tanh`, `sigmoid`,
+    any. It may also take the keywords `param`; `grad`, the gradient as it was before the
+    optimizer's first stage; and `count`, which is 1 on the first applied update.
+    Arithmetic, comparisons, `abs`, `sqrt`, `exp`, `log`, `pow`, `tanh`, `sigmoid`,
     `sign`, `maximum`, `minimum`, `clamp`, `lerp` and `where` are fused. A rule with another of
     torch's pointwise functions runs at torch's speed.
 
@@ -180,10 +182,6 @@ def elementwise(
     if isinstance(moments, str):
         moments = [moments]
     named = dict(moments) if isinstance(moments, Mapping) else dict.fromkeys(moments, 0.0)
-    own = getattr(rule, "__name__", "")
-    name = name or factory_name(rule, own if own.isidentifier() else "elementwise")
-    for word in (name, *named, *hyperparams):
-        if not word.isidentifier() or word in ("param", "count"):
-            raise ValueError(f"elementwise: {word!r} must be an identifier, and not param or count")
+    name = users_rule("elementwise", rule, name, [*named, *hyperparams])
     given = with_keys(hyperparams)
     return of_stages(RetracedRule(name, Role.OPTIMIZER, rule, given, {}, starts(name, named)))

@@ -11,7 +11,7 @@ from gradtx.core.hyperparams import FINITE, NON_NEGATIVE, Hyperparam
 from gradtx.core.stage import Role, Stage, Values, hyperparam
 from gradtx.core.value import Value, maximum, where
 from gradtx.transformation.chain import GradientTransformation, factory, of_stages
-from gradtx.transforms.leafwise import leafwise
+from gradtx.transforms.leafwise import leaf_rule
 from gradtx.transforms.rules import rule_stage
 
 
@@ -70,4 +70,4 @@ def centralize(*, layout: str | None = None) -> GradientTransformation:
     """
     if layout not in (None, "optax", "torch"):
         raise ValueError(f'centralize: layout must be "optax" or "torch", not {layout!r}')
-    return leafwise("centralize", _centralize, {})
+    return leaf_rule("centralize", _centralize, {})

@@ -7,6 +7,7 @@ trace for as long as its variables hold the same objects.
 import dis
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
@@ -14,9 +15,10 @@ from typing import Any
 import torch
 
 Reference = tuple[Callable[[], Any], Any]  # What reads a variable, and what that holds now.
-_LIBRARIES = {"torch", "math", "operator", "_operator"}
+_LIBRARIES = {"torch", "math", "operator", "_operator", "_functools"}
 _BUILTINS = {"abs", "min", "max", "pow", "round", "sum", "len", "range", "zip", "enumerate"}
 _BUILTINS |= {"bool", "int", "float", "tuple", "list", "dict", "isinstance", "reversed"}
+_BUILTINS |= {"sorted", "any", "all", "map", "set"}
 _CONSTANTS = (bool, int, float, str, type(None), torch.dtype)
 # torch's functions that draw numbers or read its settings.
 _IMPURE = re.compile("rand|normal|uniform|bernoulli|multinomial|poisson|seed|rng|^get_|_enabled")
@@ -34,6 +36,18 @@ def references(rule: Any) -> list[Reference] | None:
     except (_Unknown, ValueError):  # The second is for a variable that has no value yet.
         return None
     return found
+
+
+def tests_types(rule: Any) -> bool:
+    """Whether it, or a function that it names, may tell a traced value from a tensor."""
+    found: list[Reference] = []
+    with suppress(_Unknown, ValueError):
+        _follow(rule, found, set())
+    codes = [value for _, value in found if isinstance(value, CodeType)]
+    names = (
+        op.argval for code in codes for op in _instructions(code) if op.opname.startswith("LOAD")
+    )
+    return any(name in ("isinstance", "is_tensor", "type") for name in names if type(name) is str)
 
 
 def unchanged(found: list[Reference]) -> bool:

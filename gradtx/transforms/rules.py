@@ -2,21 +2,26 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, Generic, TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
+from torch import Tensor
 
 from gradtx.core.context import Context
 from gradtx.core.grads import Grads
 from gradtx.core.hyperparams import FINITE, NUMBER, Hyperparam, Key, Limit, check_number
 from gradtx.core.stage import Count, PerElement, Role, Setup, Slot, Stage, Storage, Values
 from gradtx.core.value import Value, lift, where
-from gradtx.layout.layout import Group
+from gradtx.layout.layout import Group, Layout
 from gradtx.transformation.chain import GradientTransformation, of_stages
+from gradtx.transformation.custom import factory_name
 from gradtx_kernels import ir
 
+T = TypeVar("T")
 _HEADROOM = 1024  # For sums of many such elements.
 Hyperparams = Mapping[str, tuple[Hyperparam, Limit]]
 
@@ -25,7 +30,7 @@ Hyperparams = Mapping[str, tuple[Hyperparam, Limit]]
 class Rule(Stage):
     """`rule(g, *moments, **keywords)` returns the update, and then the new moments.
 
-    It gets its hyperparameters and options, and `param`, `count` and `ctx` if it names them.
+    It gets its hyperparameters and options, and `param`, `grad`, `count` and `ctx` if it names them.
     """
 
     factory: str = field()  # type: ignore[misc]
@@ -44,6 +49,19 @@ class Rule(Stage):
     @cached_property
     def wants(self) -> set[str]:
         return set(inspect.signature(self.rule).parameters)
+
+    @property
+    def leaf_keywords(self) -> list[str]:
+        """Those of its keywords that have a value for each element."""
+        return [name for name in ("param", "grad") if name in self._keywords]
+
+    @cached_property
+    def _keywords(self) -> set[str]:
+        """A rule may also call its first argument `grad`."""
+        return set(list(inspect.signature(self.rule).parameters)[1:])
+
+    def leaf_values(self, ctx: Context) -> dict[str, Any]:
+        return {name: ctx.params if name == "param" else ctx.grad for name in self.leaf_keywords}
 
     @property
     def has_moments(self) -> bool:  # type: ignore[override]
@@ -91,8 +109,8 @@ class Rule(Stage):
     def results(
         self, elements: list[Value], numbers: dict[str, Any], ctx: Context
     ) -> Sequence[Any]:
-        extras = {"param": ctx.params, "ctx": ctx}
-        return self.call(elements, numbers | {k: v for k, v in extras.items() if k in self.wants})
+        extras = self.leaf_values(ctx) | ({"ctx": ctx} if "ctx" in self.wants else {})
+        return self.call(elements, numbers | extras)
 
     def call(self, elements: Sequence[Any], keywords: Mapping[str, Any]) -> Sequence[Any]:
         results = self.rule(*elements, **keywords, **self.options)
@@ -100,7 +118,7 @@ class Rule(Stage):
         if len(results) != len(elements):
             raise TypeError(
                 f"the rule of {self.factory} returned {len(results)} values; return the update, "
-                f"then each of the moments {list(self.moments)}"
+                f"then each of its {len(elements) - 1} moments"
             )
         return results
 
@@ -119,10 +137,10 @@ class Elementwise(Rule):
 
     def trial(self, number: Callable[[str], Any], call: Callable[..., Any]) -> list[ir.Node]:
         """The rule's results, on stand-ins for the elements that are named by their place."""
-        elements = [argument(i, ir.Elements(-1)) for i in range(2 + len(self.moments))]
+        elements = [argument(i, ir.Elements(-1)) for i in range(1 + len(self.moments))]
         keywords = {name: number(name) for name in (*self.given, *self.wants & {"count"})}
-        keywords |= dict.fromkeys(self.wants & {"param"}, elements[-1])
-        return [lift(result).node for result in call(elements[:-1], keywords)]
+        keywords |= {name: argument(name, ir.Elements(-1)) for name in self.leaf_keywords}
+        return [lift(result).node for result in call(elements, keywords)]
 
     def sample(self) -> list[ir.Node]:
         return self.trial(argument, self.call)
@@ -163,6 +181,57 @@ def with_keys(hyperparams: Mapping[str, Hyperparam]) -> Hyperparams:
     if {"b1", "b2"} <= hyperparams.keys():
         keys |= {"b1": Key("betas", 0), "b2": Key("betas", 1)}
     return {name: (x, NUMBER._replace(key=keys.get(name))) for name, x in hyperparams.items()}
+
+
+def users_rule(maker: str, rule: Callable[..., Any], name: str | None, words: Sequence[str]) -> str:
+    """The stage's name. `words` are those of its moments and hyperparameters."""
+    if not callable(rule):
+        raise TypeError(f"{maker} takes a function as its rule, not {type(rule).__name__}")
+    own = getattr(rule, "__name__", "")
+    name = name or factory_name(rule, own if own.isidentifier() else maker)
+    for word in (name, *words):
+        if not word.isidentifier() or word in ("param", "grad", "count"):
+            raise ValueError(
+                f"{maker}: {word!r} must be an identifier, and not param, grad or count"
+            )
+    return name
+
+
+def as_result(stage: str, path: str, what: str, value: Any, like: Tensor) -> Tensor:
+    """What a rule has returned on real tensors, in the form of the argument that it stands for."""
+    value = torch.as_tensor(value, device=like.device)
+    try:
+        return (
+            value.to(like.dtype)
+            .expand(torch.broadcast_shapes(value.shape, like.shape))
+            .reshape(like.shape)
+        )
+    except RuntimeError:
+        raise ValueError(
+            f"{stage} returned the shape {tuple(value.shape)} for {what} of {path!r}; return "
+            f"{tuple(like.shape)}"
+        ) from None
+
+
+def without_autocast(device: str) -> AbstractContextManager[Any]:
+    """A step inside the model's autocast block must still multiply matrices in float32."""
+    active = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    return torch.autocast(device, enabled=False) if active else nullcontext()
+
+
+class ByLayout(Generic[T]):
+    """What a stage has worked out for each layout. It lasts as long as the layout does."""
+
+    def __init__(self) -> None:
+        self._known: WeakKeyDictionary[Layout, T] = WeakKeyDictionary()
+
+    def __reduce__(self) -> Any:
+        return ByLayout, ()
+
+    def get(self, layout: Layout, make: Callable[[], T]) -> T:
+        if (found := self._known.get(layout)) is None:
+            found = self._known[layout] = make()
+        return found
 
 
 def starts(factory: str, moments: Mapping[str, Any] | None) -> dict[str, Any]:

@@ -134,5 +134,5 @@ def _admitted(name: str) -> str:
 def _not_elementwise(name: str) -> TypeError:
     return TypeError(
         f"`{name}` is not an elementwise function without side effects; write a rule that "
-        "needs shapes, reductions or random numbers as a GradientTransformation"
+        "needs shapes, reductions or random numbers with gx.leafwise"
     )

@@ -12,7 +12,8 @@ from gradtx_kernels.internals import observed
 
 
 class Traces:
-    def __init__(self, rule: Callable[..., Any]) -> None:
+    def __init__(self, rule: Any) -> None:
+        """`rule` is a function, or a tuple of all those that a trace calls."""
         self._rule = rule
         self._last: tuple[list[Reference], Variant] | None = None
         # For each form of the graph, its constants. None stands for one that has changed.

@@ -10,14 +10,13 @@ from torch import Tensor
 
 from gradtx.core.kinds import Adapter, Surrounding
 from gradtx.core.order import FRONT
-from gradtx.core.stage import Setup, Slot
+from gradtx.core.stage import Setup, Slot, refuse_pieces
 from gradtx.core.state import State
 from gradtx.distributed.dtensors import copy_like, whole
 from gradtx.layout.paths import Tree, natural
 from gradtx.layout.walk import by_path, filled, mapped
 from gradtx.transformation.chain import GradientTransformation, factory, of_stages, stages_of
 from gradtx.transformation.custom import Custom
-from gradtx.transforms.leafwise import admit_leaves
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -53,7 +52,7 @@ class Nested(Named):
         return self.structure(), id(self.update_fn)
 
     def init(self, setup: Setup) -> Mapping[str, Slot]:
-        admit_leaves(setup, lambda _: None)
+        refuse_pieces(setup)
         if setup.layout.topology.pipeline:
             raise ValueError(f"{setup.name} needs all leaves, and pipeline stages hold only theirs")
         return super().init(setup)

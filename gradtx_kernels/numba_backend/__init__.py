@@ -5,7 +5,7 @@ import torch
 from gradtx_kernels.numba_backend.elementwise import block, elementwise
 from gradtx_kernels.numba_backend.frames import frame
 from gradtx_kernels.numba_backend.interpreter import fold, joined, scalars
-from gradtx_kernels.numba_backend.units import unit_rms
+from gradtx_kernels.numba_backend.reduction import reduction
 
 __all__ = [
     "accepts",
@@ -14,9 +14,9 @@ __all__ = [
     "fold",
     "frame",
     "joined",
+    "reduction",
     "scalars",
     "stream",
-    "unit_rms",
 ]
 
 

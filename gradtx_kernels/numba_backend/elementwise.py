@@ -5,7 +5,7 @@ from functools import cache
 from typing import Any
 
 from gradtx_kernels.backend import Frame, Launch, Operands
-from gradtx_kernels.blocks import operand_tables, row_layout
+from gradtx_kernels.blocks import geometry_at, operand_tables, row_layout
 from gradtx_kernels.ir import INTEGER
 from gradtx_kernels.kernel import Kernel
 from gradtx_kernels.numba_backend.build import build
@@ -13,8 +13,10 @@ from gradtx_kernels.numba_backend.frames import BLOCK
 from gradtx_kernels.numba_backend.threads import Call
 from gradtx_kernels.source import block_lines, element_lines, entry, literal, nested, tiny
 
+SPREAD_BLOCK = 1 << 13  # Where summaries are expanded, into buffers that must stay in the cache.
 _RUN = 1024  # Short enough for float32 lanes to hold a relative 1e-6.
 
+SUMMARIES = "\nfrom gradtx_kernels.numba_backend.summaries import *"
 _IN_SPANS = """
 from gradtx_kernels.numba_backend.spans import Kernel, Step, span_loop
 
@@ -76,7 +78,7 @@ def _pass(kernel: Kernel) -> list[str]:
 
 def _partial(kernel: Kernel, m: int, word: int) -> list[str]:
     """Writes a measure. Only a block that the first pass could not settle is read again."""
-    i, ord = kernel.measures[m]
+    (i, ord), shift = kernel.measures[m], block(kernel).bit_length() - 1
     norm, settled = {
         1.0: (f"total{m}", f"total{m} < inf"),
         2.0: (f"sqrt(total{m})", f"{tiny(kernel.dtype)} < total{m} < inf or total{m} + peak == 0"),
@@ -98,20 +100,38 @@ def _partial(kernel: Kernel, m: int, word: int) -> list[str]:
         f"peak = float64(peak_{kernel.dtype}(peak{m}))",
         f"norm, nans, infs = {norm}, 0, 0",
         *nested(f"if not ({settled}):", careful),
-        f"part = pointer(args[2], row[{word}] + 3 * (start >> {BLOCK.bit_length() - 1}), float64)",
+        f"part = pointer(args[2], row[{word}] + 3 * (start >> {shift}), float64)",
         "part[0], part[1], part[2] = norm, nans, infs",
     ]
 
 
+def column_lines(kernel: Kernel) -> list[str]:
+    """Point `c0`, `c1`, ... at the `n` elements from `start`. A summary goes through a buffer."""
+    lines, offsets, stored = [], row_layout(kernel)[0], {c for _, c in kernel.stores}
+    for c, dtype in enumerate(kernel.columns):
+        first = "0" if c in kernel.spreads else entry(dtype, "start")
+        column = f"column(addresses, row[{c}], row[{offsets + c}] + {first}, {dtype})"
+        if c not in kernel.spreads:
+            lines.append(f"c{c} = {column}")
+        elif c not in stored:
+            lines.append(f"c{c} = stack({SPREAD_BLOCK}, {dtype})")
+            lines.append(f"expand(c{c}, {column}, {geometry(kernel, c)}, start, n)")
+    return lines
+
+
+def geometry(kernel: Kernel, c: int) -> str:
+    """The arguments that describe a summary."""
+    at = f"{row_layout(kernel)[3]} * block[0] + {geometry_at(kernel, kernel.spreads.index(c))}"
+    return f"pointer(args[4], {at}, int64), int64({kernel.dims})"
+
+
 @cache
 def compiled(kernel: Kernel) -> Any:
-    offsets, scalars, partials, width = row_layout(kernel)
+    _, scalars, partials, width = row_layout(kernel)
     body = []
     if kernel.guard is not None:
         body += nested(f"if words[row[{scalars + kernel.guard}]] == 0:", ["continue"])
-    for c, dtype in enumerate(kernel.columns):
-        place = f"row[{c}], row[{offsets + c}] + {entry(dtype, 'start')}"
-        body.append(f"c{c} = column(addresses, {place}, {dtype})")
+    body += column_lines(kernel)
     head = f"cast = {kernel.dtype}"
     if kernel.measures or INTEGER.isdisjoint(step.op for step in kernel.steps):
         body += block_lines(kernel, lambda s: f"words[row[{scalars + s}]]") + _pass(kernel)
@@ -122,13 +142,14 @@ def compiled(kernel: Kernel) -> Any:
         body.append(f"loop(start, n, ({columns}), ({numbers}))")
     for m in range(len(kernel.measures)):
         body += _partial(kernel, m, partials + m)
+    head += SUMMARIES if kernel.spreads else ""
     return build(_TEMPLATE.format(head=head, width=width, body="\n        ".join(body)))
 
 
 def block(kernel: Kernel) -> int:
-    return BLOCK
+    return SPREAD_BLOCK if kernel.spreads else BLOCK
 
 
 def elementwise(kernel: Kernel, operands: Operands, frame: Frame) -> Launch:
     elements = int(operands.sizes.sum())
-    return Call(compiled(kernel), elements, frame, *operand_tables(operands, BLOCK))
+    return Call(compiled(kernel), elements, frame, *operand_tables(operands, block(kernel)))

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic
 
 from gradtx_kernels.numba_backend import operations as ops
@@ -37,6 +38,16 @@ def column(_: Any, addresses: Any, entry: Any, start: Any, element: Any) -> Any:
         return b.select(b.icmp_signed("==", address, I64(0)), zeros, b.gep(first, [args[2]]))
 
     return result(addresses, types.int64, types.int64, element), emit
+
+
+@intrinsic(prefer_literal=True)
+def stack(_: Any, length: Any, element: Any) -> Any:
+    """An array on the thread's own stack."""
+
+    def emit(context: Any, b: Any, signature: Any, args: Any) -> Any:
+        return cgutils.alloca_once(b, context.get_value_type(element.dtype), length.literal_value)
+
+    return types.CPointer(element.dtype)(length, element), emit
 
 
 def _apart(b: Any, access: Any, column: Any) -> Any:
@@ -142,6 +153,7 @@ accumulate = _operation(lambda b, total, x: b.fadd(total, x, flags=["reassoc"]),
 accumulate_square = _operation(
     lambda b, total, x: ops.call("fmuladd", b, x, x, total, fastmath=["reassoc"]), 2
 )
+highest = _operation(lambda b, x, y: ops.call("maximum", b, x, y), 2)  # A NaN comes through.
 # Magnitudes order as their bits do, with NaN on top, and an integer maximum vectorises.
 larger = _operation(_larger, 2)
 peak_float32, peak_float64 = from_bits, constant

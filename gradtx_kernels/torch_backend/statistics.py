@@ -28,11 +28,3 @@ def measure(values: Tensor, sizes: Sequence[int], ord: float) -> Tensor:
     nans, infs = torch.stack([leaf.sum(1) for leaf in kinds.split(list(sizes), 1)], 1).to(wide)
     norm = torch.stack(norms).where(infs == 0, math.inf).where(nans == 0, math.nan)
     return torch.stack([norm, nans, infs])
-
-
-def unit_rms(leaf: Tensor, axes: Sequence[int]) -> Tensor:
-    """For each element, the RMS of all those that differ from it only along `axes`."""
-    wide = leaf.abs().to(widest(leaf.device))
-    norms = torch.linalg.vector_norm(wide, dim=tuple(axes) or None, keepdim=True)
-    members = max(leaf.numel() // max(norms.numel(), 1), 1)
-    return (norms / math.sqrt(members)).expand(leaf.shape)

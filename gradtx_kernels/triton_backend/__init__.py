@@ -1,11 +1,11 @@
 """Triton: kernels for the GPU, which its interpreter also runs on CPU tensors."""
 
+from gradtx_kernels.triton_backend.axes import reduction
 from gradtx_kernels.triton_backend.elementwise import block, elementwise
 from gradtx_kernels.triton_backend.frames import frame
 from gradtx_kernels.triton_backend.launch import accepts, joined, stream
 from gradtx_kernels.triton_backend.reductions import fold
 from gradtx_kernels.triton_backend.scalar import scalars
-from gradtx_kernels.triton_backend.units import unit_rms
 
 __all__ = [
     "accepts",
@@ -14,7 +14,7 @@ __all__ = [
     "fold",
     "frame",
     "joined",
+    "reduction",
     "scalars",
     "stream",
-    "unit_rms",
 ]

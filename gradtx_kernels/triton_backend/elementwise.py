@@ -1,13 +1,22 @@
 """A `Kernel` printed for Triton."""
 
 import math
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from gradtx_kernels.backend import Frame, Launch, Operands
-from gradtx_kernels.blocks import operand_tables, row_layout
+from gradtx_kernels.blocks import geometry_at, operand_tables, row_layout
 from gradtx_kernels.kernel import SCALES, SPAN, Kernel
-from gradtx_kernels.source import access, block_lines, element_lines, entry, literal, nested, tiny
+from gradtx_kernels.source import (
+    Spread,
+    access,
+    block_lines,
+    element_lines,
+    entry,
+    literal,
+    nested,
+    tiny,
+)
 from gradtx_kernels.triton_backend.build import build
 from gradtx_kernels.triton_backend.frames import LARGEST_BLOCK
 from gradtx_kernels.triton_backend.launch import THREADS, prepare
@@ -39,7 +48,9 @@ def _tile_lines(kernel: Kernel, roots: list[int], name: str, mask: str) -> list[
     """`name` is that of the columns' pointers."""
     scales = [c for c, dtype in enumerate(kernel.columns) if dtype == SCALES]
     load = f"tl.load({name}{{c}} + {{i}}{mask})"
-    lines = element_lines(kernel, [*roots, *(i for i, _ in kernel.stores)], load, "", "i + at")
+    lines = element_lines(
+        kernel, [*roots, *(i for i, _ in kernel.stores)], load, "", "i + at", entries_in(kernel)
+    )
     # One thread overwrites a scale that several read.
     lines += ["tl.debug_barrier()"] * any(c in scales for _, c in kernel.stores)
     for i, c in kernel.stores:
@@ -53,7 +64,7 @@ def _tile_lines(kernel: Kernel, roots: list[int], name: str, mask: str) -> list[
 def _pass(kernel: Kernel) -> list[str]:
     """A loop over whole tiles of aligned columns, then one with a mask. They share their lanes."""
     tile, roots = _tile(kernel), [i for i, _ in kernel.measures]
-    wide = [c for c, dtype in enumerate(kernel.columns) if dtype != SCALES]
+    wide = [c for c, x in enumerate(kernel.columns) if x != SCALES and c not in kernel.spreads]
     bits = " | ".join(f"c{c}.to(tl.int64)" for c in wide) or "start"
     before = [
         f"at = tl.arange(0, {tile})",
@@ -91,7 +102,9 @@ def _partial(kernel: Kernel, m: int, word: int) -> list[str]:
     order = 1.0 if ord == math.inf else float(ord)  # The sum is not used if the order is inf.
     body = [
         "inside = i + few < n",
-        *element_lines(kernel, [i], "tl.load(c{c} + {i}, inside)", index="i + few"),
+        *element_lines(
+            kernel, [i], "tl.load(c{c} + {i}, inside)", "", "i + few", entries_in(kernel)
+        ),
         f"x = tl.where(inside, tl.abs(v{i}), 0.0).to(tl.float64)",
         "nan_lanes += (x != x).to(tl.int32)",
         "inf_lanes += (x == inf).to(tl.int32)",
@@ -116,13 +129,28 @@ def _partial(kernel: Kernel, m: int, word: int) -> list[str]:
     ]
 
 
+def scalar_of(kernel: Kernel, s: int) -> str:
+    return f"tl.load(frame + tl.load(row + {row_layout(kernel)[1] + s}))"
+
+
+def column_lines(kernel: Kernel) -> list[str]:
+    """Point `c0`, `c1`, ... at the element `start`, or at a summary's first entry."""
+    lines, offsets = [], row_layout(kernel)[0]
+    for c, dtype in enumerate(kernel.columns):
+        first = "0" if c in kernel.spreads else entry(dtype, "start")
+        place = f"tl.load(row + {c}), tl.load(row + {offsets + c}) + {first}"
+        lines.append(f"c{c} = column(frame, {place}, {dtype})")
+    shapes = (f"shape{c} = row + {geometry_at(kernel, i)}" for i, c in enumerate(kernel.spreads))
+    return [*lines, *shapes]
+
+
+def entries_in(kernel: Kernel) -> Spread:
+    return lambda c, index: f"entry_of(shape{c}, start + {index}, {kernel.dims})"
+
+
 @cache
 def _printed(kernel: Kernel) -> Any:
-    offsets, scalars, partials, width = row_layout(kernel)
-
-    def scalar(s: int) -> str:
-        return f"tl.load(frame + tl.load(row + {scalars + s}))"
-
+    (*_, partials, width), scalar = row_layout(kernel), partial(scalar_of, kernel)
     body = [
         "block = blocks + 3 * tl.program_id(0).to(tl.int64)",
         f"row = leaves + {width} * tl.load(block)",
@@ -130,9 +158,7 @@ def _printed(kernel: Kernel) -> Any:
     ]
     if kernel.guard is not None:
         body += nested(f"if {scalar(kernel.guard)} == 0:", ["return"])
-    for c, dtype in enumerate(kernel.columns):
-        place = f"tl.load(row + {c}), tl.load(row + {offsets + c}) + {entry(dtype, 'start')}"
-        body.append(f"c{c} = column(frame, {place}, {dtype})")
+    body += column_lines(kernel)
     body += block_lines(kernel, scalar) + _pass(kernel)
     for m in range(len(kernel.measures)):
         body += _partial(kernel, m, partials + m)

@@ -37,6 +37,18 @@ def column(frame, entry, start, element: tl.constexpr):
 
 
 @triton.jit
+def entry_of(shape, index, DIMS: tl.constexpr):
+    """An element's entry in a summary. Positions are unsigned 32-bit, whose division is cheap."""
+    rest = (tl.load(shape) + index).to(tl.uint32)
+    entry = tl.load(shape + 1) + tl.zeros_like(rest).to(tl.int64)
+    for d in tl.static_range(DIMS):
+        length = tl.load(shape + 3 + 2 * d).to(tl.uint32)
+        entry += (rest % length).to(tl.int64) * tl.load(shape + 4 + 2 * d)
+        rest = rest // length
+    return entry
+
+
+@triton.jit
 def constant(bits: tl.constexpr):
     return tl.full((), bits, tl.int64).to(tl.float64, bitcast=True)
 
@@ -149,6 +161,12 @@ def span_max(x, mask):
 def larger(peak, x):
     """NaN counts as inf, since the hardware's maximum drops it."""
     return tl.maximum(peak, tl.where(x == x, tl.abs(x), inf))
+
+
+@triton.jit
+def highest(a, b):
+    """A NaN comes through."""
+    return tl.where((b > a) | (b != b), b, a)
 
 
 @triton.jit

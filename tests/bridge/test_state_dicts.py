@@ -181,6 +181,8 @@ def interrupted(call, line):
             signal.raise_signal(signal.SIGINT)
         return trace
 
+    # A job in the background starts with Ctrl-C ignored.
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     sys.settrace(trace)
     try:
         call()
@@ -189,6 +191,7 @@ def interrupted(call, line):
     finally:
         sys.settrace(None)
         torch.set_grad_enabled(True)
+        assert signal.signal(signal.SIGINT, handler) is signal.default_int_handler
     return False
 
 
@@ -216,7 +219,6 @@ def test_ctrl_c_leaves_all_old_or_all_new(cpu_backend):
         restart()
         finished = not interrupted(optimizer.step, line)
         found.add(outcomes[seen()])
-        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
         if finished:
             break
     assert found == {"old", "new"}

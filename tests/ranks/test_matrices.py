@@ -11,7 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import gradtx as gx
 from gradtx.distributed.dtensors import whole
 from gradtx.optimizers import newton_schulz
-from gradtx.optimizers.matrices import MuonDimensionNumbers
+from gradtx.transforms.matrices import MuonDimensionNumbers
 from tests.checks import assert_close, assert_same_bits, t
 from tests.ranks.pool import mesh_of, on_ranks, only_me, run
 from tests.ranks.test_released import plain_torch

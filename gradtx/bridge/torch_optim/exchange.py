@@ -28,7 +28,7 @@ from gradtx.core.stage import Stage
 from gradtx.core.state import State
 from gradtx.distributed.dtensors import local
 from gradtx.layout.layout import Layout, Leaf
-from gradtx.optimizers.matrices import stacks
+from gradtx.transforms.matrices import stacks
 from gradtx.optimizers.muon import ScaleByShape
 
 _LONG_AGO = 10**6  # torch's Muon has no bias correction, which a large count comes to.

@@ -5,7 +5,7 @@ group to group. A moment that only an option needs comes last, and is there if a
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,8 +14,9 @@ from torch import Tensor
 
 from gradtx.core.context import Context
 from gradtx.core.value import Value, maximum, minimum, where
-from gradtx.transforms.leafwise import Leafwise
+from gradtx.layout.layout import Layout, Leaf
 from gradtx.transforms.rules import Rule
+from gradtx.transforms.starts import Moment
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -211,25 +212,24 @@ def asgd(
     return update, mean, eta.rounded(scalars), (1 / maximum(1, count - t0)).rounded(scalars)
 
 
-def factored_shapes(shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
-    if len(shape) < 2:
-        return {"variance": shape}
-    return {"row_var": (*shape[:-1], 1), "col_var": (*shape[:-2], 1, shape[-1])}
+def factored_moments(shape: tuple[int, ...], _: torch.dtype) -> dict[str, Moment]:
+    shapes = {"variance": shape}
+    if len(shape) > 1:
+        shapes = {"row_var": (*shape[:-1], 1), "col_var": (*shape[:-2], 1, shape[-1])}
+    return {name: Moment(own, whole=True) for name, own in shapes.items()}
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Factored(Leafwise):
-    """Its `eps1` is negative where torch's is None, which stands for that of the leaf's dtype."""
-
-    def results(self, elements: Any, numbers: Any, ctx: Context) -> Sequence[Any]:
-        dtypes = {leaf.number: g.dtype for g in ctx.groups.values() for leaf in g.leaves}
-        least = ctx.per_leaf(lambda leaf: torch.finfo(dtypes[leaf.number]).eps)
-        eps1 = where(numbers["eps1"] < 0, least, numbers["eps1"])
-        return super().results(elements, numbers | {"eps1": eps1}, ctx)
+def least_of(layout: Layout, leaf: Leaf) -> dict[str, Hashable]:
+    """torch's `eps1` of None stands for that of the leaf's dtype. It comes as a negative number."""
+    return {
+        "least": torch.finfo(layout.groups[layout.group_of[layout.owners[leaf.names[0]]]].dtype).eps
+    }
 
 
-def factored(g: Tensor, *moments: Tensor, count: Tensor, beta2_decay: Tensor, eps1: Tensor) -> Any:
-    square, eps1 = g * g, eps1.to(g.dtype)
+def factored(
+    g: Tensor, *moments: Tensor, count: Tensor, beta2_decay: Tensor, eps1: Tensor, least: float
+) -> Any:
+    square, eps1 = g * g, torch.where(eps1 < 0, least, eps1).to(g.dtype)
     news = [square.mean(dim, keepdim=True) for dim in (-1, -2)] if g.ndim > 1 else [square]
     news = [
         old.lerp(x, (count**beta2_decay).to(g.dtype)) for old, x in zip(moments, news, strict=True)

@@ -17,6 +17,7 @@ from gradtx.optimizers.muon import ScaleByShape, scale_by_muon
 from gradtx.optimizers.rmsprop import scale_by_rms, scale_by_rss, scale_by_stddev
 from gradtx.transformation.chain import GradientTransformation, chain, of_stages
 from gradtx.transforms.leafwise import Leafwise
+from gradtx.transforms.matrixwise import Matrixwise
 from gradtx.transforms.momentum import trace
 from gradtx.transforms.rules import Rule
 from gradtx.transforms.scaling import add_decayed_weights, scale_by_learning_rate
@@ -130,8 +131,14 @@ def _asgd(build: Build) -> list[Stage]:
 
 def _adafactor(build: Build) -> list[Stage]:
     given = build.hyperparams("beta2_decay eps1")
-    variance = rules.Factored(
-        "torch_factored", Role.OPTIMIZER, rules.factored, given, {}, {}, rules.factored_shapes
+    variance = Leafwise(
+        "torch_factored",
+        Role.OPTIMIZER,
+        rules.factored,
+        given,
+        {},
+        describe=rules.factored_moments,
+        reading=rules.least_of,
     )
     return [variance, build.rule(rules.adafactor, "eps2 d")]
 
@@ -152,7 +159,16 @@ def _muon(build: Build) -> list[Stage]:
             {},
             {"momentum_buffer": 0.0},
         ),
-        Leafwise("torch_newton_schulz", Role.OPTIMIZER, rules.newton_schulz, steps, common),
+        # Under vmap, bfloat16 would be rounded in other places than torch rounds it.
+        Matrixwise(
+            "torch_newton_schulz",
+            Role.OPTIMIZER,
+            rules.newton_schulz,
+            steps,
+            common,
+            layout="torch",
+            batched=False,
+        ),
         build.rule(rules.muon, "adjust_lr_fn"),
     ]
 

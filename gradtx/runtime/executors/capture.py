@@ -1,7 +1,6 @@
 """CUDA graphs. One replays a call's launches, and nothing that the host did around them."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
 from torch import Tensor
 
@@ -25,8 +24,8 @@ def obstacles(chain: Chain, plan: Plan, program: p.Program) -> Iterator[str]:
     for instruction in program.instructions:
         if isinstance(instruction, p.Callback):
             yield f"{instruction.hook.stage} runs Python; step outside the graph"
-        elif isinstance(instruction, p.Collective | p.UnitRms):
-            yield "the host sets up its exchanges or temporaries; step outside the graph"
+        elif isinstance(instruction, p.Collective):
+            yield "the host sets up its exchanges; step outside the graph"
 
 
 def captured_replay(request: Request, run: Execution) -> Replay:

@@ -3,16 +3,16 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from gradtx.compiler import program as p
-from gradtx.core.context import Arguments, Function
+from gradtx.core.context import Arguments, Function, Hook
 from gradtx.core.state import State
+from gradtx.internals import copy_on_write
 from gradtx_kernels.internals import any_requires_grad, observed, transformed
 from gradtx_kernels.kernel import Cell
-from gradtx_kernels.memory import HUGE, chunk_for, empty, prefer_huge_pages, upload
+from gradtx_kernels.memory import HUGE, chunk_for, empty, picked, prefer_huge_pages
 from gradtx_kernels.tensors import arranged
 
 
@@ -60,6 +60,10 @@ class Execution:
             tensors = [make(x.shape, x.strides, dtype=dtype, device=device) for x in group.leaves]
             for tensor in tensors if group.largest * dtype.itemsize >= HUGE else ():
                 prefer_huge_pages(tensor)
+        elif buffer.shapes is not None:
+            tensors = [
+                torch.empty(shape, dtype=dtype, device=group.device) for shape in buffer.shapes
+            ]
         else:
             tensors = [self.chunk(buffer, n) for n in range(len(buffer.packing.lengths))]
         self.buffers[buffer] = tensors
@@ -85,7 +89,7 @@ class Execution:
 
     def call_back(self, instruction: p.Callback, read: Callable[[Cell], Tensor]) -> None:
         hook, layout = instruction.hook, self.plan.layout
-        numbers = [_picked(read(cell), at) for cell, at in instruction.numbers]
+        numbers = [picked(read(cell), at) for cell, at in instruction.numbers]
         eager = not (observed() or transformed())
         due = numbers.pop() if hook.when_due else None
         if due is not None and eager and not due.any():
@@ -93,7 +97,7 @@ class Execution:
                 self.buffers[buffer] = [None] * len(layout.groups[buffer.group].leaves)
             return
         leaves = [
-            [leaf for buffer in buffers for leaf in self._leaves(buffer, hook.whole)]
+            [leaf for buffer in buffers for leaf in self._leaves(buffer, hook)]
             for buffers in instruction.inputs
         ]
         state = {
@@ -111,6 +115,10 @@ class Execution:
         if hook.answer is not None:
             self.inputs = {**self.inputs, hook.answer: outputs[0]}
             return
+        if hook.stacking:
+            for buffers, flats in zip(instruction.outputs, outputs, strict=True):
+                self.buffers.update((b, [flat]) for b, flat in zip(buffers, flats, strict=True))
+            return
         # What a donated step is about to overwrite cannot also be read by it.
         lent = {x.untyped_storage() for x in self.params} if self.program.kind.donates else ()
         for buffers, values in zip(instruction.outputs, map(iter, outputs), strict=True):
@@ -122,24 +130,31 @@ class Execution:
                         x = arranged(x, leaf.order if hook.whole else ()) if eager else x
                     tensors.append(x)
 
-    def _leaves(self, buffer: p.Buffer, whole: bool) -> Sequence[Tensor]:
-        if buffer.shaped:
+    def _leaves(self, buffer: p.Buffer, hook: Hook) -> Sequence[Tensor]:
+        if buffer.shaped or hook.stacking:
             return self.buffers[buffer]
         flats = buffer.packing.unpack(self.buffers[buffer])
         group = self.plan.layout.groups[buffer.group]
         return (
             [x.shaped(flat) for x, flat in zip(group.leaves, flats, strict=True)]
-            if whole
+            if hook.whole
             else flats
         )
 
     def commit(self, instruction: p.Commit, read: Callable[[Cell], Tensor]) -> None:
         tree, leaves = read(instruction.tree) != 0, read(instruction.leaves) != 0
+        donates = self.program.kind.donates
         for key in (f"{instruction.stage}/{key}" for key in self.plan.trees[instruction.stage]):
-            owner = self.plan.owners.get(key) if leaves.ndim else None
-            gate, old = tree if owner is None else leaves[owner], self.old[key]
-            kept = torch.where(gate.to(old.device), self.proposed.pop(key, old), old)
-            self.new[key] = old.copy_(kept) if self.program.kind.donates else kept
+            old, new = self.old[key], self.proposed.pop(key, None)
+            if new is None or new is old:  # States share all of a stage's tensors, or none.
+                self.new[key] = old if donates else copy_on_write(old)
+                continue
+            gate, owner = tree, self.plan.owners.get(key)
+            if leaves.ndim and owner is not None:
+                gate = leaves[owner]
+            elif leaves.ndim and (members := self.plan.batches.get(key)):
+                gate = picked(leaves, members).view(-1, *[1] * (old.ndim - 1))
+            self.new[key] = torch.where(gate.to(old.device), new, old, out=old if donates else None)
 
     def results(self) -> list[Tensor]:
         """Completes the new state, and returns a result for each leaf that has a new one."""
@@ -153,13 +168,6 @@ class Execution:
             for keys, buffer in program.new_state.items():
                 new.update(zip(keys, self.buffers[buffer], strict=True))
         return [tensor for buffer in program.results for tensor in self.buffers[buffer]]
-
-
-def _picked(numbers: Tensor, places: tuple[int, ...] | None) -> Tensor:
-    """A copy. Indexing with a list would upload that list, and wait for the device to do so."""
-    if places is None or places == tuple(range(len(numbers))):
-        return numbers.clone()
-    return numbers[upload(np.array(places, dtype=np.int64), numbers.device)]
 
 
 def _watched(function: Function, given: Arguments, on_graph: Callable[[], None]) -> Any:

@@ -1,16 +1,17 @@
 """Linking: a program's places become words of a frame, and its kernels become launches."""
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from gradtx.compiler import program as p
-from gradtx.compiler.units import geometry
+from gradtx.layout.geometry import geometries, padded
 from gradtx.layout.layout import Layout
-from gradtx_kernels.backend import Backend, Launch, Operands, Units
-from gradtx_kernels.kernel import Cell, Kernel, name_of
+from gradtx_kernels.backend import Backend, Launch, Operands
+from gradtx_kernels.kernel import Cell, Kernel
 from gradtx_kernels.memory import upload
 
 
@@ -54,33 +55,50 @@ class Linked:
         return self.read(Cell(p.WORKSPACE, cells[0].offset, end - cells[0].offset))
 
     @torch.no_grad()
-    def launch(self, instruction: p.Instruction) -> Launch | None:
-        """Built and ready, if the instruction is a kernel."""
+    def launches_of(self, instruction: p.Instruction) -> list[Launch]:
+        """Built and ready. There are none unless the instruction is a kernel."""
         backend, frame = self.backend, self.frame
         match instruction:
             case p.Pass(kernel, parts):
-                tables = zip(*map(self._operands, parts), strict=True)
-                return backend.elementwise(kernel, Operands(*map(np.concatenate, tables)), frame)
+                tables = zip(*(self._operands(part)[:-1] for part in parts), strict=True)
+                operands = Operands(*map(np.concatenate, tables))
+                if kernel.spreads:
+                    kernel, operands = self._with_geometry(kernel, parts, operands)
+                if kernel.reduces:
+                    return backend.reduction(kernel, operands, frame)
+                return [backend.elementwise(kernel, operands, frame)]
             case p.Fold(ord, rows):
-                return backend.fold(ord, np.concatenate([self._leaves(row) for row in rows]), frame)
+                return [backend.fold(ord, np.concatenate(list(map(self._leaves, rows))), frame)]
             case p.Scalars(kernel):
-                return backend.scalars(kernel, frame)
-            case p.UnitRms(source, target, axes):
-                leaves = self.layout.groups[target.group].leaves
-                shapes = np.array(list(map(geometry, leaves, axes)), dtype=np.int64)
-                places = self._columns([source, p.View(target, target.packing)], len(leaves))
-                dtypes = name_of(source.buffer.dtype), name_of(target.dtype)
-                return backend.unit_rms(dtypes, Units(*places, shapes[:, 0], shapes[:, 1]), frame)
-        return None
+                return [backend.scalars(kernel, frame)]
+        return []
+
+    def _with_geometry(
+        self, kernel: Kernel, parts: Sequence[p.Part], operands: Operands
+    ) -> tuple[Kernel, Operands]:
+        columns = [
+            [
+                row
+                for x in parts
+                for row in geometries(self.layout, x.elements, x.columns[c].summary)
+            ]  # type: ignore[arg-type]
+            for c in kernel.spreads
+        ]
+        # Two at least, so that vectors and matrices share their kernels.
+        dims = max(2, *((len(row) - 3) // 2 for rows in columns for row in rows))
+        geometry, sizes = np.stack([padded(rows, dims) for rows in columns], 1), operands.sizes
+        if kernel.reduces:  # A leaf that has no such summary is not read.
+            sizes = sizes * (geometry[:, kernel.spreads.index(kernel.stores[0][1]), 2] > 0)
+        return kernel._replace(dims=dims), operands._replace(sizes=sizes, geometry=geometry)
 
     def launches(self, kernel: Kernel, part: p.Part, pieces: Iterable[list[int]]) -> list[Launch]:
         """One for each of these lists of a group's leaves."""
-        tables = self._operands(part)
+        tables: Any = self._operands(part)[:-1]
         cut = (Operands(*(table[leaves] for table in tables)) for leaves in pieces)
         return [self.backend.elementwise(kernel, operands, self.frame) for operands in cut]
 
     def _sizes(self, part: p.Part) -> np.ndarray:
-        return np.array(self.layout.groups[part.elements.group].packed(part.elements.sliced).sizes)
+        return np.array(self.layout.sizes(part.elements))
 
     def _columns(self, views: Sequence[p.View], leaves: int) -> tuple[np.ndarray, np.ndarray]:
         entries = [np.add(view.packing.homes, self.entries[view.buffer]) for view in views]

@@ -13,12 +13,11 @@ from gradtx.core.hyperparams import as_scalar
 from gradtx.core.plan import NUMBERS, OVERRIDES
 from gradtx.runtime.donation import check_writable
 from gradtx.runtime.executors.execution import Execution
-from gradtx.runtime.executors.torch_pass import TorchPass, flats, joined
+from gradtx.runtime.executors.torch_pass import TorchPass, joined
 from gradtx_kernels.kernel import Cell, ScalarKernel, Step
 from gradtx_kernels.norms import widest
 from gradtx_kernels.torch_backend.scalars import Calculator, Numbers, Source, as_tensor
 from gradtx_kernels.torch_backend.shortcuts import pruned
-from gradtx_kernels.torch_backend.statistics import unit_rms
 
 
 class Reference:
@@ -63,11 +62,6 @@ class Reference:
                     self._fold(row)
             case p.Scalars():
                 self._scalars(instruction)
-            case p.UnitRms(source, target, axes):
-                group = self.groups[target.group]
-                triples = zip(group.leaves, flats(run, source), axes, strict=True)
-                found = [x.flat(unit_rms(x.shaped(flat.contiguous()), a)) for x, flat, a in triples]
-                run.buffers[target] = target.packing.pack([x.to(target.dtype) for x in found])
             case p.Collective(exchange, cells=cells) if cells:
                 sums = torch.cat([self.read(cell).reshape(-1) for cell in cells])
                 exchange.run([[sums]])

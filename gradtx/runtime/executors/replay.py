@@ -40,14 +40,14 @@ class Replay:
         self.state = itemgetter(*self.keys)
         rest = program.checking + program.writing
         self.on_host = not all(isinstance(x, (*_LAUNCHES, p.Allocate)) for x in rest)
-        self.routes = Routes(program, linked, self._action) if program.intake else None
+        self.routes = Routes(program, linked, self._actions) if program.intake else None
         # Launches cannot fail, so those at the end of the checks may join the ones that write.
-        actions = list(map(self._action, rest))
         cut = len(program.checking)
         while cut and isinstance(program.checking[cut - 1], _LAUNCHES):
             cut -= 1
         self.checking, self.writing = (
-            backend.joined(part, self.frame) for part in (actions[:cut], actions[cut:])
+            backend.joined([action for x in part for action in self._actions(x)], self.frame)
+            for part in (rest[:cut], rest[cut:])
         )
         alignment = max((buffer.dtype.itemsize for buffer in linked.entries), default=1)
         gradient_bytes, parameter_bytes = (
@@ -75,10 +75,13 @@ class Replay:
         self.table = Table(entries, alignment, first, nbytes)
         self.gradient_entries = entries[first : first + leaves]
 
-    def _action(self, instruction: p.Instruction) -> Action:
+    def _actions(self, instruction: p.Instruction) -> list[Action]:
+        if isinstance(instruction, _LAUNCHES):
+            return self.linked.launches_of(instruction)
+        return [self._on_host(instruction)]
+
+    def _on_host(self, instruction: p.Instruction) -> Action:
         linked = self.linked
-        if launch := linked.launch(instruction):
-            return launch
         made: Sequence[p.Buffer] = ()
         act: Callable[[Execution], Any]
         match instruction:

@@ -9,7 +9,6 @@ from gradtx.compiler.intake import buffers_in, fills_window, sends
 from gradtx.runtime.executors.link import Linked
 from gradtx_kernels.backend import Launch
 
-
 # Small gradients wait for each other until they are so many bytes, as each launch has its cost.
 PARCEL_BYTES = 8 << 20
 
@@ -36,7 +35,7 @@ class Bucket:
 
 
 class Routes:
-    def __init__(self, program: p.Program, linked: Linked, action: Callable[[Any], Any]) -> None:
+    def __init__(self, program: p.Program, linked: Linked, actions: Callable[[Any], Any]) -> None:
         layout = linked.layout
         self.first: list[Callable[[], Any]] = []  # Numbers, which depend on no gradient.
         self.groups = [
@@ -68,7 +67,7 @@ class Routes:
                     for bucket in self.groups[sent[0].group]:
                         bucket.collective = instruction
                 case _:
-                    self.first.append(action(instruction))
+                    self.first += actions(instruction)
         later = buffers_in(program.checking + program.writing)
         self.kept = [program.gradients[i] in later for i in layout.group_of]  # For each leaf.
         self.writes_state = fills_window(program)

@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 from gradtx.compiler import program as p
+from gradtx.layout.geometry import expanded, reduced
 from gradtx.layout.layout import Leaf
 from gradtx.runtime.executors.execution import Execution
 from gradtx_kernels.internals import added, observed
+from gradtx_kernels.ir import Elements
 from gradtx_kernels.kernel import Cell, Kernel, Step
 from gradtx_kernels.norms import widest
 from gradtx_kernels.packing import Packing
@@ -36,12 +38,14 @@ class TorchPass:
     def __init__(self, kernel: Kernel, part: p.Part, run: Execution, functional: bool) -> None:
         self.kernel, self.part = kernel, part
         self.group = group = run.plan.layout.groups[part.elements.group]
-        self.home = run.plan.layout.home
-        sizes, targets = group.packed(part.elements.sliced).sizes, {c for _, c in kernel.stores}
-        self.fresh = {c for c in targets if part.columns[c].buffer not in run.buffers}
+        self.layout, self.home = run.plan.layout, run.plan.layout.home
+        self.compute = self.layout.dtype_of(part.elements)
+        sizes, targets = self.layout.sizes(part.elements), {c for _, c in kernel.stores}
+        self.fresh = targets if functional or kernel.reduces else set()
+        plain = not (kernel.spreads or part.elements.shapes)
         self.spans = [view.buffer.span for view in part.columns]
         # Leaves that are all joined need not be taken apart where they lie together.
-        self.runs = functional and sum(sizes) <= BLOCK and max(self.spans, default=1) == 1
+        self.runs = functional and plain and sum(sizes) <= BLOCK and max(self.spans, default=1) == 1
         self.cuts = {c: _runs(part.columns[c].buffer.packing) for c in targets if self.runs}
         self.bases = self._bases(run.program) if functional else {}
 
@@ -50,11 +54,13 @@ class TorchPass:
             wanted[k] = term
         if functional and not group.compute.is_complex:
             steps, wanted = shortened(steps, tuple(wanted))
-        self.evaluator = Evaluator(steps, wanted, group.compute.to_real(), group.device)
+        self.evaluator = Evaluator(steps, wanted, self.compute.to_real(), group.device)
         self.used = ({step.attr for step in steps if step.op == "read"} | targets) - self.fresh
 
         # Pieces stay in the cache.
-        self.splits = not (functional or kernel.measures) and group.device.type == "cpu"
+        self.splits = (
+            not (self.fresh or functional or kernel.measures) and group.device.type == "cpu"
+        )
         places = [
             (leaf, at, min(BLOCK, n - at) if self.splits else n)
             for leaf, n in enumerate(sizes)
@@ -67,8 +73,7 @@ class TorchPass:
         """Stores into the run's buffers, and returns the measures."""
         kernel, part = self.kernel, self.part
         columns = [
-            flats(run, view, self.runs) if c in self.used else []
-            for c, view in enumerate(part.columns)
+            self._column(run, view) if c in self.used else [] for c, view in enumerate(part.columns)
         ]
         if self.splits:
             columns = [
@@ -95,14 +100,27 @@ class TorchPass:
         self._bind(run.buffers, columns)
         return dict(zip(part.measures, (joined(table, 1) for table in tables), strict=True))
 
+    def _column(self, run: Execution, view: p.View) -> list[Tensor]:
+        found, layout, elements = flats(run, view, self.runs), self.layout, self.part.elements
+        if view.summary is None:
+            return found
+        triples = zip(found, view.summary.shapes or (), layout.sizes(elements), strict=True)
+        # Where a leaf has no such summary, ones keep the derivative of what is left out finite.
+        return [
+            x.new_ones(()).expand(n)
+            if shape is None
+            else expanded(layout, elements, i, x.view(shape))
+            for i, (x, shape, n) in enumerate(triples)
+        ]
+
     def _load(self, columns: list[Any], read: Read, batch: list[_Piece], step: Step) -> Numbers:
         group, (op, _, attr, _) = self.group, step
         if op == "read":
             column, span = columns[attr], self.spans[attr]
             x = joined(column if self.runs else [spread(column[i], n, span) for i, *_, n in batch])
-            if x.dtype is group.compute:
+            if x.dtype is self.compute:
                 return x
-            return x.to(group.compute if x.is_floating_point() or x.is_complex() else torch.int32)
+            return x.to(self.compute if x.is_floating_point() or x.is_complex() else torch.int32)
         if op == "position":
             ranges = [torch.arange(at, at + n, device=group.device) for *_, at, n in batch]
             return joined(ranges).int()
@@ -114,7 +132,7 @@ class TorchPass:
             value = as_tensor(value, widest(self.home), self.home).long()
             value = value.to(group.device, torch.int32)
         else:
-            value = as_tensor(value, group.compute.to_real(), group.device)
+            value = as_tensor(value, self.compute.to_real(), group.device)
         if positions is None:
             return value
         return joined([value[positions[piece.leaf]].expand(piece.size) for piece in batch])
@@ -136,12 +154,23 @@ class TorchPass:
         for k, (_, c) in enumerate(self.kernel.stores):
             buffer = self.part.columns[c].buffer
             leaves = map(Leaf.shaped, self.group.leaves, columns[c])
-            if k in self.bases:
+            if summary := self.part.columns[c].summary:
+                buffers[buffer] = buffer.packing.pack(self._reduced(columns[c], summary))
+            elif c in self.fresh and buffer.shapes is not None:
+                buffers[buffer] = _with_part(buffers.get(buffer), self.part.columns[c], columns[c])
+            elif k in self.bases:
                 buffers[buffer] = added(buffers[self.bases[k][0]], list(leaves))
             elif c in self.fresh and buffer.shaped:
                 buffers[buffer] = list(map(Tensor.clone, leaves))
             elif c in self.fresh:
                 buffers[buffer] = self.cuts.get(c, buffer.packing).pack(columns[c])
+
+    def _reduced(self, leaves: list[Tensor], summary: Elements) -> list[Tensor]:
+        layout, elements, how = self.layout, self.part.elements, self.kernel.reduces or ""
+        return [
+            x[:0] if shape is None else reduced(layout, elements, i, x, shape, how)
+            for i, (x, shape) in enumerate(zip(leaves, summary.shapes or (), strict=True))
+        ]
 
     def _bases(self, program: p.Program) -> dict[int, tuple[p.Buffer, int]]:
         """By store, the parameters and the step whose sum it is.
@@ -168,18 +197,33 @@ class TorchPass:
 
 def flats(run: Execution, view: p.View, runs: bool = False) -> list[Tensor]:
     """One tensor for each leaf, or with `runs` for as many as lie end to end."""
-    buffer, packing = view
+    buffer, packing, _ = view
     group, tensors = run.plan.layout.groups[buffer.group], run.buffers[buffer]
     if buffer.shaped:
         zero = partial(torch.zeros, (), dtype=buffer.dtype, device=group.device)
         triples = zip(group.leaves, tensors, buffer.packing.sizes, strict=True)
         tensors = [zero().expand(n) if x is None else leaf.flat(x) for leaf, x, n in triples]
+    if buffer.shapes is not None:
+        tensors = [x.view(-1) if x.is_contiguous() else x.reshape(-1) for x in tensors]
     if packing is not buffer.packing:
         places = zip(packing.homes, packing.offsets, packing.sizes, strict=True)
         return [tensors[home].narrow(0, at, n) for home, at, n in places]
     if buffer.shaped or (packing := _runs(packing) if runs else packing).sizes == packing.lengths:
         return list(tensors)
     return packing.unpack(tensors)
+
+
+def _with_part(earlier: Sequence[Tensor] | None, view: p.View, parts: list[Tensor]) -> list[Tensor]:
+    """New tensors of a stage's own, with these values where the view lies."""
+    (buffer, packing, _), found = view, []
+    members = [i for i, size in enumerate(packing.sizes) if size]
+    for home, (i, shape) in enumerate(zip(members, buffer.shapes or (), strict=True)):
+        part, at, length = parts[i], packing.offsets[i], packing.lengths[home]
+        if len(part) < length:
+            rest = earlier[home].reshape(-1) if earlier else part.new_zeros(length)
+            part = torch.cat([rest[:at], part, rest[at + len(part) :]])
+        found.append(part.reshape(shape).clone())
+    return found
 
 
 def joined(parts: Sequence[Tensor], dim: int = 0) -> Tensor:

@@ -1,14 +1,14 @@
-"""Which leaves Muon takes, and how it reads each as a stack of matrices."""
+"""Which leaves a rule for matrices takes, and how it reads each as a stack of them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import optree
-import torch
 from torch import Tensor
 
+from gradtx.core.hyperparams import check_count
 from gradtx.internals import NAMESPACE
 from gradtx.layout.holders import Holder, is_torchs
 from gradtx.layout.layout import Layout, Leaf
@@ -16,6 +16,8 @@ from gradtx.layout.paths import Tree, listed, prefixes
 from gradtx.layout.selectors import OfScope, Scope, Selector
 from gradtx.layout.walk import by_path
 from gradtx.transforms.axes import torch_axes
+
+Split = Mapping[str, int | Sequence[int]] | None
 
 
 class MuonDimensionNumbers(NamedTuple):
@@ -119,42 +121,41 @@ class Stack(NamedTuple):
         """The numbers of inputs and outputs."""
         return (self.columns, self.rows) if self.outputs_first else (self.rows, self.columns)
 
-    @property
-    def tall(self) -> bool:
-        """Whether the Gram matrix is that of the columns: of the fewer, or else of the inputs."""
-        return self.rows > self.columns or (self.rows == self.columns and self.outputs_first)
+    def matrices(self, leaves: Tensor) -> Tensor:
+        """Of stacked leaves: all their (out, in) matrices."""
+        x = leaves.permute(0, *(1 + axis for axis in self.order))
+        x = x.reshape(len(leaves) * self.height, self.rows, self.columns)
+        return x if self.outputs_first else x.mT
 
-    def matrices(self, leaf: Tensor) -> Tensor:
-        return leaf.permute(self.order).reshape(self.height, self.rows, self.columns)
-
-    def restored(self, matrices: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
-        stack = matrices[0] if len(matrices) == 1 else torch.stack(list(matrices))
-        back = [self.order.index(axis) for axis in range(len(shape))]
-        return stack.reshape([shape[axis] for axis in self.order]).permute(back)
+    def leaves(self, matrices: Tensor, shape: Sequence[int]) -> Tensor:
+        """The way back."""
+        x = matrices if self.outputs_first else matrices.mT
+        back = (1 + self.order.index(axis) for axis in range(len(shape)))
+        return x.reshape(-1, *(shape[axis] for axis in self.order)).permute(0, *back)
 
 
 def stacks(
-    layout: Layout, leaves: Sequence[Leaf], reading: str | None, numbers: Any
+    layout: Layout, leaves: Sequence[Leaf], reading: str | None, numbers: Any, what: str = "muon"
 ) -> dict[int, Stack]:
     """By leaf number. Dimension numbers come before the `layout=` that is the `reading`."""
     given = {} if numbers is None else _given(layout.scope(), numbers)
     found = {}
     for leaf in leaves:
         entries = (given.get(name, _Entry(None)).numbers for name in leaf.names)
-        own = {_stack(leaf, x or _default(layout, leaf, reading)) for x in entries}
+        own = {_stack(leaf, x or _default(layout, leaf, reading, what)) for x in entries}
         if len(own) > 1:
             raise ValueError(f"the tied names {leaf.names} have different dimension numbers")
         found[leaf.number] = own.pop()
     return found
 
 
-def _default(layout: Layout, leaf: Leaf, reading: str | None) -> MuonDimensionNumbers:
+def _default(layout: Layout, leaf: Leaf, reading: str | None, what: str) -> MuonDimensionNumbers:
     dims = len(leaf.whole)
     axes = torch_axes(layout, leaf, reading) if dims > 1 else None
     if dims != 2 and not axes:
         cure = 'pass layout="torch" or dimension numbers, or ' if dims > 2 else ""
         raise ValueError(
-            f"muon cannot take {leaf.path!r}: its shape {leaf.whole} is not a matrix; {cure}leave "
+            f"{what} cannot take {leaf.path!r}: its shape {leaf.whole} is not a matrix; {cure}leave "
             "it out"
         )
     return MuonDimensionNumbers(*(axes or (0, 1)))
@@ -173,3 +174,40 @@ def _stack(leaf: Leaf, numbers: MuonDimensionNumbers) -> Stack:
     rows, columns = sorted((inputs, outputs))
     height, *sizes = (math.prod(shape[axis] for axis in axes) for axes in (rest, rows, columns))
     return Stack((*rest, *rows, *columns), height, sizes[0], sizes[1], rows is outputs)
+
+
+def parts_of(
+    layout: Layout, leaves: Sequence[Leaf], found: Mapping[int, Stack], split: Split
+) -> dict[int, tuple[int, ...]]:
+    """By leaf number, the outputs of each matrix that a fused one is made of."""
+    entries = {glob: _Parts(parts) for glob, parts in (split or {}).items()}
+    given, result = layout.scope().spread(entries, "split") if entries else {}, {}
+    for leaf in leaves:
+        outputs = found[leaf.number].fans[1]
+        parts = next((given[name].parts for name in leaf.names if name in given), 1)
+        sizes = (outputs // parts,) * parts if isinstance(parts, int) else tuple(parts)
+        if sum(sizes) != outputs:
+            raise ValueError(
+                f"split cannot cut the {outputs} outputs of {leaf.path!r} into {parts}; give a "
+                "number that divides them, or sizes that add up to them"
+            )
+        result[leaf.number] = sizes
+    return result
+
+
+@dataclass(frozen=True)
+class _Parts:
+    """A number of parts or their sizes, as one leaf of a tree."""
+
+    parts: int | Sequence[int]
+
+
+def checked_split(what: str, split: Split) -> Split:
+    if split is not None and not isinstance(split, Mapping):
+        raise TypeError(
+            f'{what}: split must be a dict such as {{"*.qkv.weight": 3}}, not {split!r}'
+        )
+    for glob, parts in (split or {}).items():
+        for n in parts if isinstance(parts, list | tuple) and parts else [parts]:
+            check_count(f"{what}: split[{glob!r}]", n)
+    return split and {glob: x if isinstance(x, int) else tuple(x) for glob, x in split.items()}

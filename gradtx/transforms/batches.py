@@ -1,0 +1,79 @@
+"""Matrices of one shape as batches, each of which has one owner among the ranks."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from gradtx.layout.layout import Group, Layout, Leaf
+from gradtx.transforms.matrices import Stack
+
+# The most elements in a batch, unless one leaf has more. A CPU is fastest while they stay in its
+# cache. Elsewhere, and for a batch that is sent, it bounds the memory.
+_ON_CPU, _SENT, _ELSEWHERE = 1 << 18, 1 << 22, 1 << 26
+
+
+class Form(NamedTuple):
+    """What the leaves of a batch have in common."""
+
+    shape: tuple[int, ...]
+    stack: Stack
+    parts: tuple[int, ...]  # The outputs of each matrix that a fused one is made of.
+    dtype: torch.dtype
+    device: torch.device
+
+    @property
+    def cost(self) -> int:
+        """About that of a product with its Gram matrix."""
+        inputs = self.stack.fans[0]
+        return self.stack.height * sum(n * inputs * min(n, inputs) for n in self.parts)
+
+
+class Batch(NamedTuple):
+    form: Form
+    leaves: tuple[Leaf, ...]
+    owner: int | None  # None if no other rank has a share in them.
+    group: int | None  # Without an owner: the group in whose buffer they lie end to end.
+
+
+def is_shared(layout: Layout, group: Group) -> bool:
+    """Whether the ranks have one gradient for these leaves, whole or in pieces."""
+    spread = group.sharding.reduce or any(leaf.form or leaf.cuts for leaf in group.leaves)
+    return bool(spread and layout.topology.peers)
+
+
+def batches_of(
+    layout: Layout, groups: Mapping[int, Group], forms: Mapping[int, Form]
+) -> list[Batch]:
+    """The dearest leaf first, each to the rank with the least work so far. Ranks agree on it."""
+    ranks = layout.topology.peers
+    loads, alike = [0] * (ranks.size if ranks else 1), defaultdict(list)
+    shared = {i for i, group in groups.items() if is_shared(layout, group)}
+    leaves = [(leaf, i) for i, group in groups.items() for leaf in group.leaves]
+    for leaf, i in sorted(leaves, key=lambda x: (-forms[x[0].number].cost, x[0].number)):
+        key: Any = forms[leaf.number], None, i, leaf.order
+        if i in shared and math.prod(leaf.whole):
+            loads[owner := loads.index(min(loads))] += key[0].cost
+            key = key[0], owner, None, ()
+        if math.prod(leaf.whole):
+            alike[key].append(leaf)
+    batches = []
+    for (form, owner, i, _), members in alike.items():
+        most = _ELSEWHERE if form.device.type != "cpu" else _ON_CPU if owner is None else _SENT
+        count = max(most // math.prod(form.shape), 1)
+        cuts = range(0, len(members), count)
+        batches += [Batch(form, tuple(members[at : at + count]), owner, i) for at in cuts]
+    return batches
+
+
+def rounds_of(batches: list[Batch]) -> Iterator[dict[int, int]]:
+    """By owner, the place of the batch that it works on while the others work on theirs."""
+    queues: dict[Any, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
+    for place, batch in enumerate(batches):
+        if batch.owner is not None:
+            queues[batch.form.dtype, batch.form.device][batch.owner].append(place)
+    for queue in queues.values():
+        for turn in range(max(map(len, queue.values()))):
+            yield {owner: own[turn] for owner, own in queue.items() if turn < len(own)}

@@ -1,0 +1,91 @@
+"""Bringing each batch of whole leaves to its owner, and the results back to where they lie."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from gradtx.layout.directory import from_owners, to_owners
+from gradtx.layout.layout import Group, Layout, Leaf
+from gradtx.transforms.batches import Batch, rounds_of
+from gradtx_kernels.packing import Packing
+
+# From a batch's place and some values of its leaves, each stacked, to as many as are wanted back.
+Work = Callable[[int, Sequence[Tensor]], list[Tensor]]
+
+
+class Delivery:
+    """Each value comes as one flat tensor for each group, with its leaves in one of `orders`.
+
+    So a batch that needs no other rank is a view of that tensor.
+    """
+
+    def __init__(self, layout: Layout, groups: Mapping[int, Group], batches: list[Batch]) -> None:
+        ranks, turns = layout.topology.peers, {}
+        self.batches, self.rounds = batches, list(rounds_of(batches))
+        self.own = [b for b, x in enumerate(batches) if x.owner in (None, ranks and ranks.rank)]
+        for leaf in (leaf for batch in batches for leaf in batch.leaves):
+            turns[leaf.number] = len(turns)
+        self.orders = tuple(
+            tuple(sorted(range(len(x.leaves)), key=lambda i, x=x: turns.get(x.numbers[i], -1)))  # type: ignore[misc]
+            for x in groups.values()
+        )
+        self.places: dict[int, tuple[int, int, int]] = {}  # By leaf: a tensor, a start and an end.
+        for k, ((i, group), order) in enumerate(zip(groups.items(), self.orders, strict=True)):
+            packing = Packing.end_to_end(group.packed(layout.is_sliced(i)).sizes, order)
+            for number, at, size in zip(group.numbers, packing.offsets, packing.sizes, strict=True):
+                self.places[number] = k, at, at + size
+
+    def run(
+        self, layout: Layout, values: Sequence[Sequence[Tensor]], outputs: int, work: Work
+    ) -> list[list[Tensor]]:
+        """The first `outputs` of the values, anew. It may overwrite those that it was given."""
+        results = [list(flats) for flats in values[:outputs]]
+        local: dict[int, list[list[Tensor]]] = {}
+        for b in (b for b in self.own if self.batches[b].owner is None):
+            leaves = self.batches[b].leaves
+            (k, start, _), end = self.places[leaves[0].number], self.places[leaves[-1].number][2]
+            found = work(b, [_stacked(leaves, flats[k][start:end]) for flats in values])
+            local.setdefault(k, []).append([_flat(leaves[0], x) for x in found])
+        for k, some in local.items():
+            for flats, parts in zip(results, zip(*some, strict=True), strict=True):
+                flats[k] = torch.cat(parts) if len(parts) > 1 else parts[0].contiguous()
+        for batches in self.rounds:
+            self._exchange(layout, batches, values, outputs, work)
+        return results
+
+    def _exchange(
+        self,
+        layout: Layout,
+        batches: Mapping[int, int],
+        values: Sequence[Sequence[Tensor]],
+        outputs: int,
+        work: Work,
+    ) -> None:
+        ranks = layout.topology.peers
+        assert ranks is not None
+        leaves = [
+            self.batches[batches[r]].leaves if r in batches else () for r in range(ranks.size)
+        ]
+        pieces = {
+            leaf.number: [flats[k][start:end] for flats in values]
+            for some in leaves
+            for leaf in some
+            for k, start, end in [self.places[leaf.number]]
+        }
+        like = next(iter(pieces.values()))[0]
+        wholes = to_owners(layout, leaves, pieces, like)
+        wholes = work(batches[ranks.rank], wholes) if wholes else []
+        for number, rows in from_owners(layout, leaves, wholes, outputs, like) if outputs else ():
+            for piece, row in zip(pieces[number], rows, strict=False):
+                piece.copy_(row)
+
+
+def _stacked(leaves: Sequence[Leaf], flat: Tensor) -> Tensor:
+    shape, order = leaves[0].shape, leaves[0].order or range(len(leaves[0].shape))
+    back = sorted(range(len(shape)), key=order.__getitem__)
+    return flat.view(len(leaves), *(shape[d] for d in order)).permute(0, *(1 + d for d in back))
+
+
+def _flat(leaf: Leaf, stacked: Tensor) -> Tensor:
+    return (stacked.permute(0, *(1 + d for d in leaf.order)) if leaf.order else stacked).reshape(-1)

@@ -1,0 +1,298 @@
+"""Rules for one matrix, which run in batches, each on the one rank that owns it."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gradtx.core.context import Arguments, Context
+from gradtx.core.grads import Grads
+from gradtx.core.hyperparams import Hyperparam
+from gradtx.core.kinds import OnOwners
+from gradtx.core.stage import PerElement, Role, Row, Setup, Slot, Tensors, Values
+from gradtx.internals import copy_on_write, is_untouched
+from gradtx.layout import slices
+from gradtx.layout.layout import Group, Layout
+from gradtx.transformation.chain import GradientTransformation, factory, of_stages
+from gradtx.transforms.axes import check_layout
+from gradtx.transforms.batches import Batch, Form, batches_of
+from gradtx.transforms.delivery import Delivery
+from gradtx.transforms.matrices import Split, checked_split, parts_of, stacks
+from gradtx.transforms.rules import (
+    ByLayout,
+    Rule,
+    as_result,
+    users_rule,
+    with_keys,
+    without_autocast,
+)
+from gradtx.transforms.stacked import Stacker
+from gradtx.transforms.starts import Moment, Starts, moment_of, named_starts
+from gradtx_kernels.internals import observed, values_of
+from gradtx_kernels.memory import picked, shares_memory
+
+
+class _Survey:
+    """A stage's matrices in one layout: their batches, and the moments of each."""
+
+    def __init__(self, stage: "Matrixwise", layout: Layout, groups: Mapping[int, Group]) -> None:
+        leaves = [leaf for group in groups.values() for leaf in group.leaves]
+        found = stacks(layout, leaves, stage.layout, stage.dimension_numbers, stage.factory)
+        parts = parts_of(layout, leaves, found, stage.split)
+        forms = {
+            x.number: Form(x.whole, found[x.number], parts[x.number], group.compute, group.device)
+            for group in groups.values()
+            for x in group.leaves
+        }
+        self.batches, self.stacker = batches_of(layout, groups, forms), Stacker(stage.batched)
+        self.delivery = Delivery(layout, groups, self.batches)
+        # For each form, and for each of its parts, the moments by name.
+        self.moments = {
+            form: [stage.moments_of((n, form.stack.fans[0]), form.dtype) for n in form.parts]
+            for form in {batch.form for batch in self.batches}
+        }
+        matrices = [
+            ((n, form.stack.fans[0]), own)
+            for form, each in self.moments.items()
+            for n, own in zip(form.parts, each, strict=True)
+        ]
+        self.in_chunks = {
+            name: first.start
+            for name, first in (matrices[0][1] if matrices else {}).items()
+            if all(x[name].is_elementwise(s) and x[name].start == first.start for s, x in matrices)
+        }
+
+    def kept(self, form: Form) -> Iterator[tuple[int, str, str, Moment]]:
+        """The part, name, key and description of each moment that the owner keeps."""
+        for part, moments in enumerate(self.moments[form]):
+            for name, moment in moments.items():
+                if name not in self.in_chunks:
+                    yield part, name, f"{name}_{part}" if len(form.parts) > 1 else name, moment
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Matrixwise(Rule, OnOwners):
+    """A moment of the matrix's shape lies in chunks, and travels with the gradient."""
+
+    starts: Mapping[str, Any] = field(default_factory=dict, kw_only=True)
+    layout: str | None = field(default=None, kw_only=True)
+    dimension_numbers: Any = field(default=None, kw_only=True)
+    split: Split = field(default=None, kw_only=True)
+    batched: bool = field(default=True, kw_only=True)
+
+    @property
+    def has_moments(self) -> bool:  # type: ignore[override]
+        """Even with none it must come after `shard_reduce`, as one rank works for all."""
+        return True
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        reading = {"layout": self.layout, "dimension_numbers": self.dimension_numbers}
+        return super().settings | reading | ({"split": self.split} if self.split else {})
+
+    def structure(self) -> Any:
+        return super().structure(), tuple(self.starts), self.layout, self.split
+
+    def moments_of(self, shape: tuple[int, int], dtype: torch.dtype) -> dict[str, Moment]:
+        return {
+            name: moment_of(f"{self.factory}: the start of {name}", start, shape, dtype)
+            for name, start in self.starts.items()
+        }
+
+    @cached_property
+    def _surveys(self) -> ByLayout[_Survey]:
+        return ByLayout()
+
+    def _survey(self, layout: Layout, groups: Mapping[int, Group]) -> _Survey:
+        return self._surveys.get(layout, lambda: _Survey(self, layout, groups))
+
+    def init(self, setup: Setup) -> Mapping[str, Slot]:
+        survey, ranks = self._survey(setup.layout, setup.groups), setup.layout.topology.peers
+        tensors, rows = self._first_batches(setup, survey), {}
+        for b, (form, leaves, owner, _) in enumerate(survey.batches):
+            mine = owner is None or (ranks and owner == ranks.rank)
+            for _, _, key, moment in survey.kept(form):
+                shape = (form.stack.height,) * (form.stack.height > 1) + moment.shape
+                batch = f"{key}/{b}" if mine else None
+                for place, leaf in enumerate(leaves):
+                    rows[f"{key}/{leaf.path}"] = Row(
+                        leaf.number, shape, form.dtype, owner, batch, place
+                    )
+                if batch:
+                    tensors[batch] = tensors[batch].view(len(leaves), *shape)
+        chunks = {name: PerElement(start) for name, start in survey.in_chunks.items()}  # type: ignore[arg-type]
+        return {**super().init(setup), **chunks, "batches": Tensors(tensors, True, rows)}
+
+    def _first_batches(self, setup: Setup, survey: _Survey) -> dict[str, Tensor]:
+        tensors = {}
+
+        def start(b: int, leaves: Sequence[Tensor] | None) -> list[Tensor]:
+            form, members = survey.batches[b][:2]
+            inputs, count = form.stack.fans[0], len(members) * form.stack.height
+            for part, _, key, moment in survey.kept(form):
+                if leaves and moment.reads:
+                    matrices = form.stack.matrices(leaves[0]).split(form.parts, 1)[part]
+                    made = torch.stack([moment.made(x) for x in matrices])
+                else:
+                    blank = torch.zeros((), dtype=form.dtype, device=form.device)
+                    made = moment.made(blank.expand(form.parts[part], inputs))
+                    made = made.expand(count, *moment.shape)
+                tensors[f"{key}/{b}"] = made.to(form.dtype).clone(
+                    memory_format=torch.contiguous_format
+                )
+            return []
+
+        if any(x.reads for form in survey.moments for *_, x in survey.kept(form)):
+            survey.delivery.run(setup.layout, [_flat_params(setup, survey.delivery)], 0, start)
+        else:
+            for b in survey.delivery.own:
+                start(b, None)
+        return tensors
+
+    def update(self, g: Grads, state: Values, ctx: Context) -> tuple[Grads, Values]:
+        survey, numbers = self._survey(ctx.layout, ctx.groups), self.numbers(state)
+        inputs = [
+            g.values,
+            *map(state.__getitem__, survey.in_chunks),
+            *self.leaf_values(ctx).values(),
+        ]
+        update, *moments = ctx.callback(
+            partial(self._run, ctx, survey, list(numbers)),
+            "it works on whole matrices",
+            inputs,
+            list(numbers.values()),
+            outputs=1 + len(survey.in_chunks),
+            whole=False,
+            stacking=survey.delivery.orders,
+        )
+        counts = {name: x for name, x in numbers.items() if name == "count"}
+        return g.with_values(update), counts | dict(zip(survey.in_chunks, moments, strict=True))
+
+    def _run(self, ctx: Context, survey: _Survey, names: list[str], given: Arguments) -> Any:
+        numbers, state = dict(zip(names, given.numbers, strict=True)), {}
+        places = {leaf.number: i for i, leaf in enumerate(ctx.leaves)}
+        counts = (
+            _counts(self.factory, numbers.pop("count"), len(places)) if "count" in numbers else None
+        )
+
+        def work(b: int, leaves: Sequence[Tensor]) -> list[Tensor]:
+            form, members = survey.batches[b][:2]
+            at = [places[leaf.number] for leaf in members for _ in range(form.stack.height)]
+            own = {name: picked(x, at).to(form.device) for name, x in numbers.items()}
+            old = {key: given.state[f"{key}/{b}"] for _, _, key, _ in survey.kept(form)}
+            with without_autocast(form.device.type):
+                results, new = self.on_batch(
+                    survey, survey.batches[b], leaves, old, own, counts and [counts[i] for i in at]
+                )
+            state.update({f"{key}/{b}": x for key, x in new.items()})
+            return results
+
+        return survey.delivery.run(ctx.layout, given.leaves, 1 + len(survey.in_chunks), work), state
+
+    def on_batch(
+        self,
+        survey: _Survey,
+        batch: Batch,
+        leaves: Sequence[Tensor],
+        old: Mapping[str, Tensor],
+        numbers: Mapping[str, Tensor],
+        counts: list[int] | None,
+    ) -> tuple[list[Tensor], dict[str, Tensor]]:
+        """The new stacked leaves, and those of the kept moments that have changed."""
+        form, outputs, new = batch.form, 1 + len(survey.in_chunks), {}
+        names, path = ["the update", *self.starts], batch.leaves[0].path
+        parts = zip(*(form.stack.matrices(x).split(form.parts, 1) for x in leaves), strict=True)
+        kept, results = list(survey.kept(form)), []
+
+        def rule(args: Sequence[Tensor], keywords: Mapping[str, Any]) -> list[Tensor | None]:
+            triples = zip(names, self.call(args, keywords), args, strict=True)
+            return [
+                None if x is y else as_result(self.factory, path, n, x, y) for n, x, y in triples
+            ]
+
+        for part, matrices in enumerate(parts):
+            keys = {name: (key, x) for at, name, key, x in kept if at == part}
+            lent = {name: copy_on_write(old[key]) for name, (key, _) in keys.items()}
+            args = dict(zip([names[0], *survey.in_chunks], matrices, strict=False))
+            args |= {
+                name: x.view(len(matrices[0]), *keys[name][1].shape) for name, x in lent.items()
+            }
+            named = {**numbers, **dict(zip(self.leaf_keywords, matrices[outputs:], strict=True))}
+            found = survey.stacker(rule, [args[name] for name in names], named, counts)
+            changed = {name: x for name, x in zip(names, found, strict=True) if x is not None}
+            results.append([(args | changed)[name] for name in (names[0], *survey.in_chunks)])
+            for name, (key, _) in keys.items():
+                if name in changed or not is_untouched(lent[name]):
+                    x = changed.get(name, lent[name]).reshape(old[key].shape)
+                    new[key] = x.clone() if shares_memory(x, [*leaves, *old.values()]) else x
+        joined = (x[0] if len(x) == 1 else torch.cat(x, 1) for x in zip(*results, strict=True))
+        return [form.stack.leaves(x, form.shape) for x in joined], new
+
+
+def _counts(stage: str, count: Tensor, leaves: int) -> list[int]:
+    """Each leaf's, on the host."""
+    if observed():
+        raise TypeError(
+            f"{stage} takes count as a Python int, which a trace does not know; under vmap or grad, "
+            "step outside the compiled function"
+        )
+    found = np.reshape(values_of(count), (-1, leaves if count.ndim else 1))
+    if (found != found[0]).any():
+        raise ValueError(f"{stage} takes count as a Python int, and the members' counts differ")
+    return np.broadcast_to(found[0], leaves).astype(int).tolist()
+
+
+def _flat_params(setup: Setup, delivery: Delivery) -> list[Tensor]:
+    """For each group, this rank's share of its parameters, as a step's callback gets them."""
+    flats, rest = [], iter(setup.params)
+    for (i, group), order in zip(setup.groups.items(), delivery.orders, strict=True):
+        own = [leaf.flat(next(rest)).to(group.compute) for leaf in group.leaves]
+        own = slices.cut(group, own) if setup.layout.is_sliced(i) else own
+        flats.append(torch.cat([own[place] for place in order]))
+    return flats
+
+
+@factory
+def matrixwise(
+    rule: Callable[..., Tensor | tuple[Tensor, ...]],
+    moments: Starts = (),
+    *,
+    layout: str | None = None,
+    split: Split = None,
+    name: str | None = None,
+    **hyperparams: Hyperparam,
+) -> GradientTransformation:
+    """A transform from a rule for one (out, in) matrix, which may be any torch code.
+
+    Matrices of one shape run as a batch. On several ranks each has one owner, which alone does its
+    work and keeps its state. Kernels and stacks of experts are read as `muon` reads them, and a
+    vector is refused, so put it in a `partition` or under `masked`.
+
+    Args:
+        rule: `rule(g, *moments, **hyperparams)` returns the update and then the new moments. It
+            may also name `param`, `grad` and `count`. That is a Python int, so that
+            `if count % 10 == 0:` saves the work; reading it waits for the device.
+        moments: Their names, for zeros of the matrix's shape; or a dict from names to functions
+            that make the start, of any shape, from a matrix.
+        layout: As for `muon`.
+        split: From globs to a number of equal parts, or to their sizes, along the outputs. Each
+            part is a matrix of its own, as the three in a fused QKV are.
+        name: Of the stage. By default, of the function that defines `rule`, or of `rule` itself.
+        **hyperparams: Floats, 0-d tensors or schedules. The rule uses them as 0-d tensors.
+
+    >>> def polar(g):
+    ...     u, _, v = torch.linalg.svd(g, full_matrices=False)
+    ...     return u @ v
+    >>> tx, g = gx.matrixwise(polar), torch.tensor([[3.0, 0.0], [0.0, 0.5]])
+    >>> tx.update(g, tx.init(g))[0].diag()
+    tensor([1., 1.])
+    """
+    starts = named_starts("matrixwise", moments)
+    name = users_rule("matrixwise", rule, name, [*starts, *hyperparams])
+    reading: Any = {"layout": check_layout(name, layout), "split": checked_split(name, split)}
+    given = with_keys(hyperparams)
+    return of_stages(Matrixwise(name, Role.OPTIMIZER, rule, given, {}, starts=starts, **reading))

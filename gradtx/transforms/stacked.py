@@ -1,0 +1,80 @@
+"""Calling a rule for one matrix on a stack of them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradtx.internals import version_of
+
+# From one matrix's tensors and keywords to its results. None stands for an unchanged argument.
+OnMatrix = Callable[[Sequence[Tensor], Mapping[str, Any]], list[Tensor | None]]
+Results = list[Tensor | None]
+
+
+class Stacker:
+    """It uses `vmap`, under which no operation can mix two matrices, or else a loop."""
+
+    def __init__(self, batched: bool) -> None:
+        self.batched = batched
+
+    def __call__(
+        self, rule: OnMatrix, tensors: Sequence[Tensor], named: Mapping[str, Tensor], counts: Any
+    ) -> Results:
+        """A `named` tensor is 0-d, or has a first dim as the others do. `counts` is a list or None."""
+        runs, at = [], 0
+        for count, alike in groupby(counts or [None] * len(tensors[0])):
+            cut = slice(at, at := at + len(list(alike)))
+            whole = cut == slice(0, len(tensors[0]))
+            own = {name: x[cut] if x.ndim and not whole else x for name, x in named.items()}
+            args = list(tensors) if whole else [x[cut] for x in tensors]
+            runs.append((args, self._alike(rule, args, own, {"count": count} if counts else {})))
+        return _joined(runs, torch.cat)
+
+    def _alike(
+        self, rule: OnMatrix, tensors: list[Tensor], named: Mapping[str, Tensor], fixed: Any
+    ) -> Results:
+        if self.batched and len(tensors[0]) > 1:
+            versions = list(map(version_of, tensors))
+            try:
+                return _vmapped(rule, tensors, named, fixed)
+            except RuntimeError:  # It may branch on a value. A real fault shows again in the loop.
+                if versions != list(map(version_of, tensors)):
+                    raise
+                self.batched = False
+        runs = []
+        for i in range(len(tensors[0])):
+            own = {name: x[i] if x.ndim else x for name, x in named.items()}
+            runs.append((args := [x[i] for x in tensors], rule(args, own | fixed)))
+        if len(runs) == 1:
+            return [x if x is None else x[None] for x in runs[0][1]]
+        return _joined(runs, torch.stack)
+
+
+def _vmapped(
+    rule: OnMatrix, tensors: list[Tensor], named: Mapping[str, Tensor], fixed: Any
+) -> Results:
+    shared = {name: x for name, x in named.items() if not x.ndim} | fixed
+
+    def changed(args: list[Tensor], own: dict[str, Tensor]) -> dict[int, Tensor]:
+        return {i: x for i, x in enumerate(rule(args, own | shared)) if x is not None}
+
+    own = {name: x for name, x in named.items() if x.ndim}
+    found = torch.func.vmap(changed, randomness="different")(tensors, own)
+    return [found.get(i) for i in range(len(tensors))]
+
+
+def _joined(
+    runs: Sequence[tuple[Sequence[Tensor], Results]], join: Callable[..., Tensor]
+) -> Results:
+    """Each run is its arguments and its results."""
+    if len(runs) == 1:
+        return runs[0][1]
+    return [
+        None
+        if all(new[i] is None for _, new in runs)
+        else join([old[i] if new[i] is None else new[i] for old, new in runs])
+        for i in range(len(runs[0][0]))
+    ]
