@@ -110,7 +110,8 @@ def copy_on_write(tensor: torch.Tensor) -> torch.Tensor:
 
 def is_untouched(copy: torch.Tensor) -> bool:
     """Whether a `copy_on_write` still shares its memory, and so has not been written to."""
-    return type(copy) is torch.Tensor and eager() and torch._C._is_cow_tensor(copy)
+    shares = torch._C._is_cow_tensor  # type: ignore[attr-defined]
+    return type(copy) is torch.Tensor and eager() and shares(copy)
 
 
 def version_of(tensor: Any) -> int | None:

@@ -25,7 +25,7 @@ from gradtx.compiler.trace import reads_params
 from gradtx.core import outcomes
 from gradtx.core.hyperparams import is_tree
 from gradtx.core.plan import NUMBERS, OVERRIDES
-from gradtx.core.state import State, successor, usable
+from gradtx.core.state import Lineage, State, successor, usable
 from gradtx.distributed.dtensors import form_of, local
 from gradtx.layout.build import Options
 from gradtx.layout.holders import Holder, holders_in
@@ -123,7 +123,8 @@ class Training:
         """Free the moments, of which a host has taken a copy."""
         plan = self.state._plan
         tensors = self.state._tensors | hollow_chunks(plan.chunks, plan.layout)
-        self.state, self.hollow = State(self.chain, plan, tensors, self.state._position), True
+        self.state = State(self.chain, plan, tensors, self.state._position, Lineage())
+        self.hollow = True
 
     def _begin(self) -> None:
         if self.hollow or self._unset or self.fresh:

@@ -15,7 +15,7 @@ from gradtx.checkpoint.narrow import converted, joined, values_of
 from gradtx.checkpoint.pieces import piece_of, users_pieces
 from gradtx.checkpoint.window import Window
 from gradtx.core.plan import POSITION, Plan
-from gradtx.core.state import State, check_tensors
+from gradtx.core.state import Lineage, State, check_tensors
 from gradtx.distributed.agreement import together
 from gradtx.distributed.dtensors import copy_like, local, whole
 
@@ -66,7 +66,9 @@ def load(
     _fill_chunks(plan, tensors, found, own)
     if unset:
         unset.difference_update(found)
-    loaded = State(state._chain, plan, {key: tensors[key] for key in plan.tensors}, position)
+    loaded = State(
+        state._chain, plan, {key: tensors[key] for key in plan.tensors}, position, Lineage()
+    )
     if POSITION in found and not own:
         Window(loaded).share_out(loaded._tensors)
     return loaded

@@ -13,8 +13,8 @@ from gradtx.contrib.schedule_free import (
     schedule_free_eval_params,
     schedule_free_sgd,
 )
-from gradtx.transforms.matrices import MuonDimensionNumbers
 from gradtx.optimizers.muon import muon, scale_by_muon
+from gradtx.transforms.matrices import MuonDimensionNumbers
 
 __all__ = [
     "MuonDimensionNumbers",

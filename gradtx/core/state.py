@@ -49,11 +49,9 @@ class State:
     _plan: Plan
     _tensors: dict[str, Tensor]
     _position: int  # Calls in the open window. It decides what runs, so the host keeps it.
-    _lineage: Lineage = None  # type: ignore[assignment]  # Dynamo cannot call a default_factory.
+    _lineage: Lineage  # No default, as Dynamo cannot return a state that is older than its fields.
 
     def __post_init__(self) -> None:
-        if self._lineage is None:
-            object.__setattr__(self, "_lineage", Lineage())
         if torch.compiler.is_dynamo_compiling():
             from gradtx.dynamo.tracer import make_returnable
 
@@ -275,7 +273,8 @@ def _flatten_with_keys(state: State) -> tuple[list[tuple[Any, Tensor]], _Context
 
 def _unflatten(leaves: Iterable[Tensor], context: _Context) -> State:
     tensors = dict(zip(context.plan.tensors, leaves, strict=True))
-    return State(context.chain, context.plan, tensors, _position(tensors[NUMBERS], context))
+    position = _position(tensors[NUMBERS], context)
+    return State(context.chain, context.plan, tensors, position, Lineage())
 
 
 def _position(numbers: Any, context: _Context) -> int:

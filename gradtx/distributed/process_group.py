@@ -201,12 +201,11 @@ def _broadcast(
 def _all_to_all(
     group: ProcessGroup, sources: list[Tensor], targets: list[Tensor], lengths: list[int]
 ) -> Iterator[Pending]:
-    parts = len(sources[0]) + len(targets[0]) and (len(sources[0]) + len(targets[0])) // sum(
-        lengths
-    )
-    lengths = [n * parts for n in lengths]  # A complex number travels as two.
+    (source,), (target,) = sources, targets
+    parts = (len(source) + len(target)) // (sum(lengths) or 1)  # A complex number travels as two.
+    lengths = [n * parts for n in lengths]
     sent, received = lengths[: group.size], lengths[group.size :]
-    work = dist.all_to_all_single(*targets, *sources, received, sent, group.handle, async_op=True)
+    work = dist.all_to_all_single(target, source, received, sent, group.handle, async_op=True)
     yield [work], _nothing
 
 

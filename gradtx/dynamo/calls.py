@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from gradtx.core.plan import Plan, plans
-from gradtx.core.state import SPENT, State
+from gradtx.core.state import SPENT, Lineage, State
 from gradtx.dynamo.chains import Inputs, chain_after, chain_inputs, resolved
 from gradtx.dynamo.graph_break import outside_graph
 from gradtx.dynamo.tracer import control_flow, is_input, mark_static
@@ -77,7 +77,7 @@ def compiled_call(
     chain = chain_after(transformation, inputs, hyperparams)
     tree = filled(params if like is None else like, found)
     if not donates:
-        return tree, State(chain, plan, new, position)
+        return tree, State(chain, plan, new, position, Lineage())
     state._lineage.newest = chain, new
     return tree, State(chain, plan, new, position, state._lineage)
 
@@ -138,8 +138,9 @@ def _traced(
     if due is not None:
         refuse_moved_window(plan, old, due)
     with resolved(inputs, state[0]) as (chain, tensors, functional):
+        before = State(chain, plan, old, 0, Lineage())
         request = Request(
-            chain, State(chain, plan, old, 0), grads, params, like is None, donates, extra,
+            chain, before, grads, params, like is None, donates, extra,
             held, flushed, 0, tensors=tensors, tracked=functional or looped or None,
         )  # fmt: skip
         pieces, after = run(request)

@@ -9,7 +9,7 @@ from torch.nn import Parameter
 
 from gradtx.core.plan import Plan
 from gradtx.core.stage import Role, first_with
-from gradtx.core.state import State
+from gradtx.core.state import Lineage, State
 from gradtx.distributed.dtensors import is_dtensor
 from gradtx.distributed.process_group import has_peers
 from gradtx.dynamo.chains import Inputs, chain_after, chain_inputs, resolved
@@ -50,7 +50,7 @@ def compiled_init(transformation: Any, params: Tree, options: Options) -> State 
         values, hyperparams = _traced(inputs, name, [x for x, _ in found])
         if (plan := getattr(kept, name).plan) is not None:
             chain = chain_after(transformation, inputs, hyperparams)
-            return State(chain, plan, dict(zip(plan.tensors, values, strict=True)), 0)
+            return State(chain, plan, dict(zip(plan.tensors, values, strict=True)), 0, Lineage())
     torch._dynamo.graph_break(
         "init across ranks communicates; call it outside the compiled function"
     )

@@ -1,4 +1,4 @@
-"""Moving whole leaves to the one rank that owns each, and their results back to all who hold one."""
+"""Moving whole leaves to the rank that owns each, and their results back to where they lie."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence

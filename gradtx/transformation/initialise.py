@@ -11,7 +11,7 @@ from gradtx.core.kinds import OnOwners
 from gradtx.core.order import check_order
 from gradtx.core.plan import make_plan, stage_names
 from gradtx.core.stage import Role, first_with
-from gradtx.core.state import State
+from gradtx.core.state import Lineage, State
 from gradtx.distributed.agreement import require_same, together
 from gradtx.distributed.dtensors import is_dtensor
 from gradtx.distributed.topology import Topology, process_group_for
@@ -117,4 +117,4 @@ def first_state(chain: Chain, layout: Layout, params: Tree, skips_missing: bool 
     )
     with together(process_group):
         chain.numbers_for(plan, made_it=True)
-    return State(chain, plan, tensors, 0)
+    return State(chain, plan, tensors, 0, Lineage())

@@ -11,7 +11,7 @@ from torch import Tensor
 from gradtx.core.chain import Chain
 from gradtx.core.plan import NUMBERS, plans
 from gradtx.core.stage import Role
-from gradtx.core.state import State
+from gradtx.core.state import Lineage, State
 from gradtx.layout.build import Options
 from gradtx.layout.paths import Tree, flatten
 from gradtx.transformation.initialise import initialise
@@ -48,7 +48,7 @@ def reinitialise(chain: Chain, params: Tree, options: Options) -> State:
             for key, (shape, dtype, device) in plan.tensors.items()
         }
         tensors[NUMBERS] = torch.from_numpy(blank.numbers).clone()
-        return State(chain, plan, for_each_member(tensors, leaves), 0)
+        return State(chain, plan, for_each_member(tensors, leaves), 0, Lineage())
     plan = (state := initialise(chain, params, options))._plan
     numbers = values_at_hand(state._tensors[NUMBERS])
     blank_start = not (plan.trees or plan.layout.frozen) and all(x.start == 0 for x in plan.chunks)

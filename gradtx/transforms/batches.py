@@ -53,12 +53,13 @@ def batches_of(
     shared = {i for i, group in groups.items() if is_shared(layout, group)}
     leaves = [(leaf, i) for i, group in groups.items() for leaf in group.leaves]
     for leaf, i in sorted(leaves, key=lambda x: (-forms[x[0].number].cost, x[0].number)):
+        if 0 in leaf.whole:
+            continue
         key: Any = forms[leaf.number], None, i, leaf.order
-        if i in shared and math.prod(leaf.whole):
+        if i in shared:
             loads[owner := loads.index(min(loads))] += key[0].cost
             key = key[0], owner, None, ()
-        if math.prod(leaf.whole):
-            alike[key].append(leaf)
+        alike[key].append(leaf)
     batches = []
     for (form, owner, i, _), members in alike.items():
         most = _ELSEWHERE if form.device.type != "cpu" else _ON_CPU if owner is None else _SENT

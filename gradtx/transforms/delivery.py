@@ -21,11 +21,10 @@ class Delivery:
     """
 
     def __init__(self, layout: Layout, groups: Mapping[int, Group], batches: list[Batch]) -> None:
-        ranks, turns = layout.topology.peers, {}
+        ranks = layout.topology.peers
         self.batches, self.rounds = batches, list(rounds_of(batches))
         self.own = [b for b, x in enumerate(batches) if x.owner in (None, ranks and ranks.rank)]
-        for leaf in (leaf for batch in batches for leaf in batch.leaves):
-            turns[leaf.number] = len(turns)
+        turns = {x.number: i for i, x in enumerate(x for batch in batches for x in batch.leaves)}
         self.orders = tuple(
             tuple(sorted(range(len(x.leaves)), key=lambda i, x=x: turns.get(x.numbers[i], -1)))  # type: ignore[misc]
             for x in groups.values()

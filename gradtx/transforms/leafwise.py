@@ -66,10 +66,10 @@ class _Survey:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Leafwise(Rule, Retraced):
-    """A moment of the leaf's shape lies in chunks. Any other is whole on each rank that has a piece."""
+    """A moment of the leaf's shape lies in chunks. Any other is whole on every rank."""
 
     describe: Describe | None = field(default=None, kw_only=True)
-    # From the layout, a leaf and the options: more keywords for the rule, which may refuse the leaf.
+    # From the layout, a leaf and the options: more keywords for the rule. It may refuse the leaf.
     reading: Callable[..., dict[str, Hashable]] | None = field(default=None, kw_only=True)
 
     @property
@@ -144,7 +144,7 @@ class Leafwise(Rule, Retraced):
     def _run(self, ctx: Context, survey: _Survey, names: list[str], given: Arguments) -> Any:
         """The rule on real tensors, for which each rank gathers each leaf in turn."""
         outputs: list[list[Tensor]] = [[] for _ in range(1 + len(survey.in_chunks))]
-        state = {}
+        state: dict[str, Tensor] = {}
         for i, (leaf, *pieces) in enumerate(zip(ctx.leaves, *given.leaves, strict=True)):
             new = pieces
             if math.prod(leaf.whole):
@@ -160,10 +160,8 @@ class Leafwise(Rule, Retraced):
     def _run_on(
         self, leaf: Leaf, survey: _Survey, wholes: list[Tensor], numbers: Any, state: Any
     ) -> tuple[list[Tensor], dict[str, Tensor]]:
-        kind, rest = (
-            survey.kinds[leaf.number],
-            (x.to(survey.kinds[leaf.number].dtype) for x in wholes),
-        )
+        kind = survey.kinds[leaf.number]
+        rest = (x.to(kind.dtype) for x in wholes)
         old, arguments = [next(rest)], survey.arguments[kind]
         for name, shape, at in arguments:
             if at is None:
@@ -202,7 +200,7 @@ def _fused(
         count = 1 + len(arguments) + sum(x.offset is not None for x in arguments)
         by_kind[kind] = list(islice(rest, count if math.prod(kind.shape) else 0))
     results: list[dict[int, ir.Node]] = [{} for _ in range(1 + len(survey.in_chunks))]
-    kept = {}
+    kept: dict[ir.Node, ir.Node] = {}
     for i, group in ctx.groups.items():
 
         def source(n: ir.Node, i: int = i) -> ir.Node:

@@ -155,8 +155,8 @@ def _default(layout: Layout, leaf: Leaf, reading: str | None, what: str) -> Muon
     if dims != 2 and not axes:
         cure = 'pass layout="torch" or dimension numbers, or ' if dims > 2 else ""
         raise ValueError(
-            f"{what} cannot take {leaf.path!r}: its shape {leaf.whole} is not a matrix; {cure}leave "
-            "it out"
+            f"{what} cannot take {leaf.path!r}: its shape {leaf.whole} is not a matrix; {cure}"
+            "leave it out"
         )
     return MuonDimensionNumbers(*(axes or (0, 1)))
 

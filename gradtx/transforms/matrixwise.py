@@ -237,8 +237,8 @@ def _counts(stage: str, count: Tensor, leaves: int) -> list[int]:
     """Each leaf's, on the host."""
     if observed():
         raise TypeError(
-            f"{stage} takes count as a Python int, which a trace does not know; under vmap or grad, "
-            "step outside the compiled function"
+            f"{stage} takes count as a Python int, which a trace does not know; under vmap or "
+            "grad, step outside the compiled function"
         )
     found = np.reshape(values_of(count), (-1, leaves if count.ndim else 1))
     if (found != found[0]).any():

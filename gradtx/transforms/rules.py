@@ -30,7 +30,7 @@ Hyperparams = Mapping[str, tuple[Hyperparam, Limit]]
 class Rule(Stage):
     """`rule(g, *moments, **keywords)` returns the update, and then the new moments.
 
-    It gets its hyperparameters and options, and `param`, `grad`, `count` and `ctx` if it names them.
+    It gets its hyperparameters and options, and `param`, `grad`, `count` and `ctx` by name.
     """
 
     factory: str = field()  # type: ignore[misc]

@@ -26,8 +26,23 @@ class Unfusable(Exception):
     """Its text finishes the sentence "It is not fused, as ..."."""
 
 
+def _operators(*names: str) -> list[Callable[..., Shaped]]:
+    def operator(function: Callable[..., Symbol]) -> Callable[..., Shaped]:
+        return lambda *operands: _pointwise(function, *operands)
+
+    return [operator(getattr(Symbol, f"__{name}__")) for name in names]
+
+
 class Shaped:
-    __array_ufunc__ = None
+    __array_ufunc__ = None  # NumPy's numbers leave the arithmetic to this class.
+
+    __add__, __sub__, __mul__, __truediv__ = _operators("add", "sub", "mul", "truediv")
+    __radd__, __rsub__, __rmul__, __rtruediv__ = _operators("radd", "rsub", "rmul", "rtruediv")
+    __pow__, __rpow__, __mod__, __floordiv__ = _operators("pow", "rpow", "mod", "floordiv")
+    __and__, __or__, __xor__ = _operators("and", "or", "xor")
+    __neg__, __abs__, __invert__ = _operators("neg", "abs", "invert")
+    __lt__, __le__, __gt__, __ge__ = _operators("lt", "le", "gt", "ge")
+    __eq__, __ne__ = _operators("eq", "ne")  # type: ignore[assignment]
 
     def __init__(self, symbol: Symbol, leaf: Shape, dims: Dims = (), summary: bool = False) -> None:
         self.symbol, self.leaf, self.dims, self.summary = symbol, leaf, dims, summary
@@ -196,17 +211,6 @@ def _tensor(x: Any) -> Any:
 
 _METHODS = {"sum", "mean", "amax", "amin", "max", "min", "norm", "vector_norm", "numel"}
 _METHODS |= {"transpose", "unsqueeze", "squeeze", "reshape"}
-
-
-def _operator(name: str) -> Callable[..., Shaped]:
-    return lambda *operands: _pointwise(getattr(Symbol, name), *operands)
-
-
-for _name in (
-    *("add", "sub", "mul", "truediv", "pow", "mod", "floordiv", "and", "or", "xor", "neg", "abs"),
-    *("invert", "lt", "le", "gt", "ge", "eq", "ne", "radd", "rsub", "rmul", "rtruediv", "rpow"),
-):
-    setattr(Shaped, f"__{_name}__", _operator(f"__{_name}__"))
 
 
 def summary_shape(leaf: Shape, dims: Dims) -> Shape:

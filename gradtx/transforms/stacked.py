@@ -23,7 +23,7 @@ class Stacker:
     def __call__(
         self, rule: OnMatrix, tensors: Sequence[Tensor], named: Mapping[str, Tensor], counts: Any
     ) -> Results:
-        """A `named` tensor is 0-d, or has a first dim as the others do. `counts` is a list or None."""
+        """A `named` tensor is 0-d, or stacked as the others are. `counts` is a list or None."""
         runs, at = [], 0
         for count, alike in groupby(counts or [None] * len(tensors[0])):
             cut = slice(at, at := at + len(list(alike)))

@@ -37,7 +37,7 @@ class Moment(NamedTuple):
 
 def named_starts(what: str, moments: Starts) -> dict[str, Start | float]:
     moments = [moments] if isinstance(moments, str) else moments
-    named = dict(moments) if isinstance(moments, Mapping) else dict.fromkeys(moments, 0.0)
+    named: Any = dict(moments) if isinstance(moments, Mapping) else dict.fromkeys(moments, 0.0)
     for name, start in named.items():
         if not callable(start) and not isinstance(start, int | float):
             raise TypeError(

@@ -25,7 +25,7 @@ def templates(
     for place, (leaf, roots) in enumerate(zip(group.leaves, traces, strict=True)):
         if roots:
             template, attrs = known[id(roots)]
-            members[template, *ctx.layout.holders_of(leaf)][place] = attrs
+            members[(template, *ctx.layout.holders_of(leaf))][place] = attrs
     return [(key[0], found) for key, found in members.items()]  # type: ignore[index]
 
 

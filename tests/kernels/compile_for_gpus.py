@@ -70,7 +70,7 @@ def gathered(work):
 
     os.environ["GRADTX_BACKEND"] = "triton"
     triton_backend.accepts, triton_backend.stream = lambda device: True, lambda device: 0
-    for name in ("elementwise", "reductions", "scalar", "units"):
+    for name in ("elementwise", "reductions", "scalar", "axes"):
         import_module(f"gradtx_kernels.triton_backend.{name}").prepare = record
     work()
     return list(found)

@@ -3,12 +3,14 @@
 import fnmatch
 import functools
 import math
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
 
 import gradtx as gx
+from gradtx.runtime.executors import routes
 from tests.ranks import transformer as net
 from tests.ranks.pool import mesh_of, run
 
@@ -142,9 +144,7 @@ class Training:
         """For `grad_step`. Pipeline stages pass their gradients on from hooks."""
         if spoiled:
             leaf = params[min(name for name in params if name.endswith("qkv"))]
-            hook = leaf.register_post_accumulate_grad_hook(
-                lambda x: self.spoil(x.grad) or hook.remove()
-            )
+            hook = leaf.register_hook(lambda grad: hook.remove() or self.spoil(grad.clone()))
         if self.module:
             return self.module(tokens, targets)
         if "pp" not in self.sizes:
@@ -163,6 +163,7 @@ class Training:
 
     def spoil(self, grad):
         (grad.to_local() if self.module else grad)[0, 0, 0, 0] = math.nan
+        return grad
 
     def train(self, calls, streams=False):
         norms = []
@@ -200,7 +201,8 @@ class Training:
 
 def train_split(name, experts, dtype, streams):
     training = Training(experts, dtype, SPLITS[name][0], **SPLITS[name][1])
-    norms = training.train(range(STEPS * WINDOW), streams)
+    with patch.object(routes, "PARCEL_BYTES", 1000):  # So that this small model is streamed too.
+        norms = training.train(range(STEPS * WINDOW), streams)
     report = gx.report(training.state)
     assert (report.step, report.skipped, report.loss_scale, report.bad_ranks) == (19, 1, 512, (1,))
     copies = [

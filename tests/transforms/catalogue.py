@@ -23,6 +23,22 @@ def _signum(g, m, *, beta, count, param):
     return m.sign() / count + 0.1 * param, m
 
 
+def rows(g, m, v, *, beta):
+    m = beta * m + (1 - beta) * g
+    v = beta * v + (1 - beta) * m.square().mean(-1, keepdim=True)
+    u = m / (v.sqrt() + 1e-8)
+    return u * m.norm() / (u.norm() + 1e-12), m, v
+
+
+def _whiten(g, m, left, *, beta):
+    m, left = beta * m + g, beta * left + g @ g.mT
+    return left @ m / (1 + left.norm()), m, left
+
+
+ROWS = {"m": torch.zeros_like, "v": lambda p: p.new_zeros(*p.shape[:-1], 1)}
+_LEFT = {"m": torch.zeros_like, "left": lambda p: p.new_zeros(len(p), len(p))}
+
+
 def _is_even(step):
     return step % 2 == 0
 
@@ -51,6 +67,8 @@ MAIN = {
     "chain": gx.chain(_scaled(gx.accumulate(2)), gx.clip_by_global_norm(1.0), gx.adamw(RATE)),
     "GradientTransformation": gx.chain(gx.trace(0.5), running_sum()),
     "elementwise": gx.elementwise(_signum, {"m": 0.5}, beta=0.9),
+    "leafwise": gx.leafwise(rows, ROWS, beta=0.9),
+    "matrixwise": gx.masked(gx.matrixwise(_whiten, _LEFT, beta=0.9), "w"),
     "identity": gx.identity(),
     "set_to_zero": gx.set_to_zero(),
     "scale": gx.scale(-2.0),

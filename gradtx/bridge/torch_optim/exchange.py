@@ -28,8 +28,8 @@ from gradtx.core.stage import Stage
 from gradtx.core.state import State
 from gradtx.distributed.dtensors import local
 from gradtx.layout.layout import Layout, Leaf
-from gradtx.transforms.matrices import stacks
 from gradtx.optimizers.muon import ScaleByShape
+from gradtx.transforms.matrices import stacks
 
 _LONG_AGO = 10**6  # torch's Muon has no bias correction, which a large count comes to.
 _READINGS = ("layout", "dimension_numbers", "selected")  # They are judged by their result.

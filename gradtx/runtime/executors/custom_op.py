@@ -16,12 +16,12 @@ from torch import Tensor
 from gradtx.compiler.program import Program
 from gradtx.core.chain import Chain
 from gradtx.core.plan import OVERRIDES, Plan
-from gradtx.core.state import State
+from gradtx.core.state import Lineage, State
 from gradtx.internals import with_autograd
 from gradtx.layout.match import as_pieces
 from gradtx.layout.paths import flatten
-from gradtx.runtime.tracking import UNREACHED
 from gradtx.runtime.request import Pieces, Request
+from gradtx.runtime.tracking import UNREACHED
 from gradtx_kernels.internals import CUDAGRAPH_UNSAFE, any_requires_grad
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -67,7 +67,8 @@ def through_op(
         *(_as_tensor(x) for x in leaves if isinstance(x, (Tensor, *_SYMBOLIC))),
     ]
     present = [grad is not None for grad in grads]
-    bare = request._replace(chain=None, state=None, tensors=None, grads=None, params=None, extra={}, then=None)  # type: ignore[arg-type]
+    dropped: Any = dict.fromkeys(("chain", "state", "tensors", "grads", "params", "then"))
+    bare = request._replace(**dropped, extra={})
     sites = _owners.setdefault(request.chain, {})
     differentiable = torch.is_grad_enabled()
     facts = plan.key, program.kind, request.flushed, present, keywords, constants, differentiable
@@ -92,7 +93,7 @@ def through_op(
             else:
                 _donated_step(reads + weights, own + results, key)
             state |= {name: state[name].detach() for name in plan.marked}
-    after = State(request.chain, plan, state, request.position)
+    after = State(request.chain, plan, state, request.position, Lineage())
     if request.then:
         request.then(after)
     return results, after
@@ -117,10 +118,10 @@ def _run(site: _Site, reads: list[Tensor], own: list[Tensor]) -> tuple[Sequence[
     kind = site.program.kind
     weights = list(written if kind.donates and kind.steps else rest)
     params = as_pieces(layout, weights) if kind.has_params else None
+    old, extra = State(chain, site.plan, state, 0, Lineage()), site.keywords.unflatten(leaves)
     request = site.request._replace(
-        chain=chain, state=State(chain, site.plan, state, 0), tensors=tensors, grads=grads, params=params,
-        extra=site.keywords.unflatten(leaves),
-    )  # fmt: skip
+        chain=chain, state=old, tensors=tensors, grads=grads, params=params, extra=extra
+    )
     if not (site.differentiable and (chain.schedules or chain.retraced or site.plan.trees)):
         with torch.no_grad():
             results, after = site.run(request)

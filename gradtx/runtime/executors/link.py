@@ -76,12 +76,11 @@ class Linked:
     def _with_geometry(
         self, kernel: Kernel, parts: Sequence[p.Part], operands: Operands
     ) -> tuple[Kernel, Operands]:
+        def summary(part: Any, column: int) -> Any:
+            return part.columns[column].summary
+
         columns = [
-            [
-                row
-                for x in parts
-                for row in geometries(self.layout, x.elements, x.columns[c].summary)
-            ]  # type: ignore[arg-type]
+            [row for x in parts for row in geometries(self.layout, x.elements, summary(x, c))]
             for c in kernel.spreads
         ]
         # Two at least, so that vectors and matrices share their kernels.
