@@ -2,6 +2,7 @@
 
 from gradtx import contrib, schedules, tree, tree_utils
 from gradtx.bridge.from_torch import from_torch
+from gradtx.bridge.hidden import hidden_matrices
 from gradtx.bridge.modules import assign, params
 from gradtx.bridge.optimizer import Optimizer
 from gradtx.bridge.trainer import attach
@@ -30,6 +31,7 @@ from gradtx.optimizers.linesearch.zoom import scale_by_zoom_linesearch
 from gradtx.optimizers.lion import lion, scale_by_lion
 from gradtx.optimizers.muon import muon, scale_by_muon
 from gradtx.optimizers.nadam import nadam, nadamw
+from gradtx.optimizers.normuon import normuon
 from gradtx.optimizers.novograd import novograd, scale_by_novograd
 from gradtx.optimizers.optimistic import (
     optimistic_adam,
@@ -44,6 +46,7 @@ from gradtx.optimizers.rprop import rprop, scale_by_rprop
 from gradtx.optimizers.sgd import noisy_sgd, sgd
 from gradtx.optimizers.sign import scale_by_sign, sign_sgd, signum
 from gradtx.optimizers.sm3 import scale_by_sm3, sm3
+from gradtx.optimizers.soap import soap
 from gradtx.optimizers.yogi import scale_by_yogi, yogi
 from gradtx.reporting.explain import explain
 from gradtx.reporting.history import History
@@ -91,6 +94,7 @@ from gradtx.transformation.tuning import set_hyperparams
 from gradtx.transformation.updates import apply_updates
 from gradtx.transforms.accumulate import accumulate
 from gradtx.transforms.apply_every import apply_every
+from gradtx.transforms.cautious import cautious
 from gradtx.transforms.clipping import adaptive_grad_clip, clip, clip_by_global_norm
 from gradtx.transforms.constraints import keep_params_nonnegative, zero_nans
 from gradtx.transforms.elementwise import elementwise
@@ -120,6 +124,7 @@ from gradtx.transforms.scaling import (
 )
 from gradtx.transforms.spikes import skip_spikes
 from gradtx.transforms.storage import store_moments
+from gradtx.transforms.tracking import track_norms
 from gradtx.transforms.weights import master_weights, track_ema
 from gradtx.tree import (
     bias_correction,
@@ -185,6 +190,7 @@ __all__ = [
     "assign",
     "attach",
     "bias_correction",
+    "cautious",
     "centralize",
     "chain",
     "check_finite",
@@ -208,6 +214,7 @@ __all__ = [
     "fromage",
     "global_norm",
     "grad_and_value",
+    "hidden_matrices",
     "identity",
     "incremental_update",
     "init_empty_state",
@@ -237,6 +244,7 @@ __all__ = [
     "named_chain",
     "noisy_sgd",
     "normalize_by_update_norm",
+    "normuon",
     "novograd",
     "optimistic_adam",
     "optimistic_adam_v2",
@@ -305,12 +313,14 @@ __all__ = [
     "skip_spikes",
     "sm3",
     "snapshot",
+    "soap",
     "state_dict",
     "stateless",
     "stateless_with_tree_map",
     "store_moments",
     "trace",
     "track_ema",
+    "track_norms",
     "tree",
     "tree_map_params",
     "tree_utils",

@@ -11,6 +11,9 @@ import torch
 from gradtx_kernels.ir import Node, walk
 
 SPAN = 32  # Elements in a row from the start of a leaf, which can share a scale.
+# In the place of a measure's order: the 2-norm, from a float64 sum of squares, with no count of
+# NaNs and infs. It never reads an element twice, so the kernel may overwrite what it measures.
+IN_PASSING = -2.0
 SCALES = "scales"  # In the place of a column's dtype: an int16 for each span.
 
 
@@ -27,8 +30,8 @@ class Kernel(NamedTuple):
     Beside `POINTWISE` and `INTEGER`, a step is a "constant" (`attr` is its text), a "read" of the
     column `attr`, the "scalar" number `attr`, the same as a "word", or the element's "position" in
     its leaf. All of an element's reads come before its stores, so a column may be both. A kernel
-    that measures never stores to a column that it reads, and takes no "span_max". Columns of
-    integers are read and stored as words.
+    that measures takes no "span_max", and stores to a column that it reads only if it measures
+    `IN_PASSING`. Columns of integers are read and stored as words.
 
     The columns in `spreads` are summaries, in which several elements share an entry. A kernel may
     store to one of them, and then to nothing else: it `reduces` the elements into their entries.

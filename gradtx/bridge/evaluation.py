@@ -15,9 +15,9 @@ from gradtx.transformation.tuning import current
 
 
 @contextmanager
-def averaged(training: Training) -> Iterator[None]:
+def averaged(training: Training, which: int | None) -> Iterator[None]:
     """The average of `track_ema`. Buffers come back too, as `update_bn` may have changed them."""
-    averages, model = ema_params(training.filled()), training.parameters.model
+    averages, model = ema_params(training.filled(), which), training.parameters.model
     leaves = {x: training.writable(x) for x, mean in averages.items() if mean is not None}
     buffers = [] if model is None else list(model.buffers())
     kept = [(x, x.clone()) for x in (*leaves.values(), *(x.detach() for x in buffers))]

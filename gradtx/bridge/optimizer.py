@@ -375,13 +375,14 @@ class Optimizer(torch.optim.Optimizer):
             self._mode.train(self._follow())
 
     @contextmanager
-    def averaged(self) -> Iterator[None]:
+    def averaged(self, which: int | None = None) -> Iterator[None]:
         """Within the block the parameters hold the average that `track_ema` keeps.
 
         Afterwards they have their own values again, and so have the buffers of a module.
+        `which` chooses among several, as in `ema_params`.
         """
         before = self._averaging
-        with averaged(self._follow()):
+        with averaged(self._follow(), which):
             self._averaging = True
             try:
                 yield

@@ -15,7 +15,6 @@ from gradtx.distributed.dtensors import whole
 
 GROUPS = "param_groups/"  # Opens the keys of an optimizer's values that differ between its leaves.
 VERSION, VERSION_KEY = 3, "format_version"
-_UNSAVED = f"accumulate/{outcomes.OWN_FAULT}"
 RANKS_KEPT = 256  # A fixed length, so that the entry fits any number of ranks.
 
 # Entries that hold several of the state's.
@@ -79,7 +78,7 @@ def small_entries(state: State) -> dict[str, Tensor]:
     for key, parts in _JOINED.items():
         entries[key] = torch.cat([entries.pop(part).reshape(-1) for part in parts])
     entries["report/faults"] = entries["report/faults"].view(2, -1)
-    entries.pop(_UNSAVED, None)
+    entries = {key: value for key, value in entries.items() if key not in outcomes.UNSAVED}
     entries |= override_entries(state)
     flags = pad((entries[outcomes.BAD_RANKS] > 0).int(), (0, RANKS_KEPT))
     flags, ranks = flags.sort(descending=True, stable=True)
@@ -94,7 +93,8 @@ def small_tensors(
     like = state._tensors[NUMBERS].detach()
     ranks = torch.arange(len(plan.layout.ranks), device="cpu")
     found = {**entries, outcomes.BAD_RANKS: torch.isin(ranks, entries[outcomes.BAD_RANKS].cpu())}
-    found[_UNSAVED] = like.new_zeros(())
+    for key in outcomes.UNSAVED.keys() & plan.entries.keys():
+        found[key] = like.new_full(plan.entries[key].shape, outcomes.UNSAVED[key])
     for key, parts in _JOINED.items():
         lengths = [math.prod(plan.entries[part].shape) for part in parts]
         found.update(zip(parts, entries[key].reshape(-1).split(lengths), strict=True))

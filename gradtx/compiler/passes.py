@@ -36,7 +36,10 @@ def lower_pass(
     reduces: str | None = None,
 ) -> Lowered:
     one = ir.constant(1)
-    values, gates = [n for n, _ in stores], [] if reduces else _gates(stores, places.view)
+    values, gates = (
+        [n for n, _ in stores],
+        [] if reduces or measures else _gates(stores, places.view),
+    )
     gate = reduce(lambda a, b: ir.pointwise("where", a, one, b), gates) if gates else None
     if len(gates) == 1:  # The kernel is skipped where it is closed, so inside it is open.
         opened = ir.rewrite(

@@ -2,12 +2,13 @@
 
 Elements are stored only where a collective or callback needs them in memory. Every pass computes
 the rest again from what it reads, and all writes to state and parameters come last,
-except a window's where gradients arrive one by one.
+except a window's where gradients arrive one by one. Only norms for the report come after them.
 """
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 from torch import Tensor
@@ -15,7 +16,7 @@ from torch import Tensor
 from gradtx.compiler import program as p
 from gradtx.compiler.graph import Graph, Kind
 from gradtx.compiler.intake import intake_length
-from gradtx.compiler.passes import Stores, columns_of, lower_pass
+from gradtx.compiler.passes import Stores, columns_of, is_operand, lower_pass
 from gradtx.compiler.places import Places, length_of, whole
 from gradtx.compiler.shard import is_sliced
 from gradtx.core.plan import NUMBERS, Plan
@@ -23,7 +24,7 @@ from gradtx.distributed.process_group import ProcessGroup
 from gradtx.layout import slices
 from gradtx_kernels import ir
 from gradtx_kernels.ir import Elements, Node
-from gradtx_kernels.kernel import Cell, Kernel, ScalarKernel, Step, lower
+from gradtx_kernels.kernel import IN_PASSING, Cell, Kernel, ScalarKernel, Step, lower
 
 _CUTS = ("fold", "collective", "callback", "reduce", "summary", "store")
 
@@ -34,6 +35,12 @@ def schedule(graph: Graph, plan: Plan, kind: Kind) -> p.Program:
 
 def _cuts_behind(roots: Iterable[Node]) -> list[Node]:
     return [n for n in ir.walk(roots, lambda n: n.op in _CUTS) if n.op in _CUTS]
+
+
+def _can_measure(stores: Stores | None) -> bool:
+    """Whether a pass that makes these stores can take measures too."""
+    steps = ir.walk([n for n, _ in stores or ()], is_operand)
+    return bool(stores) and all(n.op != "span_max" for n in steps)
 
 
 class _Scheduler:
@@ -54,11 +61,15 @@ class _Scheduler:
 
     def run(self) -> p.Program:
         graph, places = self.graph, self.places
-        for effect in graph.effects:
-            self.require(effect.args)
-            getattr(self, f"_{effect.op}")(effect)
-            self.done.add(effect)
-        self.require(graph.outputs)
+        first = list(takewhile(lambda n: n.op != "writes", graph.effects))
+        later = graph.effects[len(first) + 1 :]
+        self.effects(first)
+        folds = _cuts_behind([*graph.outputs, *(arg for n in later for arg in n.args)])
+        folds = [n for n in folds if n.op == "fold"]
+        passing = dict.fromkeys(m for n in folds for m in n.args if m.attr == IN_PASSING)
+        self.require(
+            [*(n for n in folds if not passing.keys() & n.args), *(m.args[0] for m in passing)]
+        )
         new_state = {chunks: places.written[chunks] for chunks in graph.chunks}
         stores: dict[Elements, list[tuple[Node, p.View]]] = defaultdict(list)
         for chunks, n in graph.chunks.items():
@@ -77,11 +88,10 @@ class _Scheduler:
         fresh |= dict.fromkeys(places.results[i] for i in graph.results)
         if made := tuple(buffer for buffer in fresh if buffer not in given):
             # First, if it costs no memory, so that the addresses are uploaded once.
-            self.code.insert(len(self.code) if graph.effects else 0, p.Allocate(made))
+            self.code.insert(len(self.code) if first else 0, p.Allocate(made))
         checking = len(self.code)
         gates = [gate for pair in graph.commits.values() for gate in pair]
-        # Slices first: they may read parameters that a pass over whole leaves writes.
-        self.passes(dict(sorted(stores.items(), key=lambda x: not x[0].sliced)), [], gates, True)
+        self.last_passes(stores, [m for m in passing if m not in self.measured], gates, later)
         self.code += [p.Commit(k, *map(places.cells.get, v)) for k, v in graph.commits.items()]  # type: ignore[arg-type]
         # Each group's exchange starts before the last group's is waited for and unpacked.
         for this, last in zip([*gathers, []], [[], *gathers], strict=True):
@@ -108,6 +118,31 @@ class _Scheduler:
             places.words,
             [NUMBERS, *(key for chunks in new_state for key in chunks.keys), *committed],
         )
+
+    def effects(self, effects: Sequence[Node]) -> None:
+        for effect in effects:
+            self.require(effect.args)
+            getattr(self, f"_{effect.op}")(effect)
+            self.done.add(effect)
+
+    def last_passes(
+        self,
+        stores: Mapping[Elements, Stores],
+        measures: Sequence[Node],
+        gates: Sequence[Node],
+        later: Sequence[Node],
+    ) -> None:
+        """The writes, and the small state, which has to wait for them if they take measures."""
+        # Slices first: they may read parameters that a pass over whole leaves writes.
+        stores = dict(sorted(stores.items(), key=lambda x: not x[0].sliced))
+        if not any(n.op == "writes" for n in self.graph.effects):
+            return self.passes(stores, [], gates, last=True)
+        apart = [m for m in measures if not _can_measure(stores.get(m.extent))]  # type: ignore[arg-type]
+        self.passes({}, apart)
+        self.passes(stores, [m for m in measures if m not in self.measured], gates)
+        self.effects(later)
+        self.require(self.graph.entries.values())
+        self.scalars((), last=True)
 
     def require(self, roots: Iterable[Node]) -> None:
         """Make the reductions that these values need, as many as can be in one pass."""

@@ -236,6 +236,9 @@ class _Sharder:
         self.results[n] = result
         return call
 
+    def _writes(self, n: Node, _: list[Node]) -> Node:
+        return self.effect(n.op, attr=None)
+
     def _summary(self, n: Node, args: list[Node]) -> Node:
         return self.effect(n.op, *args, attr=n.attr, extent=n.extent)
 

@@ -19,7 +19,7 @@ from gradtx.core.hyperparams import follows_schedule, join
 from gradtx.core.kinds import Outcome, Surrounding
 from gradtx.core.plan import Plan
 from gradtx.core.random import weight_bits
-from gradtx.core.stage import KEPT, Role, Stage, summing_place
+from gradtx.core.stage import KEPT, Role, Stage, first_with, summing_place
 from gradtx.core.value import Operand, Value, lift, where
 from gradtx.core.wrapper import inner_chains, lag_slot
 from gradtx.layout.layout import Group
@@ -73,6 +73,8 @@ class _Tracer:
         )
         self.reported = report_places(self.stages, bool(plan.layout.topology.data))
         self.scope = Scope()
+        self.landing: tuple[Value, Value] | None = None  # The update, and the new parameters.
+        self.unchanged: Grads | None = None  # The gradient, before any clip or optimizer.
         self.grad: dict[int, ir.Node] = {}  # By group, what its first stage of an optimizer got.
 
     def _elements(self, op: str) -> Value:
@@ -233,8 +235,10 @@ class _Tracer:
     def _update(self, place: int, g: Grads) -> Grads:
         stage, ctx, effects = self.stages[place], self._context(place), len(self.graph.effects)
         if stage.role in (Role.WINDOW, Role.REDUCE):
-            self.grad = {}
-        elif stage.role is Role.OPTIMIZER:
+            self.grad, self.unchanged = {}, None
+        elif stage.role in (Role.CLIP, Role.OPTIMIZER):
+            self.unchanged = self.unchanged or g
+        if stage.role is Role.OPTIMIZER:
             self.grad = replace(g, ctx=ctx).values.on(ctx.groups) | self.grad
             ctx = replace(ctx, grad=Value(self.grad))
         given = replace(g, ctx=ctx, version=g.version + bool(stage.masks))
@@ -285,6 +289,7 @@ class _Tracer:
             change = Value(g.values.on(self.groups) | (rounded - stored).on(own))
             results = where(gate, change, 0)
         self.graph.results = results.on(self.groups)
+        self.landing = where(gate, g.values, 0), where(gate, rounded, stored)
         return where(g.present, Value(rounded.on(self.groups) | updated.on(mastered)), ctx.params)
 
     def _finish(self, g: Grads, params: Value | None) -> Graph:
@@ -297,5 +302,9 @@ class _Tracer:
                 state.propose(place, stage, finished, g, Scope(g.moves))
                 note_origin(self.graph, ctx.name, finished.values())
         state.commit(g)
+        if self.landing and first_with(Role.WATCH, self.stages):
+            self._require_params(Role.WATCH.value, self.landing)
+            gradient = None if self.reported else (self.unchanged or g).values
+            state.new |= outcomes.watched(replace(g, ctx=self.ctx), *self.landing, gradient)
         state.finish(g, self.kind.held)
         return self.graph

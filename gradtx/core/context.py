@@ -15,6 +15,7 @@ from gradtx.core.value import Operand, Value, lift
 from gradtx.layout.layout import Group, Layout, Leaf
 from gradtx_kernels import ir
 from gradtx_kernels.ir import Elements, Node
+from gradtx_kernels.kernel import IN_PASSING
 
 _ANSWERS = -100  # Their inputs count down from here, below those that a call brings.
 
@@ -146,7 +147,7 @@ class Context:
         """This rank's share of each leaf's norm, NaN count and inf count."""
         parts = value.on(self.groups).items()
         measures = (ir.node("measure", n, attr=ord, extent=Elements(i)) for i, n in parts)
-        fold = ir.node("fold", *measures, attr=Reduction(ord, reduced), extent=self._extent)
+        fold = ir.node("fold", *measures, attr=Reduction(abs(ord), reduced), extent=self._extent)
         return [Value(ir.node("result", fold, attr=i, extent=self._extent)) for i in range(3)]
 
     def combine(
@@ -167,9 +168,9 @@ class Context:
         total = self.effect("combine", *args, attr=attr)
         return [Value(ir.node("result", total, attr=i, extent=e)) for i, e in enumerate(extents)]
 
-    def leaf_norms(self, value: Value) -> Value:
+    def leaf_norms(self, value: Value, in_passing: bool = False) -> Value:
         """The 2-norm of each whole leaf, wherever its pieces lie."""
-        norms = self.measure(value, 2.0, self.reduced)[0]
+        norms = self.measure(value, IN_PASSING if in_passing else 2.0, self.reduced)[0]
         return self.combine(norms, [], lift(0), 2.0, len(self.effects))[0]
 
     def sum_over_ranks(self, *numbers: Value) -> list[Value]:

@@ -57,6 +57,7 @@ class Grads:
     scale: Value = field(default_factory=lambda: _ONE)  # The loss scale that is still on it.
     value: Value = field(default_factory=lambda: lift(0))  # The loss, a mean over the same items.
     rate: Value = field(default_factory=lambda: _ONE)  # Estimated by one stage for a later one.
+    clipped: Value = field(default_factory=lambda: lift(0))  # By its global norm.
     verdict: Verdict | None = None
     # For groups that have been summed over ranks: what this rank sent, to tell whose was bad.
     sent: dict[int, ir.Node] = field(default_factory=dict)

@@ -1,13 +1,16 @@
 """The order rules: chains that would give wrong numbers are refused, with a right order."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
+from gradtx.core.hyperparams import is_number
 from gradtx.core.kinds import Adapter, Search
 from gradtx.core.stage import Role, Stage, first_with
 from gradtx.core.wrapper import enclosing
+from gradtx.layout.selectors import Labelled
 
-_SINGLE = (Role.SCALE, Role.WINDOW, Role.REDUCE, Role.UNSCALE)
-FRONT = (*_SINGLE, Role.CHECK, Role.SPIKE)
+FRONT = (Role.SCALE, Role.WINDOW, Role.REDUCE, Role.UNSCALE, Role.CHECK, Role.SPIKE)
+_WHOLE, _SINGLE = (*FRONT, Role.WATCH), (*FRONT[:4], Role.WATCH)
 
 
 def check_order(stages: Sequence[Stage], *, prereduced: bool = False) -> None:
@@ -21,15 +24,31 @@ def check_order(stages: Sequence[Stage], *, prereduced: bool = False) -> None:
     for place, (stage, around) in enumerate(zip(stages, enclosing(stages), strict=True)):
         adapts = isinstance(stage, Adapter)
         outer = stages[around[-1][0]].factory if around else adapts and stage.masks and "a mask"
-        if outer and (stage.role in FRONT or adapts):
+        if outer and (stage.role in _WHOLE or adapts):
             raise ValueError(
                 f"{stage.factory} acts on the whole call, and cannot be inside {outer}; put it in "
                 "the outer chain"
+            )
+        for rate in (x for x in stages[:place] if stage.before_rate and _turns(x, stage)):
+            raise ValueError(
+                f"{stage.factory} compares signs, which {rate.factory} may have turned round; put "
+                "it between the moments and the rate, as after scale_by_adam and not after adam"
             )
         if isinstance(stage, Adapter):
             stage.check_place(stages[:place], stages[place + 1 :])
     for fault in _faults(stages, prereduced):
         raise ValueError(f"{fault}. A right order is: {', '.join(_mended(stages))}")
+
+
+def _turns(early: Stage, late: Stage) -> bool:
+    """Whether it is a rate or a negative factor, for leaves that may reach the later stage."""
+    factor: Any = early.hyperparams.get(early.rate_factor or "", [1])[0]
+    is_rate = "learning_rate" in early.hyperparams or (is_number(factor) and factor < 0)
+    labels = {id(x.labels): x.label for x in early.masks if isinstance(x, Labelled)}
+    apart = (
+        labels.get(id(x.labels), x.label) != x.label for x in late.masks if isinstance(x, Labelled)
+    )
+    return bool(early.rate_factor) and is_rate and not any(apart)
 
 
 def _faults(stages: Sequence[Stage], prereduced: bool) -> Iterator[str]:
@@ -41,7 +60,7 @@ def _faults(stages: Sequence[Stage], prereduced: bool) -> Iterator[str]:
             (stages[i].factory, stages[j].factory) for j in places(*late) for i in early if i < j
         ]
 
-    for role in FRONT:
+    for role in _WHOLE:
         if (count := len(places(role))) > 1 and role in _SINGLE:
             yield f"A chain takes one {role.value}, and this one has {count}"
         if any(stages[i].masks for i in places(role)):

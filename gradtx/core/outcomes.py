@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from gradtx.core.grads import Grads, Statistics
 from gradtx.core.value import Operand, Value, where
+from gradtx_kernels import ir
 
 STEP, SKIPPED, IN_A_ROW = "report/step", "report/skipped", "report/skipped_in_a_row"
 OUTCOME = "report/outcome"  # Of the last call: an index into OUTCOMES.
@@ -11,7 +12,12 @@ NORM, LEAF_NORMS = "report/norm", "report/leaf_norms"  # -1 until measured.
 # Of the latest rejection: its outcome, the step before it, and the scale before and after.
 REJECTION = ("report/cause", "report/rejected_step", "report/scale_before", "report/scale_after")
 NANS, INFS, BAD_RANKS = "report/nans", "report/infs", "report/bad_ranks"
+# Of `track_norms`: each leaf's norms, or -1, and whether the gradient was clipped.
+UPDATE_NORMS, PARAM_NORMS = "track_norms/update_norms", "track_norms/param_norms"
+CLIPPED = "track_norms/clipped"
 OWN_FAULT = "own_fault"  # A slot of a window after `shard_reduce`. Ranks differ in it.
+# What no checkpoint holds, with the value that it starts from.
+UNSAVED = {f"accumulate/{OWN_FAULT}": 0, UPDATE_NORMS: -1, PARAM_NORMS: -1, CLIPPED: 0}
 
 OUTCOMES = ("new", "applied", "accumulating", "empty", "nonfinite", "spike", "declined")
 NEW, APPLIED, ACCUMULATING, EMPTY, NONFINITE, SPIKE, DECLINED = range(7)
@@ -21,6 +27,20 @@ SKIPS = OUTCOMES[NONFINITE:]
 def with_norms(old: Mapping[str, Value], g: Grads, found: Statistics) -> dict[str, Value]:
     pairs = {NORM: found.norm, LEAF_NORMS: found.leaf_norms}.items()
     return {key: where(g.gate, (norm / g.scale).detach(), old[key]) for key, norm in pairs}
+
+
+def watched(g: Grads, update: Value, params: Value, gradient: Value | None) -> dict[str, Value]:
+    """The entries of `track_norms`. It also measures the `gradient`, if no other stage has."""
+    g.ctx.effect("writes", attr=None)  # What follows is not needed for them.
+    values = {UPDATE_NORMS: update, PARAM_NORMS: params, LEAF_NORMS: gradient}
+    found = {
+        key: g.ctx.leaf_norms(value, in_passing=True).detach()
+        for key, value in values.items()
+        if value is not None
+    }
+    if gradient is not None:
+        found[NORM] = Value(ir.node("norm", found[LEAF_NORMS].node, attr=2.0))
+    return found | {CLIPPED: g.clipped & g.gate}
 
 
 def after_call(

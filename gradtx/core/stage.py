@@ -33,6 +33,7 @@ class Role(enum.Enum):
     SPIKE = "skip_spikes"
     CLIP = "clip"
     OPTIMIZER = "optimizer"  # Needs true gradients.
+    WATCH = "track_norms"
     OTHER = "other"
 
 
@@ -140,6 +141,7 @@ class Stage:
     has_moments: ClassVar[bool] = False
     every_leaf: ClassVar[bool] = False  # Its state moves even for a leaf without a gradient.
     rate_factor: ClassVar[str | None] = None  # The slot or hyperparameter that it multiplies by.
+    before_rate: ClassVar[bool] = False  # It needs an update that points along the gradient.
     hides: ClassVar[tuple[Role, ...]] = ()  # The guards that could not see a fault after it.
 
     masks: tuple[Selector, ...] = field(default=(), kw_only=True)

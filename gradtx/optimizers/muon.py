@@ -1,91 +1,113 @@
 """Muon."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
+import torch
 from torch import Tensor
 
-from gradtx.core.context import Context
-from gradtx.core.grads import Grads
-from gradtx.core.hyperparams import BELOW_ONE, EPS, FINITE, Hyperparam, check_count, check_number
-from gradtx.core.stage import PerElement, Role, Setup, Slot, Stage, Values
-from gradtx.layout.layout import Leaf
-from gradtx.layout.selectors import Selector, as_it_is_now
+from gradtx.core.hyperparams import BELOW_ONE, EPS, FINITE, Hyperparam, check_number
+from gradtx.core.stage import PerElement, Role
+from gradtx.layout.selectors import Selector
 from gradtx.optimizers.adam import scale_by_adam
-from gradtx.optimizers.newton_schulz import PRECONDITIONINGS, Orthogonalize, orthogonalize
+from gradtx.optimizers.for_matrices import beside_adam
+from gradtx.optimizers.newton_schulz import (
+    STANDARD,
+    Coefficients,
+    Iteration,
+    Preconditioning,
+    iteration,
+)
 from gradtx.transformation.chain import GradientTransformation, chain, factory, of_stages
-from gradtx.transforms.axes import check_layout
-from gradtx.transforms.masking import partition
-from gradtx.transforms.matrices import Labels, checked_numbers, refuse_embeddings, stacks
+from gradtx.transforms.axes import Reading, check_layout
+from gradtx.transforms.matrices import Split, checked_numbers, checked_split
+from gradtx.transforms.matrixwise import Matrixwise
 from gradtx.transforms.momentum import average, look_ahead
 from gradtx.transforms.rules import rule_stage
-from gradtx.transforms.scaling import add_decayed_weights, scale_by_learning_rate
+from gradtx.transforms.scaling import add_decayed_weights
 from gradtx.transforms.storage import stored_as
 
-Coefficients = str | Sequence[float] | Sequence[Sequence[float]]
-_STANDARD = (3.4445, -4.775, 2.0315)
-_NAMED: dict[str, Any] = {
-    "standard": _STANDARD,
-    "dion": (
-        (4.0848, -6.8946, 2.927),
-        (3.9505, -6.3029, 2.6377),
-        (3.7418, -5.5913, 2.3037),
-        (2.8769, -3.1427, 1.2046),
-        (2.8366, -3.0525, 1.2012),
-    ),
-}
+Scaling = float | str | None  # An RMS to reach, "shape" for Muon's usual factor, or none.
 
 
 def _momentum(
-    g: Tensor, mu: Tensor, *, beta: Tensor, count: Tensor, nesterov: bool
+    g: Tensor, mu: Tensor, *, beta: Tensor, count: Tensor, nesterov: bool, bias_correction: bool
 ) -> tuple[Tensor, Tensor]:
     mu = average(mu, g, beta)
-    return look_ahead(g, mu, beta, count, nesterov), mu
+    if bias_correction:
+        return look_ahead(g, mu, beta, count, nesterov), mu
+    return average(mu, g, beta) if nesterov else mu, mu
+
+
+def muon_momentum(
+    beta: Hyperparam, mu_dtype: Any, nesterov: bool, bias_correction: bool
+) -> GradientTransformation:
+    return rule_stage(
+        "scale_by_muon",
+        _momentum,
+        BELOW_ONE.answering("momentum").on(beta=beta),
+        {"mu": PerElement(least_bits=16)},  # Orthogonalising magnifies the noise of rounding.
+        storage=stored_as("mu", mu_dtype=mu_dtype),
+        nesterov=nesterov,
+        bias_correction=bias_correction,
+    )
+
+
+def scaling_for(consistent_rms: float | None) -> Scaling:
+    return (
+        "shape"
+        if consistent_rms is None
+        else check_number("consistent_rms", consistent_rms, FINITE)
+    )
+
+
+def step_size(outputs: int, inputs: int, scaling: Scaling) -> float:
+    if isinstance(scaling, str):
+        return math.sqrt(max(1, outputs / inputs))
+    return 1.0 if scaling is None else scaling * math.sqrt(max(inputs, outputs))
+
+
+def _orthogonalize(
+    g: Tensor, *, eps: Tensor, iteration: Iteration, scaling: Scaling, adaptive: bool
+) -> Tensor:
+    size = step_size(g.shape[0], g.shape[1], scaling)
+    # The adaptive form has this result as a factor twice.
+    size = math.sqrt(size) if adaptive else size
+    x = iteration.orthogonalized(g, eps)
+    return x if size == 1 else x * size
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class ScaleByShape(Stage):
-    factory, role = "scale_by_shape", Role.OPTIMIZER
+class Orthogonalize(Matrixwise):
+    """optax's `adaptive` takes one inner product over all the matrices of a leaf."""
 
-    consistent_rms: float | None
-    layout: str | None
-    dimension_numbers: Any
-    selected: bool  # The caller has said which leaves are matrices.
+    @property
+    def settings(self) -> dict[str, Any]:
+        own = super().settings
+        steps, preconditioning, dtype, _ = own.pop("iteration")
+        return own | {"steps": steps, "preconditioning": preconditioning, "ns_dtype": dtype}
 
-    def init(self, setup: Setup) -> Mapping[str, Slot]:
-        if not self.selected:
-            leaves = [leaf for group in setup.groups.values() for leaf in group.leaves]
-            refuse_embeddings(setup.layout, leaves, self.dimension_numbers)
-        return {}
-
-    def update(self, g: Grads, state: Values, ctx: Context) -> tuple[Grads, Values]:
-        shapes = stacks(ctx.layout, ctx.leaves, self.layout, self.dimension_numbers)
-
-        def factor(leaf: Leaf) -> float:
-            inputs, outputs = shapes[leaf.number].fans
-            if self.consistent_rms is None:
-                return math.sqrt(max(1, outputs / (inputs or 1)))
-            return math.sqrt(max(inputs, outputs)) * self.consistent_rms
-
-        return g.with_values(g.values * ctx.per_leaf(factor)), state
+    def on_batch(self, survey: Any, batch: Any, leaves: Sequence[Tensor], *rest: Any) -> Any:
+        (x,), state = super().on_batch(survey, batch, leaves, *rest)
+        if self.options["adaptive"]:
+            x = (leaves[0].conj() * x).sum(tuple(range(1, x.ndim)), keepdim=True) * x
+        return [x], state
 
 
-def _steps(ns_coeffs: Coefficients, ns_steps: int) -> list[list[float]]:
-    steps = np.asarray(_NAMED.get(ns_coeffs, ()) if isinstance(ns_coeffs, str) else ns_coeffs)
-    if steps.ndim not in (1, 2) or steps.shape[-1] != 3 or steps.size > 3 * max(ns_steps, 1):
-        raise ValueError(
-            'ns_coeffs must be three numbers, at most ns_steps rows of three, "standard", or '
-            f'"dion" with its five rows, not {ns_coeffs!r}'
-        )
-    return [steps.tolist()] * ns_steps if steps.ndim == 1 else steps.tolist()
+def orthogonalize(
+    eps: Hyperparam, layout: Reading, numbers: Any, split: Split, **options: Any
+) -> GradientTransformation:
+    reading: Any = {"layout": check_layout("muon", layout), "split": checked_split("muon", split)}
+    reading["dimension_numbers"] = checked_numbers(numbers)
+    rule = "orthogonalize", Role.OPTIMIZER, _orthogonalize, EPS.on(eps=eps), options
+    return of_stages(Orthogonalize(*rule, **reading))
 
 
 @factory
 def scale_by_muon(
-    ns_coeffs: Coefficients = _STANDARD,
+    ns_coeffs: Coefficients = STANDARD,
     ns_steps: int = 5,
     beta: Hyperparam = 0.95,
     eps: Hyperparam = 1e-8,
@@ -93,46 +115,37 @@ def scale_by_muon(
     *,
     nesterov: bool = True,
     adaptive: bool = False,
-    preconditioning: str = "frobenius",
+    preconditioning: Preconditioning = "frobenius",
     weight_dimension_numbers: Any = None,
-    layout: str | None = None,
+    layout: Reading = None,
+    ns_dtype: torch.dtype | None = None,
+    split: Split = None,
+    bias_correction: bool = True,
 ) -> GradientTransformation:
     """Momentum, made orthogonal by Newton-Schulz iterations. For matrices only.
 
-    Each of `ns_steps` iterations is `x = a x + (b A + c A A) x`, with `A = x x^T`. `ns_coeffs` is
-    `(a, b, c)`, a row of them for each iteration, `"standard"` or `"dion"`. Before the first,
-    `preconditioning` divides `x` by its `"frobenius"` or `"spectral"` norm, by its `"schatten"`
-    4-norm, or (`"aol"`) each row by the root of that row's 1-norm in `A`. `adaptive` multiplies
-    the result by its inner product with the momentum. The last two arguments are as in `muon`.
+    Each iteration is `x = a x + (b A + c A A) x`, with `A = x x^T`.
+
+    >>> tx, g = gx.scale_by_muon("polar_express", 8), torch.tensor([[3.0, 0.0], [0.0, 0.5]])
+    >>> tx.update(g, tx.init(g))[0].diag().round(decimals=3)
+    tensor([1., 1.])
     """
-    if preconditioning not in PRECONDITIONINGS:
-        raise ValueError(f"preconditioning must be in {PRECONDITIONINGS}, not {preconditioning!r}")
-    steps = _steps(ns_coeffs, check_count("ns_steps", ns_steps, 0))
-    options = {"steps": steps, "adaptive": adaptive, "preconditioning": preconditioning}
-    reading = {
-        "layout": check_layout("muon", layout),
-        "dimension_numbers": checked_numbers(weight_dimension_numbers),
-    }
-    orthogonal = Orthogonalize(
-        "orthogonalize", Role.OPTIMIZER, orthogonalize, EPS.on(eps=eps), options, **reading
+    steps, numbers = (
+        iteration(ns_coeffs, ns_steps, preconditioning, ns_dtype),
+        weight_dimension_numbers,
     )
     return chain(
-        rule_stage(
-            "scale_by_muon",
-            _momentum,
-            BELOW_ONE.answering("momentum").on(beta=beta),
-            {"mu": PerElement(least_bits=16)},  # Orthogonalising magnifies the noise of rounding.
-            storage=stored_as("mu", mu_dtype=mu_dtype),
-            nesterov=nesterov,
+        muon_momentum(beta, mu_dtype, nesterov, bias_correction),
+        orthogonalize(
+            eps, layout, numbers, split, iteration=steps, scaling=None, adaptive=adaptive
         ),
-        of_stages(orthogonal),
     )
 
 
 @factory
 def muon(
     learning_rate: Hyperparam,
-    ns_coeffs: Coefficients = _STANDARD,
+    ns_coeffs: Coefficients = STANDARD,
     ns_steps: int = 5,
     beta: Hyperparam = 0.95,
     eps: Hyperparam = 1e-8,
@@ -142,7 +155,7 @@ def muon(
     *,
     nesterov: bool = True,
     adaptive: bool = False,
-    preconditioning: str = "frobenius",
+    preconditioning: Preconditioning = "frobenius",
     adam_b1: Hyperparam = 0.9,
     adam_b2: Hyperparam = 0.999,
     adam_eps_root: Hyperparam = 0.0,
@@ -150,52 +163,32 @@ def muon(
     adam_learning_rate: Hyperparam | None = None,
     muon_weight_dimension_numbers: Any = None,
     consistent_rms: float | None = None,
-    layout: str | None = None,
+    layout: Reading = None,
     matrices: Selector | None = None,
+    ns_dtype: torch.dtype | None = None,
+    split: Split = None,
+    bias_correction: bool = True,
 ) -> GradientTransformation:
     """`scale_by_muon` for matrices, and AdamW for all other leaves.
 
     A step is scaled by `sqrt(max(1, out / in))`, or by `consistent_rms * sqrt(max(in, out))`.
-
-    Args:
-        layout: `"torch"` reads a weight as (out, in, ...), so a convolution's kernel is a matrix
-            too. `"optax"` reads a matrix as (in, out), and gives kernels to AdamW. By default
-            the parameters of a `gx.Optimizer` and leaves named `weight` are torch's, and others
-            optax's.
-        matrices: A selector of the leaves that Muon may take, which as a rule leaves out
-            embeddings and the head. Vectors go to AdamW in any case. A `gx.Optimizer` needs it if
-            its module has an embedding.
-        muon_weight_dimension_numbers: A tree of `MuonDimensionNumbers`, a dict from globs to them,
-            or a function from the parameters to either. `None` gives a leaf to AdamW, and one
-            without an entry follows `layout`.
 
     >>> model = torch.nn.Sequential(torch.nn.Embedding(9, 4), torch.nn.Linear(4, 8))
     >>> state = gx.muon(0.02, matrices="1.*").init(gx.params(model))
     >>> [key for key in gx.state_dict(state) if key.startswith("scale_by_muon/mu")]
     ['scale_by_muon/mu/1.weight']
     """
-    if consistent_rms is not None:
-        consistent_rms = check_number("muon: consistent_rms", consistent_rms, FINITE)
-    numbers = checked_numbers(muon_weight_dimension_numbers)
-    orthogonal = chain(
-        scale_by_muon(
-            *(ns_coeffs, ns_steps, beta, eps, mu_dtype),
-            nesterov=nesterov,
-            adaptive=adaptive,
-            preconditioning=preconditioning,
-            weight_dimension_numbers=muon_weight_dimension_numbers,
-            layout=layout,
-        ),
-        of_stages(ScaleByShape(consistent_rms, layout, numbers, matrices is not None)),
-        add_decayed_weights(weight_decay, weight_decay_mask),
+    steps, numbers = (
+        iteration(ns_coeffs, ns_steps, preconditioning, ns_dtype),
+        muon_weight_dimension_numbers,
     )
-    others = chain(
-        scale_by_adam(adam_b1, adam_b2, eps, adam_eps_root, nesterov=nesterov),
-        add_decayed_weights(adam_weight_decay),
+    options = {"iteration": steps, "scaling": scaling_for(consistent_rms), "adaptive": adaptive}
+    orthogonal = orthogonalize(eps, layout, numbers, split, **options)
+    momentum = muon_momentum(beta, mu_dtype, nesterov, bias_correction)
+    own = chain(momentum, orthogonal, add_decayed_weights(weight_decay, weight_decay_mask))
+    adam = scale_by_adam(adam_b1, adam_b2, eps, adam_eps_root, nesterov=nesterov)
+    adam, rates = (
+        chain(adam, add_decayed_weights(adam_weight_decay)),
+        (learning_rate, adam_learning_rate),
     )
-    rate = scale_by_learning_rate(learning_rate)
-    labels = Labels(layout, numbers, as_it_is_now(matrices))
-    if adam_learning_rate is None:  # One rate, which set_hyperparams and schedulers can move.
-        return chain(partition({"muon": orthogonal, "adam": others}, labels), rate)
-    others = chain(others, scale_by_learning_rate(adam_learning_rate))
-    return partition({"muon": chain(orthogonal, rate), "adam": others}, labels)
+    return beside_adam(own, adam, rates, layout, matrices, checked_numbers(numbers))

@@ -1,18 +1,94 @@
 """Making a matrix orthogonal by Newton-Schulz iterations."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, NamedTuple, get_args
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from gradtx.transforms.matrixwise import Matrixwise
+from gradtx.core.hyperparams import check_count
 from gradtx.transforms.momentum import quotient
 from gradtx_kernels.norms import widest
 
-PRECONDITIONINGS = ("frobenius", "spectral", "aol", "schatten")
+Preconditioning = Literal["frobenius", "spectral", "aol", "schatten"]
+Coefficients = (
+    Literal["standard", "dion", "polar_express"] | Sequence[float] | Sequence[Sequence[float]]
+)
+STANDARD = (3.4445, -4.775, 2.0315)
+_DION = (
+    (4.0848, -6.8946, 2.927),
+    (3.9505, -6.3029, 2.6377),
+    (3.7418, -5.5913, 2.3037),
+    (2.8769, -3.1427, 1.2046),
+    (2.8366, -3.0525, 1.2012),
+)
+# Polar Express (Amsel, Persson, Musco and Gower, 2025). Each row is the odd quintic that is nearest
+# to 1 on what the rows before it have made of [0.001, 1], so any first few rows are the best few.
+_POLAR_EXPRESS = (
+    (8.28721201814563, -23.595886519098837, 17.300387312530933),
+    (4.107059111542203, -2.9478499167379106, 0.5448431082926601),
+    (3.9486908534822946, -2.908902115962949, 0.5518191394370137),
+    (3.3184196573706015, -2.488488024314874, 0.51004894012372),
+    (2.300652019954817, -1.6689039845747493, 0.4188073119525673),
+    (1.891301407787398, -1.2679958271945868, 0.37680408948524835),
+    (1.8750014808534479, -1.2500016453999487, 0.3750001645474248),
+    (1.875, -1.25, 0.375),
+)
 _FLOOR = 1e-8  # Under the root in "aol" and "schatten", whatever `eps` is, as in optax.
+_HALVES = torch.float16, torch.bfloat16
+
+
+class Iteration(NamedTuple):
+    """Called on a matrix, it takes the singular values towards 1."""
+
+    steps: tuple[tuple[float, ...], ...]
+    preconditioning: str
+    dtype: torch.dtype | None
+    # In half precision each step's input is divided by this. Polar Express would take a singular
+    # value that rounding has pushed beyond its interval further out at every step.
+    margin: float
+
+    def orthogonalized(self, g: Tensor, eps: Tensor) -> Tensor:
+        tall = g.shape[0] >= g.shape[1]
+        x = self._prepared(g.mT if tall else g, eps).to(self._dtype_for(g))
+        steps, s = list(self.steps), self.margin if x.dtype in _HALVES else 1
+        steps[:-1] = [(a / s, b / s**3, c / s**5) for a, b, c in steps[:-1]]
+        # Rounding in the Gram matrix grows with each step on it, so it is soon made anew.
+        cuts = [0, *range(2, len(steps), 3)] if x.shape[1] >= 2 * len(x) else range(len(steps))
+        for start, end in zip(cuts, [*cuts[1:], len(steps)], strict=False):
+            x = _times(_factor(_gram(x), steps[start:end]), x) if steps else x
+        return (x.mT if tall else x).to(g.dtype)
+
+    def _dtype_for(self, g: Tensor) -> torch.dtype:
+        usual = torch.float16 if g.is_cuda and g.dtype == torch.float32 else g.dtype
+        return g.dtype if g.is_complex() else self.dtype or usual
+
+    def _prepared(self, x: Tensor, eps: Tensor) -> Tensor:
+        """With no singular value above 1."""
+        real = x.dtype.to_real()
+        if self.preconditioning == "spectral":  # The SVD would raise for a NaN, on this rank alone.
+            return quotient(x, (torch.linalg.matrix_norm(x.nan_to_num(), 2) + eps).to(real))
+        norm = torch.linalg.vector_norm(x, dtype=torch.promote_types(x.dtype, widest(x.device)))
+        if self.preconditioning == "frobenius":
+            return quotient(x, (norm + eps).to(real))
+        if not self.steps:
+            return x
+        x = quotient(x, norm.to(real))  # So that its Gram matrix cannot overflow.
+        ord, dims = (1, 1) if self.preconditioning == "aol" else (2, (0, 1))
+        size = torch.linalg.vector_norm(_gram(x), ord, dims, keepdim=True)
+        floor = (_FLOOR / norm.square()).to(real).clamp(min=torch.finfo(real).tiny)
+        return x * size.maximum(floor).rsqrt()
+
+
+def _factor(gram: Tensor, steps: Sequence[Sequence[float]]) -> Tensor:
+    """What these steps together multiply a matrix by. Its Gram matrix is all that they need."""
+    identity, total = torch.eye(len(gram), dtype=gram.dtype, device=gram.device), gram
+    for i, (a, b, c) in enumerate(steps):
+        factor = (gram @ gram).mul_(c).add_(gram, alpha=b).add_(identity, alpha=a)
+        total = factor @ total if i else factor
+        gram = factor @ gram @ factor if i + 1 < len(steps) else gram
+    return total
 
 
 def _gram(x: Tensor) -> Tensor:
@@ -28,37 +104,22 @@ def _times(factor: Tensor, x: Tensor) -> Tensor:
     return factor @ x if x.stride(1) == 1 else (x.mT @ factor.mT).mT
 
 
-def orthogonalize(
-    g: Tensor, *, eps: Tensor, steps: Sequence[Sequence[float]], preconditioning: str, **_: Any
-) -> Tensor:
-    """Take the singular values of an (out, in) matrix towards 1."""
-    tall, real = g.shape[0] >= g.shape[1], g.dtype.to_real()
-    x, by_gram = g.mT if tall else g, preconditioning in ("aol", "schatten")
-    if preconditioning == "spectral":  # The SVD would raise for a NaN, on this rank alone.
-        norm = torch.linalg.matrix_norm(x.nan_to_num(), 2)
-    else:
-        norm = torch.linalg.vector_norm(x, dtype=torch.promote_types(x.dtype, widest(x.device)))
-    if steps or not by_gram:  # Those two do not need it, but their Gram matrices could overflow.
-        x = quotient(x, (norm if by_gram else norm + eps).to(real))
-    identity = torch.eye(len(x), dtype=x.dtype, device=x.device)
-    for i, (a, b, c) in enumerate(steps):
-        gram = _gram(x)
-        if by_gram and i == 0:
-            ord, dims = (1, 1) if preconditioning == "aol" else (2, (0, 1))
-            size = torch.linalg.vector_norm(gram, ord, dims, keepdim=True)
-            floor = (_FLOOR / norm.square()).to(real).clamp(min=torch.finfo(real).tiny)
-            scale = size.maximum(floor).rsqrt()
-            x, gram = x * scale, gram * scale * scale.mT
-        x = _times((gram @ gram).mul_(c).add_(gram, alpha=b).add_(identity, alpha=a), x)
-    return x.mT if tall else x
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Orthogonalize(Matrixwise):
-    """optax's `adaptive` takes one inner product over all the matrices of a leaf."""
-
-    def on_batch(self, survey: Any, batch: Any, leaves: Sequence[Tensor], *rest: Any) -> Any:
-        (x,), state = super().on_batch(survey, batch, leaves, *rest)
-        if self.options["adaptive"]:
-            x = (leaves[0].conj() * x).sum(tuple(range(1, x.ndim)), keepdim=True) * x
-        return [x], state
+def iteration(coeffs: Coefficients, count: int, preconditioning: str, dtype: Any) -> Iteration:
+    """From Muon's arguments."""
+    if preconditioning not in (known := get_args(Preconditioning)):
+        raise ValueError(f"preconditioning must be in {known}, not {preconditioning!r}")
+    if dtype not in (None, *_HALVES, torch.float32, torch.float64):
+        raise ValueError(f"ns_dtype must be one of torch's floating-point dtypes, not {dtype!r}")
+    count, name = check_count("ns_steps", count, 0), coeffs if isinstance(coeffs, str) else None
+    if name == "polar_express" and not 1 <= count <= len(_POLAR_EXPRESS):
+        raise ValueError(f'"polar_express" has from 1 to 8 steps, not ns_steps={count}')
+    named = {"standard": STANDARD, "dion": _DION, "polar_express": _POLAR_EXPRESS[:count]}
+    steps = np.asarray(coeffs if name is None else named.get(name, ()))
+    if steps.ndim not in (1, 2) or steps.shape[-1] != 3 or steps.size > 3 * max(count, 1):
+        raise ValueError(
+            'ns_coeffs must be three numbers, at most ns_steps rows of three, "standard", '
+            f'"polar_express", or "dion" with its five rows, not {coeffs!r}'
+        )
+    rows = [steps.tolist()] * count if steps.ndim == 1 else steps.tolist()
+    margin = 1.02 if name == "polar_express" else 1.0
+    return Iteration(tuple(map(tuple, rows)), preconditioning, dtype, margin)

@@ -50,16 +50,18 @@ class History:
         paths, norms = plan.layout.paths, state._read(outcomes.LEAF_NORMS).detach()
         if torch.func.debug_unwrap(norms).ndim != norms.ndim:
             raise ValueError("a History cannot record under vmap; append the batch that it returns")
-        if self._rows and (paths, shape) != (self._paths, self._rows[0].shape[:-1]):
-            raise ValueError(
-                "this state has other leaves or members than the ones before; start a new History"
-            )
         values = metrics(state)
         pairs = zip(plan.names, state._stages, strict=True)
         limits = current(state, "max_norm")
         limit = next((limits[n] for n, stage in pairs if n in limits and not stage.masks), None)
         values["max_norm"] = norms.new_full((), math.nan) if limit is None else limit
         values["outcome"] = state._read(outcomes.OUTCOME).detach()
+        known = self._rows and (self._paths, self._rows[0].shape[:-1], self._keys)
+        if known and (paths, shape, list(values)) != known:
+            raise ValueError(
+                "this state has other leaves or members than the ones before, or track_norms has "
+                "come or gone; start a new History"
+            )
         scalars = torch.stack([x.to(norms.dtype).expand(shape) for x in values.values()], -1)
         self._rows.append(torch.cat([scalars, norms], -1))
         self._keys, self._paths = list(values), paths
@@ -91,7 +93,9 @@ class History:
     def plot(self) -> Any:
         """A matplotlib figure of the norm and its limit, the scale, the rate and growing leaves.
 
-        A batch has a line for each member. Long lines show medians over short stretches.
+        Under `track_norms` it also shows the norms of updates and weights, their ratio, and how
+        often the clip was active. A batch has a line for each member.
+        Long lines show medians over short stretches.
         """
         if not self._rows:
             raise ValueError("nothing to plot; call history.append(state) after each step")

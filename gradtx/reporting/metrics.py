@@ -10,6 +10,7 @@ from gradtx.core import outcomes
 from gradtx.core.stage import Role, first_with
 from gradtx.core.state import State, state_of
 from gradtx.core.wrapper import enclosing
+from gradtx.reporting.facts import BY_LEAF
 from gradtx.transformation.tuning import current
 
 STUCK_AFTER = 10
@@ -20,11 +21,15 @@ def dynamic_scale(state: State) -> Any:
     return stage if stage and stage.dynamic else None
 
 
-def metrics(state: State) -> dict[str, Tensor]:
+def metrics(state: State, leaves: bool = False) -> dict[str, Tensor]:
     """The report's scalar fields as 0-d tensors, without waiting for the device.
 
     The keys are always `applied`, `step`, `skipped`, `skipped_in_a_row`, `grad_norm`,
-    `loss_scale`, `learning_rate` and `stuck`. What the report gives as `None` is NaN here.
+    `loss_scale`, `learning_rate` and `stuck`. `track_norms` adds `update_norm`, `param_norm`,
+    `update_ratio` and `clipped`. What the report gives as `None` is NaN here.
+
+    Args:
+        leaves: Add each leaf's norms, as `Report.scalars` does.
 
     >>> gx.metrics(gx.sgd(0.5).init(torch.zeros(2)))["learning_rate"]
     tensor(0.5000, dtype=torch.float64)
@@ -40,7 +45,7 @@ def metrics(state: State) -> dict[str, Tensor]:
     stuck = streak >= STUCK_AFTER
     if dynamic := dynamic_scale(state):
         stuck = stuck & (scale <= dynamic.min_scale)
-    return {
+    found = {
         "applied": state._read(outcomes.OUTCOME) == outcomes.APPLIED,
         "step": state._read(outcomes.STEP).long(),
         "skipped": state._read(outcomes.SKIPPED).long(),
@@ -50,6 +55,27 @@ def metrics(state: State) -> dict[str, Tensor]:
         "learning_rate": _learning_rate(state, missing),
         "stuck": stuck,
     }
+    rows = leaf_rows(state) if leaves or outcomes.CLIPPED in state._plan.entries else {}
+    if "update_norm" in rows:
+        update, size = (torch.linalg.vector_norm(rows[key], dim=-1) for key in BY_LEAF[1:3])
+        found |= {"update_norm": update, "param_norm": size, "update_ratio": _ratio(update, size)}
+        found["clipped"] = state._read(outcomes.CLIPPED) != 0
+    for key, row in rows.items() if leaves else ():
+        paths = (f"{key}/{path}" for path in state._plan.layout.paths)
+        found.update(zip(paths, row.unbind(-1), strict=True))
+    return found
+
+
+def leaf_rows(state: State) -> dict[str, Tensor]:
+    """Each of `BY_LEAF` that the chain measures, with the leaves along the last dim."""
+    keys = outcomes.LEAF_NORMS, outcomes.UPDATE_NORMS, outcomes.PARAM_NORMS
+    rows = [state._read(key).detach() for key in keys if key in state._plan.entries]
+    rows = [torch.where(row < 0, math.nan, row) for row in rows]
+    return dict(zip(BY_LEAF, rows + ([_ratio(*rows[1:])] if rows[1:] else []), strict=False))
+
+
+def _ratio(update: Tensor, size: Tensor) -> Tensor:
+    return torch.where(update == 0, 0, update / size)
 
 
 def _learning_rate(state: State, missing: Tensor) -> Tensor:

@@ -15,6 +15,12 @@ _LEAVES = 5
 _GREW = 1.1  # Less than this is noise.
 _POINTS = 80  # A longer line shows the medians of so many stretches.
 _NAMED = 10  # Members that have a colour and a label of their own.
+_TRACKED = {
+    "update_norm": "Update norm",
+    "param_norm": "Weight norm",
+    "update_ratio": "Update norm over weight norm",
+    "clipped": "Share of steps that were clipped",
+}
 
 
 class HistoryFigure(Figure):
@@ -40,10 +46,17 @@ def draw(
     rejected = series["outcome"] >= outcomes.NONFINITE
     rejected[:, 1:] |= np.diff(series["skipped"]) > 0
 
+    tracked = {key: title for key, title in _TRACKED.items() if key in series}
+    rows = 2 + len(tracked) // 2
     figure, grid = plt.subplots(
-        2, 2, figsize=(10, 6), sharex=True, layout="constrained", FigureClass=HistoryFigure
+        rows,
+        2,
+        figsize=(10, 3 * rows),
+        sharex=True,
+        layout="constrained",
+        FigureClass=HistoryFigure,
     )
-    norms, leaves, scales, rates = grid.flat
+    norms, leaves, scales, rates, *more = grid.flat
     colours = _colours(figure, members)
     for i, colour in enumerate(colours):
         _norm(norms, calls[measured[i]], norm[i, measured[i]], colour, alone=not members)
@@ -51,13 +64,17 @@ def draw(
             if np.isfinite(series[key][i]).any():
                 steps = "steps-post" if axes is scales else "default"
                 axes.plot(calls, series[key][i], color=colour, drawstyle=steps)
+        applied = series["applied"][i] != 0
+        for axes, key in zip(more, tracked, strict=True):
+            middle = np.mean if key == "clipped" else np.median
+            axes.plot(*_medians(calls[applied], series[key][i, applied], middle), color=colour)
     limits = np.unique(series["max_norm"][np.isfinite(series["max_norm"]).any(1)], axis=0)
     for limit in limits:
         norms.plot(calls, limit, "--", color="grey", label="clip threshold")
     _growth(leaves, calls, measured, leaf_norms, paths, members)
 
     titles = ("Gradient norm", "Leaves whose norm grew most", "Loss scale", "Learning rate")
-    for axes, title in zip(grid.flat, titles, strict=True):
+    for axes, title in zip(grid.flat, [*titles, *tracked.values()], strict=True):
         axes.set_title(title, loc="left")
         axes.spines[["top", "right"]].set_visible(False)
         values = np.concatenate([[], *(line.get_ydata() for line in axes.lines)])
@@ -65,9 +82,11 @@ def draw(
             word = "none grew" if axes is leaves and measured.any() else "none"
             axes.text(0.5, 0.5, word, ha="center", color="grey", transform=axes.transAxes)
             axes.set_yticks([])
+        elif title == _TRACKED["clipped"]:
+            axes.set_ylim(-0.05, 1.05)
         elif (values > 0).any() and (axes is not rates or (members and (values > 0).all())):
             axes.set_yscale("log", base=2 if axes is scales else 10)
-    for axes in (scales, rates):
+    for axes in grid[-1]:
         axes.set_xlabel("call")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     for i in np.flatnonzero(rejected.any(1)).tolist():
@@ -95,11 +114,13 @@ def _colours(figure: Figure, members: Sequence[str]) -> list[Any]:
     return colours
 
 
-def _medians(calls: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _medians(
+    calls: np.ndarray, values: np.ndarray, middle: Any = np.median
+) -> tuple[np.ndarray, np.ndarray]:
     if len(calls) <= 2 * _POINTS:
         return calls, values
     stretches = np.array_split(np.stack([calls, values]), _POINTS, axis=1)
-    return tuple(np.array([np.median(stretch, axis=1) for stretch in stretches]).T)
+    return tuple(np.array([middle(stretch, axis=1) for stretch in stretches]).T)
 
 
 def _norm(axes: Any, calls: np.ndarray, norms: np.ndarray, colour: Any, alone: bool) -> None:

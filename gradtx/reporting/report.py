@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,10 +13,10 @@ from gradtx.core import outcomes
 from gradtx.core.plan import NUMBERS
 from gradtx.core.state import State, check_tensors, state_of
 from gradtx.reporting import views, words
-from gradtx.reporting.facts import Facts, Offender, Rejection
+from gradtx.reporting.facts import BY_LEAF, Facts, Offender, Rejection
 from gradtx.reporting.metrics import dynamic_scale, metrics
 from gradtx.transformation.tuning import current
-from gradtx.transforms.spikes import USUAL_NORM
+from gradtx.transforms.spikes import LOSSES, USUAL_NORM
 
 
 @dataclass(frozen=True, repr=False)
@@ -38,6 +39,12 @@ class Report(Facts):
         bad_ranks: Of the latest rejection: the ranks whose own gradient was bad. Empty in a chain
             that does not communicate.
         stuck: Ten skips in a row, with the scale at its floor or with no dynamic scale.
+        update_norms: Under `track_norms`, the norm of each leaf's last update, by path.
+        param_norms: The same for its new weights.
+        update_norm: That of all leaves together, or `None`.
+        param_norm: Likewise.
+        update_ratio: The first of those two over the second.
+        clipped: Whether `clip_by_global_norm` scaled the last gradient down.
     """
 
     def __str__(self) -> str:
@@ -88,13 +95,23 @@ def report(state: Any) -> Report:
         offenders=tuple(Offender(*fault) for fault in faults if any(fault[1:])),
         bad_ranks=tuple(rank for rank, was_bad in bad if was_bad),
         stuck=bool(numbers["stuck"]),
+        **_tracked(paths, found, numbers),
         _rejection=Rejection(outcomes.OUTCOMES[int(cause)], int(step) + 1, before, after)
         if cause
         else None,
         _dynamic=dynamic_scale(state) is not None,
         _window=_window(state),
         _usual_norm=found.get(USUAL_NORM),
+        _losses=tuple(found[key] for key in LOSSES if key in found),
     )
+
+
+def _tracked(paths: Sequence[str], found: dict[str, Any], numbers: dict[str, Any]) -> Any:
+    if all(norm < 0 for norm in found.get(outcomes.UPDATE_NORMS, ())):
+        return {}
+    keys = {"update_norms": outcomes.UPDATE_NORMS, "param_norms": outcomes.PARAM_NORMS}
+    rows = {name: dict(zip(paths, found[key], strict=True)) for name, key in keys.items()}
+    return rows | {key: numbers[key] for key in (*BY_LEAF[1:], "clipped")}
 
 
 def _window(state: State) -> tuple[int, int | None]:

@@ -74,6 +74,14 @@ def _cause(report: Facts, rejection: Rejection) -> str:
 
 def _spike(report: Facts) -> str:
     """The report has the norms of the last gradient alone."""
+    if report._losses and report.reason == "spike" and report.grad_norm is not None:
+        loss, usual = map(number, report._losses)
+        return (
+            f"it was a spike, with a loss of {loss} where {usual} is usual, and a norm of "
+            f"{number(report.grad_norm)} where {number(report._usual_norm or 0)} is"
+        )
+    if report._losses:
+        return "its loss or its norm was a spike, far above the recent ones"
     if report.reason != "spike" or report.grad_norm is None or not report._usual_norm:
         return "its norm was a spike, far above the recent ones"
     path, norm = max(report.leaf_norms.items(), key=lambda pair: pair[1])

@@ -75,6 +75,10 @@ class Slots:
         self.window = name if stage.role is Role.WINDOW else self.window
         if stage.role is Role.WINDOW and reduced and layout.topology.data:
             self._number(f"{name}/{outcomes.OWN_FAULT}", Number())
+        if stage.role is Role.WATCH:
+            for key in outcomes.UPDATE_NORMS, outcomes.PARAM_NORMS:
+                self._number(key, Number(-1), layout.everywhere)
+            self._number(outcomes.CLIPPED, Number())
         if stage.needs_value:
             self._carry_value(name)
         slot: Slot

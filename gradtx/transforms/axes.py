@@ -1,9 +1,12 @@
 """Which of a weight's axes are its inputs: optax holds (in, out), and torch (out, in, ...)."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 from gradtx.layout.holders import Holder, is_stack, is_torchs
 from gradtx.layout.layout import Layout, Leaf
+
+Reading = Literal["torch", "optax"] | None
 
 
 def check_layout(factory: str, layout: str | None) -> str | None:

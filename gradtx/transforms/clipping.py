@@ -1,7 +1,7 @@
 """Clipping: by the global norm, by value, and relative to the parameters."""
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -25,7 +25,7 @@ from gradtx.layout.layout import Layout, Leaf
 from gradtx.layout.selectors import as_it_is_now
 from gradtx.transformation.chain import GradientTransformation, factory, of_stages
 from gradtx.transformation.norm import check_ord
-from gradtx.transforms.axes import check_layout, torch_axes
+from gradtx.transforms.axes import Reading, check_layout, torch_axes
 from gradtx.transforms.leafwise import leaf_rule
 from gradtx.transforms.rules import rule_stage
 
@@ -43,6 +43,7 @@ class ClipByGlobalNorm(Stage):
         # Both sides are selected before dividing, to keep 0/0 out of the derivative. After a
         # rejection the factor is not used, and must not carry NaN into the derivative either.
         clips = ~(norm <= self.max_norm) & g.ok
+        g = replace(g, clipped=g.clipped | clips)
         return g * (where(clips, self.max_norm, 1) / where(clips, norm, 1)), state
 
 
@@ -106,7 +107,7 @@ def adaptive_grad_clip(
     eps: Hyperparam = 1e-3,
     axis: int | Sequence[int] | None = None,
     *,
-    layout: str | None = None,
+    layout: Reading = None,
 ) -> GradientTransformation:
     """Clip each unit's gradient to `clipping` times the norm of its weights, or of `eps`.
 

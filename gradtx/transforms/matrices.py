@@ -66,7 +66,7 @@ def _given(scope: Scope, numbers: Any) -> dict[str, _Entry]:
 
 @dataclass(frozen=True, eq=False)
 class Labels(OfScope):
-    """Whether each leaf is for "muon" or for "adam"."""
+    """Whether each leaf is one of the "matrices", or for "adam"."""
 
     layout: str | None
     numbers: Any
@@ -89,7 +89,7 @@ class Labels(OfScope):
             kernels = chosen is not None or is_torchs(path, self.layout, scope.holders)
             return ndim == 2 or (ndim > 2 and kernels)
 
-        return {path: "muon" if takes(path) else "adam" for path in scope.paths}
+        return {path: "matrices" if takes(path) else "adam" for path in scope.paths}
 
 
 def refuse_embeddings(layout: Layout, leaves: Sequence[Leaf], numbers: Any) -> None:
@@ -103,7 +103,8 @@ def refuse_embeddings(layout: Layout, leaves: Sequence[Leaf], numbers: Any) -> N
         globs = list(dict.fromkeys(p if p == q else f"{q}.*" for p, q in widest))
         raise ValueError(
             f"muon would orthogonalise the embedding {listed(tables)}, which it does not suit; "
-            f"pass matrices={globs} to give that to AdamW, and leave any output head out too"
+            f"pass matrices={globs} to give that to AdamW, or gx.hidden_matrices(model), which "
+            "leaves the head out too"
         )
 
 

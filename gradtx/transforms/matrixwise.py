@@ -18,10 +18,10 @@ from gradtx.internals import copy_on_write, is_untouched
 from gradtx.layout import slices
 from gradtx.layout.layout import Group, Layout
 from gradtx.transformation.chain import GradientTransformation, factory, of_stages
-from gradtx.transforms.axes import check_layout
+from gradtx.transforms.axes import Reading, check_layout
 from gradtx.transforms.batches import Batch, Form, batches_of
 from gradtx.transforms.delivery import Delivery
-from gradtx.transforms.matrices import Split, checked_split, parts_of, stacks
+from gradtx.transforms.matrices import Split, checked_numbers, checked_split, parts_of, stacks
 from gradtx.transforms.rules import (
     ByLayout,
     Rule,
@@ -261,8 +261,9 @@ def matrixwise(
     rule: Callable[..., Tensor | tuple[Tensor, ...]],
     moments: Starts = (),
     *,
-    layout: str | None = None,
+    layout: Reading = None,
     split: Split = None,
+    dimension_numbers: Any = None,
     name: str | None = None,
     **hyperparams: Hyperparam,
 ) -> GradientTransformation:
@@ -281,6 +282,7 @@ def matrixwise(
         layout: As for `muon`.
         split: From globs to a number of equal parts, or to their sizes, along the outputs. Each
             part is a matrix of its own, as the three in a fused QKV are.
+        dimension_numbers: As `muon`'s `muon_weight_dimension_numbers`, for leaves of other forms.
         name: Of the stage. By default, of the function that defines `rule`, or of `rule` itself.
         **hyperparams: Floats, 0-d tensors or schedules. The rule uses them as 0-d tensors.
 
@@ -294,5 +296,6 @@ def matrixwise(
     starts = named_starts("matrixwise", moments)
     name = users_rule("matrixwise", rule, name, [*starts, *hyperparams])
     reading: Any = {"layout": check_layout(name, layout), "split": checked_split(name, split)}
+    reading["dimension_numbers"] = checked_numbers(dimension_numbers)
     given = with_keys(hyperparams)
     return of_stages(Matrixwise(name, Role.OPTIMIZER, rule, given, {}, starts=starts, **reading))

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Generic, TypeVar
 from weakref import WeakKeyDictionary
@@ -44,6 +44,7 @@ class Rule(Stage):
     # The power of the gradient that its moments add up, if huge elements could overflow them.
     power: float = field(default=0, kw_only=True)
     rate_factor: str | None = field(default=None, kw_only=True)  # type: ignore[misc]
+    before_rate: bool = field(default=False, kw_only=True)  # type: ignore[misc]
     hides: tuple[Role, ...] = field(default=(), kw_only=True)  # type: ignore[misc]
 
     @cached_property
@@ -181,6 +182,13 @@ def with_keys(hyperparams: Mapping[str, Hyperparam]) -> Hyperparams:
     if {"b1", "b2"} <= hyperparams.keys():
         keys |= {"b1": Key("betas", 0), "b2": Key("betas", 1)}
     return {name: (x, NUMBER._replace(key=keys.get(name))) for name, x in hyperparams.items()}
+
+
+def checked(
+    tx: GradientTransformation, given: Hyperparams, **traits: Any
+) -> GradientTransformation:
+    """A rule from a public maker, with limits on its hyperparameters and on its place."""
+    return of_stages(*(replace(stage, given=given, **traits) for stage in tx._stages))  # type: ignore[call-arg]
 
 
 def users_rule(maker: str, rule: Callable[..., Any], name: str | None, words: Sequence[str]) -> str:

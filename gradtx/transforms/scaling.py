@@ -1,5 +1,6 @@
 """Stateless pieces: multiplying, decaying weights, and doing nothing."""
 
+import torch
 from torch import Tensor
 
 from gradtx.core.hyperparams import (
@@ -14,7 +15,7 @@ from gradtx.core.stage import Role, Stage
 from gradtx.layout.selectors import Selector
 from gradtx.transformation.chain import GradientTransformation, factory, of_stages
 from gradtx.transforms.masking import masked
-from gradtx.transforms.rules import rule_stage
+from gradtx.transforms.rules import checked, rule_stage
 
 
 def _scale(g: Tensor, *, step_size: Tensor) -> Tensor:
@@ -59,16 +60,32 @@ def _decay(g: Tensor, *, param: Tensor, weight_decay: Tensor) -> Tensor:
     return g + weight_decay * param
 
 
+def _cautious_decay(g: Tensor, *, param: Tensor, weight_decay: Tensor) -> Tensor:
+    return torch.where(g.sign() * param < 0, g, g + weight_decay * param)
+
+
 @factory
 def add_decayed_weights(
-    weight_decay: Hyperparam = 0.0, mask: Selector | None = None
+    weight_decay: Hyperparam = 0.0, mask: Selector | None = None, *, cautious: bool = False
 ) -> GradientTransformation:
-    """Add `weight_decay * param`, to the leaves that `mask` selects if there is one."""
-    return decay_stage(weight_decay, mask, WEIGHT_DECAY)
+    """Add `weight_decay * param`.
+
+    Args:
+        cautious: Leave out the elements at which the update and the weight have opposite signs,
+            where decay would work against the step.
+
+    >>> tx, w = gx.add_decayed_weights(0.5, cautious=True), torch.tensor([2.0, -2.0])
+    >>> tx.update(torch.ones(2), tx.init(w), w)[0]
+    tensor([2., 1.])
+    """
+    return decay_stage(weight_decay, mask, WEIGHT_DECAY, cautious)
 
 
-def decay_stage(rate: Hyperparam, mask: Selector | None, limit: Limit) -> GradientTransformation:
-    decay = rule_stage("add_decayed_weights", _decay, limit.on(weight_decay=rate))
+def decay_stage(
+    rate: Hyperparam, mask: Selector | None, limit: Limit, cautious: bool = False
+) -> GradientTransformation:
+    rule, hyper = _cautious_decay if cautious else _decay, limit.on(weight_decay=rate)
+    decay = checked(rule_stage("add_decayed_weights", rule, hyper), hyper, before_rate=cautious)
     return decay if mask is None else masked(decay, mask)
 
 

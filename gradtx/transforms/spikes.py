@@ -24,10 +24,11 @@ from gradtx.core.stage import (
     Values,
     hyperparam,
 )
-from gradtx.core.value import maximum, minimum, where
+from gradtx.core.value import lift, maximum, minimum, where
 from gradtx.transformation.chain import GradientTransformation, factory, of_stages
 
 USUAL_NORM = "skip_spikes/typical"
+LOSSES = "skip_spikes/loss", "skip_spikes/typical_loss"  # Of the latest spike, and the usual one.
 _FURTHEST_BELOW = 1e-6  # So that one vanishing norm cannot make the usual ones look like spikes.
 
 
@@ -37,19 +38,31 @@ class SkipSpikes(Stage):
 
     factor: Any = hyperparam(POSITIVE)
     decay: Any = hyperparam(BELOW_ONE)
+    loss_factor: Any = hyperparam(POSITIVE)
     warmup: int = 10
     patience: int = 3
 
+    @property
+    def needs_value(self) -> bool:  # type: ignore[override]
+        return self.loss_factor is not None
+
     def init(self, setup: Setup) -> Mapping[str, Slot]:
         count = Number(0, torch.int64)
-        return {"typical": Number(shape=(1,)), "seen": count, "in_a_row": count}
+        slots = {"typical": Number(shape=(1,)), "seen": count, "in_a_row": count}
+        return slots | ({"typical_loss": Number(), "loss": Number()} if self.needs_value else {})
 
     def update(self, g: Grads, state: Values, ctx: Context) -> tuple[Grads, Values]:
         norm, typical, seen = g.norm().detach(), state["typical"], state["seen"]
         counts = g.gate & (norm < math.inf) & (norm > 0)
-        high = (seen >= self.warmup) & (norm > self.factor * typical)
+        high, usable = norm > self.factor * typical, lift(1)
+        if self.needs_value:
+            loss, usual = g.mean_value().detach(), state["typical_loss"]
+            margin, usable = self.loss_factor.detach() - 1, abs(loss) < math.inf
+            high = high | (loss - usual > margin * abs(usual))
+        high = (seen >= self.warmup) & high
         # Above 0 it counts skips. Below, it counts the steps for which a new level is on trial.
-        streak, accepted = state["in_a_row"], counts & ~(high & (state["in_a_row"] < self.patience))
+        streak = state["in_a_row"]
+        accepted = counts & usable & ~(high & (streak < self.patience))
         spike = counts & ~accepted
         # A norm that outlasts our patience is the new level, unless the old one comes back.
         restarts = high | (seen == 0) | ((streak < 0) & (norm * self.factor < typical))
@@ -57,16 +70,29 @@ class SkipSpikes(Stage):
         rate = maximum(1 - self.decay.detach(), 1 / (seen + 1))
         moved = typical * maximum(norm * inverse(typical), _FURTHEST_BELOW) ** rate
         after_accepting = where(high, -self.warmup, where(restarts, 0, minimum(streak + 1, 0)))
-        return g.skip_unless(~spike, "spike"), {
+        new = {
             "typical": where(accepted, where(restarts, norm, moved), typical),
             "seen": seen + accepted,
             "in_a_row": where(accepted, after_accepting, where(spike, streak.relu() + 1, streak)),
         }
+        if self.needs_value:
+            again = restarts | ((streak < 0) & (usual - loss > margin * abs(loss)))
+            mean = where(again, loss, usual + rate * (loss - usual))
+            new |= {
+                "typical_loss": where(accepted, mean, usual),
+                "loss": where(spike, loss, state["loss"]),
+            }
+        return g.skip_unless(~spike, "spike"), new
 
 
 @factory
 def skip_spikes(
-    factor: Hyperparam = 10.0, *, decay: Hyperparam = 0.95, warmup: int = 10, patience: int = 3
+    factor: Hyperparam = 10.0,
+    *,
+    decay: Hyperparam = 0.95,
+    warmup: int = 10,
+    patience: int = 3,
+    loss_factor: Hyperparam | None = None,
 ) -> GradientTransformation:
     """Skip a step whose finite norm is more than `factor` times the usual one.
 
@@ -74,6 +100,11 @@ def skip_spikes(
     skipped until it holds `warmup` norms. After `patience` skips in a row the next high norm is
     applied and becomes the usual one, so a lasting change cannot lock training out. If the norm
     falls back within `warmup` steps, so does the usual one. It must come before any clip.
+
+    Args:
+        loss_factor: Also skip a step whose loss is not finite, or lies above the usual loss by more
+            than `loss_factor - 1` times the size of that. The loss is the mean over the window and
+            all ranks. `grad_step` brings it, and `step` takes it as `value=`.
 
     >>> tx = gx.chain(gx.skip_spikes(warmup=2), gx.sgd(0.1))
     >>> state = tx.init(torch.zeros(1))
@@ -86,4 +117,4 @@ def skip_spikes(
         check_count("skip_spikes: warmup", warmup),
         check_count("skip_spikes: patience", patience),
     )
-    return of_stages(SkipSpikes(factor, decay, *counts))
+    return of_stages(SkipSpikes(factor, decay, loss_factor, *counts))

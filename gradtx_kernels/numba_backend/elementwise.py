@@ -7,7 +7,7 @@ from typing import Any
 from gradtx_kernels.backend import Frame, Launch, Operands
 from gradtx_kernels.blocks import geometry_at, operand_tables, row_layout
 from gradtx_kernels.ir import INTEGER
-from gradtx_kernels.kernel import Kernel
+from gradtx_kernels.kernel import IN_PASSING, Kernel
 from gradtx_kernels.numba_backend.build import build
 from gradtx_kernels.numba_backend.frames import BLOCK
 from gradtx_kernels.numba_backend.threads import Call
@@ -63,6 +63,9 @@ def _pass(kernel: Kernel) -> list[str]:
     for m, (i, ord) in enumerate(kernel.measures):
         before.append(f"total{m}, peak{m} = 0.0, {kernel.dtype.replace('float', 'int')}(0)")
         peak = f"peak{m} = larger(peak{m}, v{i})"
+        if ord == IN_PASSING:
+            body.append(_add(f"total{m}", f"float64(v{i})", 2))
+            continue
         if ord in (1, 2):
             opening.append(f"lanes{m} = cast(0)")
             body.append(_add(f"lanes{m}", f"v{i}", ord))
@@ -79,6 +82,9 @@ def _pass(kernel: Kernel) -> list[str]:
 def _partial(kernel: Kernel, m: int, word: int) -> list[str]:
     """Writes a measure. Only a block that the first pass could not settle is read again."""
     (i, ord), shift = kernel.measures[m], block(kernel).bit_length() - 1
+    part = f"part = pointer(args[2], row[{word}] + 3 * (start >> {shift}), float64)"
+    if ord == IN_PASSING:
+        return [part, f"part[0], part[1], part[2] = sqrt(total{m}), 0, 0"]
     norm, settled = {
         1.0: (f"total{m}", f"total{m} < inf"),
         2.0: (f"sqrt(total{m})", f"{tiny(kernel.dtype)} < total{m} < inf or total{m} + peak == 0"),
@@ -100,7 +106,7 @@ def _partial(kernel: Kernel, m: int, word: int) -> list[str]:
         f"peak = float64(peak_{kernel.dtype}(peak{m}))",
         f"norm, nans, infs = {norm}, 0, 0",
         *nested(f"if not ({settled}):", careful),
-        f"part = pointer(args[2], row[{word}] + 3 * (start >> {shift}), float64)",
+        part,
         "part[0], part[1], part[2] = norm, nans, infs",
     ]
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from gradtx_kernels.backend import Frame, Launch, Operands
 from gradtx_kernels.blocks import geometry_at, operand_tables, row_layout
-from gradtx_kernels.kernel import SCALES, SPAN, Kernel
+from gradtx_kernels.kernel import IN_PASSING, SCALES, SPAN, Kernel
 from gradtx_kernels.source import (
     Spread,
     access,
@@ -77,9 +77,12 @@ def _pass(kernel: Kernel) -> list[str]:
     ]
     body, tail = _tile_lines(kernel, roots, "w", ""), _tile_lines(kernel, roots, "c", ", mask")
     for m, (i, ord) in enumerate(kernel.measures):
-        before += [f"{name}{m} = tl.zeros([{tile}], {kernel.dtype})" for name in ("lanes", "peaks")]
+        dtype = "float64" if ord == IN_PASSING else kernel.dtype
+        before += [f"{name}{m} = tl.zeros([{tile}], {dtype})" for name in ("lanes", "peaks")]
         gather = [f"peaks{m} = larger(peaks{m}, x{m})"]
-        if ord in (1, 2):
+        if ord == IN_PASSING:
+            gather = [f"lanes{m} += x{m}.to(tl.float64) * x{m}.to(tl.float64)"]
+        elif ord in (1, 2):
             gather.append(f"lanes{m} += x{m} * x{m}" if ord == 2 else f"lanes{m} += tl.abs(x{m})")
         body += [f"x{m} = v{i}", *gather]
         tail += [f"x{m} = tl.where(mask, v{i}, 0.0)", *gather]
@@ -93,6 +96,14 @@ def _pass(kernel: Kernel) -> list[str]:
 def _partial(kernel: Kernel, m: int, word: int) -> list[str]:
     """Writes a measure. Only a block that the first pass could not settle is read again."""
     i, ord = kernel.measures[m]
+    stores = [
+        f"part = frame + tl.load(row + {word}) + start // {block(kernel)} * 3",
+        "tl.store(part, norm)",
+        "tl.store(part + 1, nans.to(tl.float64))",
+        "tl.store(part + 2, infs.to(tl.float64))",
+    ]
+    if ord == IN_PASSING:
+        return [f"norm, nans, infs = tl.sqrt(tl.sum(lanes{m})), n * 0, n * 0", *stores]
     in_range = f"(total > {literal(tiny(kernel.dtype))}) & (total < inf)"
     norm, settled = {
         1.0: ("total", "total < inf"),
@@ -122,10 +133,7 @@ def _partial(kernel: Kernel, m: int, word: int) -> list[str]:
         f"peak, total = tl.max(peaks{m}).to(tl.float64), tl.sum(lanes{m}.to(tl.float64))",
         f"norm, nans, infs = {norm}, n * 0, n * 0",
         *nested(f"if ~({settled}):", careful),
-        f"part = frame + tl.load(row + {word}) + start // {block(kernel)} * 3",
-        "tl.store(part, norm)",
-        "tl.store(part + 1, nans.to(tl.float64))",
-        "tl.store(part + 2, infs.to(tl.float64))",
+        *stores,
     ]
 
 

@@ -74,8 +74,10 @@ def test_a_state_that_an_interrupt_left_half_donated_is_refused(monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         tx.step(copy_of(params), state, params, donate=True)
     assert params["a"] < 1 == params["b"]
-    with pytest.raises(RuntimeError, match="interrupted"):
+    with pytest.raises(RuntimeError, match="used up"):
         tx.step(copy_of(params), state, params)
+    with pytest.raises(RuntimeError, match="in the middle of its writes"):
+        gx.latest(state)
 
 
 def test_a_failing_user_transform_loses_nothing():

@@ -97,7 +97,14 @@ def others():
     rule = gx.elementwise(lambda g: g.where(g < 9, float("nan")))
     step(torch.float64, gx.lion(1e-3), rule, donate=False)
     step(torch.float16, gx.rmsprop(1e-3, centered=True), donate=False)
-    step(torch.float32, gx.adaptive_grad_clip(0.01), gx.lamb(1e-3))
+    step(torch.float32, gx.lamb(1e-3))
+    step(torch.float32, gx.adamw(1e-3), gx.track_norms())
+
+
+def with_summaries():
+    """They gather an entry for each element."""
+    step(torch.float32, gx.adaptive_grad_clip(0.01, axis=1))
+    step(torch.bfloat16, gx.sm3(1e-3))
 
 
 def with_words():
@@ -108,9 +115,9 @@ def with_words():
 
 
 def main():
-    results, everywhere = {}, gathered(usual)
-    plain = everywhere + gathered(others)
-    for i, found in enumerate(dict.fromkeys(plain + gathered(with_words))):
+    results, everywhere, summaries = {}, gathered(usual), gathered(with_summaries)
+    plain, everywhere = everywhere + gathered(others), everywhere + summaries
+    for i, found in enumerate(dict.fromkeys(plain + summaries + gathered(with_words))):
         kind = _KINDS.get(found[0].__name__, "other") if found in plain else "other"
         for name in TARGETS if found in everywhere or "--all" in sys.argv else ["sm_90"]:
             results[f"{name} {kind} {i}"] = accesses(*found, TARGETS[name])

@@ -144,7 +144,12 @@ class Training:
         """For `grad_step`. Pipeline stages pass their gradients on from hooks."""
         if spoiled:
             leaf = params[min(name for name in params if name.endswith("qkv"))]
-            hook = leaf.register_hook(lambda grad: hook.remove() or self.spoil(grad.clone()))
+            if self.module:  # FSDP2 sets `.grad` itself.
+                hook = leaf.register_post_accumulate_grad_hook(
+                    lambda x: (self.spoil(x.grad), hook.remove())[1]
+                )
+            else:
+                hook = leaf.register_hook(lambda grad: hook.remove() or self.spoil(grad.clone()))
         if self.module:
             return self.module(tokens, targets)
         if "pp" not in self.sizes:

@@ -10,14 +10,14 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import gradtx as gx
 from gradtx.distributed.dtensors import whole
-from gradtx.optimizers import newton_schulz
+from gradtx.transforms import stacked
 from gradtx.transforms.matrices import MuonDimensionNumbers
 from tests.checks import assert_close, assert_same_bits, t
 from tests.ranks.pool import mesh_of, on_ranks, only_me, run
 from tests.ranks.test_released import plain_torch
 
 BLOCK = {"qkv": (24, 8), "out": (8, 8), "up": (32, 8), "down": (8, 32), "bias": (8,)}
-SHAPES = {f"{i}.{name}": shape for i in range(3) for name, shape in BLOCK.items()}
+SHAPES = {f"{i}.{name}": shape for i in range(6) for name, shape in BLOCK.items()}
 SHAPES["experts"] = 5, 16, 8
 MUON = gx.muon(
     0.1, layout="torch", muon_weight_dimension_numbers={"experts": MuonDimensionNumbers(2, 1)}
@@ -40,7 +40,7 @@ def gathered(tree):
 
 def counted(tx, params, gradients):
     """The parameters after these steps, and the floating-point operations of Newton-Schulz."""
-    real, flops, state = newton_schulz.newton_schulz, [], tx.init(params)
+    real, flops, state = stacked.Stacker.__call__, [], tx.init(params)
 
     def counting(*args):
         with FlopCounterMode(display=False) as counter:
@@ -48,7 +48,7 @@ def counted(tx, params, gradients):
         flops.append(counter.get_total_flops())
         return result
 
-    with mock.patch.object(newton_schulz, "newton_schulz", counting):
+    with mock.patch.object(stacked.Stacker, "__call__", counting):
         for grads in gradients:
             params, state = tx.step(grads, state, params, donate=True)
     return params, sum(flops)

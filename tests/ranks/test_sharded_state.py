@@ -101,13 +101,11 @@ def test_dtensors_equal_one_process(name, executor):
 def test_declared_pieces_and_whole_leaf_rules():
     layout = {"mesh": mesh_of(tp=2), "placements": {"w": {"tp": Shard(0)}}}
     params = {"w": mine(t(1), t(2, 3))}
-    tx, whole = gx.lamb(0.1), {"w": t(1, 2, 3)}
-    expected = tx.step({"w": t(4, -5, 6)}, tx.init(whole), whole)[0]["w"]
-    found = tx.step({"w": mine(t(4), t(-5, 6))}, tx.init(params, **layout), params)[0]["w"]
-    assert_close(found, mine(expected[:1], expected[1:]))
-    for tx in (gx.adafactor(), gx.adaptive_grad_clip(0.1)):
-        with pytest.raises(ValueError, match="needs whole leaves, and 'w'"):
-            tx.init(params, **layout)
+    whole = {"w": t(1, 2, 3)}
+    for tx in gx.lamb(0.1), gx.adafactor(), gx.adaptive_grad_clip(0.1):
+        expected = tx.step({"w": t(4, -5, 6)}, tx.init(whole), whole)[0]["w"]
+        found = tx.step({"w": mine(t(4), t(-5, 6))}, tx.init(params, **layout), params)[0]["w"]
+        assert_close(found, mine(expected[:1], expected[1:]))
     tx = CATALOGUE["GradientTransformation"]
     state = tx.update(params, tx.init(params, **layout))[1]
     assert gx.state_dict(state, full=True)["running_sum/sum.w"].tolist() == [1, 2, 3]

@@ -68,7 +68,7 @@ MAIN = {
     "GradientTransformation": gx.chain(gx.trace(0.5), running_sum()),
     "elementwise": gx.elementwise(_signum, {"m": 0.5}, beta=0.9),
     "leafwise": gx.leafwise(rows, ROWS, beta=0.9),
-    "matrixwise": gx.masked(gx.matrixwise(_whiten, _LEFT, beta=0.9), "w"),
+    "matrixwise": gx.masked(gx.matrixwise(_whiten, _LEFT, layout="torch", beta=0.9), "w"),
     "identity": gx.identity(),
     "set_to_zero": gx.set_to_zero(),
     "scale": gx.scale(-2.0),
@@ -101,6 +101,10 @@ MAIN = {
     "lamb": gx.lamb(0.1),
     "adafactor": gx.adafactor(0.1, 2, momentum=0.9, weight_decay_rate=0.01),
     "muon": gx.muon(0.1),
+    "normuon": gx.normuon(0.1, "polar_express", layout="torch"),
+    "soap": gx.soap(0.1, precondition_frequency=2, layout="torch"),
+    "cautious": gx.chain(gx.trace(0.9), gx.cautious(), gx.scale_by_learning_rate(0.1)),
+    "track_norms": gx.chain(gx.track_norms(), gx.adam(0.1)),
 }
 # By default these run once, on plain torch. The whole suite over them is a sweep.
 LONG_TAIL = {
@@ -123,6 +127,8 @@ LONG_TAIL = {
     "scale_by_lbfgs": gx.masked(gx.scale_by_lbfgs(2, False), ["w", "b"]),
     "muon_aol": gx.muon(0.1, "dion", preconditioning="aol", layout="torch", matrices="w"),
     "muon_spectral": gx.muon(0.1, preconditioning="spectral", adaptive=True),
+    "cautious decay": gx.add_decayed_weights(0.1, cautious=True),
+    "loss spikes": gx.skip_spikes(loss_factor=1.3, warmup=1),
     "lbfgs": gx.lbfgs(0.1, 2, linesearch=None),
     "adabelief": gx.adabelief(0.1),
     "adadelta": gx.adadelta(0.1),

@@ -1,6 +1,7 @@
 """Muon's options and torch's layout, against optax and against torch.optim.Muon."""
 
 import copy
+from typing import get_args
 
 import numpy as np
 import pytest
@@ -227,7 +228,7 @@ def test_an_embedding_is_refused_with_the_selector_to_pass():
     gx.Optimizer(model, gx.partition({0: gx.adam(0.1), 1: gx.muon(0.1)}, {"table.*": 0, "*": 1}))
 
 
-@pytest.mark.parametrize("preconditioning", newton_schulz.PRECONDITIONINGS)
+@pytest.mark.parametrize("preconditioning", get_args(newton_schulz.Preconditioning))
 def test_zero_huge_empty_and_nan_matrices(preconditioning):
     x = torch.randn(3, 5)
     grads = {"x": x, "huge": x * 1e30, "zero": x * 0, "nan": x * torch.nan, "empty": x[:0]}
@@ -245,14 +246,17 @@ def test_a_complex_matrix_gets_the_polynomial_of_its_singular_values(shape):
 
 
 def test_matrices_of_one_shape_are_one_batch(monkeypatch):
-    batches, real = [], newton_schulz.newton_schulz
-    monkeypatch.setattr(
-        newton_schulz, "newton_schulz", lambda x, *rest: batches.append(x.shape) or real(x, *rest)
-    )
+    calls, real = [], newton_schulz.Iteration.orthogonalized
+
+    def counted(self, g, eps):
+        calls.append(torch.func.debug_unwrap(g).numel() // g.numel())
+        return real(self, g, eps)
+
+    monkeypatch.setattr(newton_schulz.Iteration, "orthogonalized", counted)
     (grads,) = drawn({"a": (3, 6), "b": (3, 6), "c": (4, 4), "d": (3, 6)}, 1)
     eps = {"a": 0.0, "b": 1.0, "c": 2.0, "d": 3.0}
     (found,), _ = feed(gx.scale_by_muon(eps=eps), [grads])
-    assert sorted(batches) == [(1, 4, 4), (3, 3, 6)]
+    assert sorted(calls) == [1, 3]
     alone = {k: feed(gx.scale_by_muon(eps=eps[k]), [x])[0][0] for k, x in grads.items()}
     assert_close(found, alone, 1e-12)
 
@@ -262,6 +266,10 @@ def test_matrices_of_one_shape_are_one_batch(monkeypatch):
     [
         ({"layout": "jax"}, '"torch" or "optax"'),
         ({"ns_coeffs": "dion", "ns_steps": 3}, "five rows"),
+        ({"ns_coeffs": "polar_express", "ns_steps": 9}, "from 1 to 8"),
+        ({"ns_dtype": "bfloat16"}, "ns_dtype must be"),
+        ({"split": {"tall": 2}}, "cannot cut the 3 outputs of 'tall'"),
+        ({"split": 3}, "must be a dict"),
         ({"matrices": "conv"}, 'not a matrix; pass layout="torch"'),
         ({"matrices": "nothing"}, "matches no leaf"),
         ({"muon_weight_dimension_numbers": Numbers()}, "does not fit 'bias'"),
@@ -274,3 +282,101 @@ def test_matrices_of_one_shape_are_one_batch(monkeypatch):
 def test_refusals(options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         gx.muon(0.1, **options).init(drawn(SHAPES, 1)[0])
+
+
+def by_singular_values(x, rows):
+    u, s, v = torch.linalg.svd(x.double() / x.double().norm(), full_matrices=False)
+    for a, b, c in rows:
+        s = a * s + b * s**3 + c * s**5
+    return u * s @ v
+
+
+def polar_express(steps):
+    return newton_schulz.iteration("polar_express", steps, "frobenius", None).steps
+
+
+@pytest.mark.parametrize(("steps", "error"), [(5, 0.1236), (6, 1.185e-3), (7, 1.1e-9), (8, 1e-14)])
+def test_polar_express_has_its_published_errors(steps, error):
+    s = torch.logspace(-3, 0, 100_000, dtype=torch.float64)
+    for a, b, c in polar_express(steps):
+        s = a * s + b * s**3 + c * s**5
+    assert (s - 1).abs().max().item() == pytest.approx(error, rel=0.1, abs=1e-14)
+
+
+@pytest.mark.parametrize("steps", [1, 2, 5, 8])
+@pytest.mark.parametrize("shape", [(6, 7), (4, 17), (17, 4)])
+def test_iterating_on_the_gram_matrix_changes_nothing(shape, steps):
+    x = torch.randn(shape, dtype=torch.float64)
+    (found,), _ = feed(gx.scale_by_muon("polar_express", steps, eps=0.0), [x])
+    assert_close(found, by_singular_values(x, polar_express(steps)), 0, 1e-11)
+
+
+@pytest.mark.parametrize("shape", [(48, 48), (32, 128)])
+@pytest.mark.parametrize("rank", [1, 32])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("coeffs", [("standard", 5), ("polar_express", 5), ("polar_express", 8)])
+def test_half_precision_stays_bounded(coeffs, dtype, rank, shape):
+    u, _, v = torch.linalg.svd(torch.randn(shape), full_matrices=False)
+    x = u[:, :rank] * torch.logspace(0, -2, rank) @ v[:rank]
+    (found,), _ = feed(gx.scale_by_muon(*coeffs, ns_dtype=dtype), [x])
+    values = torch.linalg.svdvals(found)
+    assert found.dtype == torch.float32 and values[0] < 1.5 and values[rank - 1] > 0.5
+
+
+@pytest.mark.parametrize("factory", [gx.muon, gx.normuon, gx.soap])
+@pytest.mark.parametrize("parts", [3, (8, 2, 2)])
+def test_a_split_weight_steps_as_its_parts_do(factory, parts):
+    gradients = drawn({"qkv": (12, 4), "out": (12, 4)}, 3)
+    sizes = (4, 4, 4) if parts == 3 else parts
+    apart = [g | {"qkv": list(g["qkv"].split(sizes))} for g in gradients]
+    expected = feed(factory(0.1, layout="torch"), apart)[0]
+    found = feed(factory(0.1, layout="torch", split={"qkv": parts}), gradients)[0]
+    assert_close(found, [u | {"qkv": torch.cat(u["qkv"])} for u in expected], 1e-9, 1e-12)
+
+
+@pytest.mark.parametrize("nesterov", [False, True])
+def test_normuon_and_muon_without_bias_correction_are_their_formulas(nesterov):
+    gradients = [g["w"] for g in drawn({"w": (9, 4)}, 4)]
+    options = {"eps": 0.0, "nesterov": nesterov, "bias_correction": False, "layout": "torch"}
+    plain = feed(gx.muon(0.1, "polar_express", **options), gradients)[0]
+    normed = feed(gx.normuon(0.1, "polar_express", beta2=0.8, **options), gradients)[0]
+    m, v = 0, 0
+    for g, muon, normuon in zip(gradients, plain, normed, strict=True):
+        m = 0.95 * m + 0.05 * g
+        o = by_singular_values(0.95 * m + 0.05 * g if nesterov else m, polar_express(5))
+        v = 0.8 * v + 0.2 * o.square().mean(1, keepdim=True)
+        u = o / v.sqrt()
+        assert_close((muon, normuon), (-0.15 * o, -0.15 * u * o.norm() / u.norm()), 1e-9, 1e-12)
+
+
+class Tower(nn.Module):
+    """Its head comes first, and its hidden width is the length of its table of positions."""
+
+    def __init__(self, tied):
+        super().__init__()
+        self.a, self.b, self.c = nn.Linear(4, 11), nn.Embedding(11, 4), nn.Embedding(16, 4)
+        self.embed, self.head = nn.Linear(4, 16), nn.Linear(16, 4)
+        self.norm, self.token = nn.LayerNorm((2, 4)), nn.Parameter(torch.ones(1, 3, 4))
+        self.frozen = nn.Linear(4, 4).requires_grad_(False)
+        if tied:
+            self.a.weight = self.b.weight
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_hidden_matrices_go_by_the_modules(tied):
+    model = Tower(tied)
+    assert gx.hidden_matrices(model) == ["embed.weight", "head.weight"]
+    assert gx.hidden_matrices(model, [model.a, model.head]) == ["embed.weight"]
+    saved = gx.state_dict(gx.Optimizer(model, gx.normuon(0.1, matrices=gx.hidden_matrices(model))))
+    assert sum(key.startswith("scale_by_muon/mu") for key in saved) == 2
+
+
+def test_hidden_matrices_of_other_models():
+    classifier = nn.Sequential(nn.Conv2d(3, 4, 2), nn.Linear(4, 8), nn.Linear(8, 2))
+    assert gx.hidden_matrices(classifier) == ["0.weight", "1.weight"]
+    backbone = nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 8), nn.Linear(8, 4))
+    assert gx.hidden_matrices(backbone) == ["1.weight", "2.weight"]
+    transformers = pytest.importorskip("transformers")
+    config = transformers.GPT2Config(n_layer=1, n_embd=8, n_head=2, tie_word_embeddings=False)
+    names = gx.hidden_matrices(transformers.GPT2LMHeadModel(config))
+    assert len(names) == 4 and all(".h.0." in name for name in names)

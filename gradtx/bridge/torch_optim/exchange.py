@@ -28,11 +28,13 @@ from gradtx.core.stage import Stage
 from gradtx.core.state import State
 from gradtx.distributed.dtensors import local
 from gradtx.layout.layout import Layout, Leaf
-from gradtx.optimizers.muon import ScaleByShape
+from gradtx.optimizers.for_matrices import NoEmbeddings
+from gradtx.optimizers.muon import Orthogonalize
 from gradtx.transforms.matrices import stacks
 
 _LONG_AGO = 10**6  # torch's Muon has no bias correction, which a large count comes to.
-_READINGS = ("layout", "dimension_numbers", "selected")  # They are judged by their result.
+# Settings that are judged by their result, or that change only rounding or the first steps.
+_READINGS = ("layout", "dimension_numbers", "ns_dtype", "bias_correction")
 
 
 class _Route(NamedTuple):
@@ -95,7 +97,7 @@ def _meaning(stages: Sequence[Stage], group: Group) -> list[Any]:
             {} if is_torchs(x) else {k: v for k, v in x.settings.items() if k not in _READINGS},
         )
         for x in stages
-        if group.get("weight_decay") or not decays(x)
+        if (group.get("weight_decay") or not decays(x)) and not isinstance(x, NoEmbeddings)
     ]
 
 
@@ -152,7 +154,9 @@ def _check_leaf(layout: Layout, route: _Route, core: Sequence[Stage], what: str)
             f"{what} scales the real and imaginary parts of {route.path!r} apart, and this chain "
             "scales them together; use gx.from_torch"
         )
-    for stage in (x for x in core if isinstance(x, ScaleByShape) and x.consistent_rms is None):
+    for stage in (
+        x for x in core if isinstance(x, Orthogonalize) and x.options["scaling"] == "shape"
+    ):
         (stack,) = stacks(layout, [route.leaf], stage.layout, stage.dimension_numbers).values()
         if stack.fans != route.leaf.whole[::-1]:
             raise ValueError(

@@ -89,7 +89,7 @@ class TorchPass:
             ]
             measured = values[len(kernel.stores) :]
             for table, (_, ord), x in zip(tables, kernel.measures, measured, strict=True):
-                table.append(measure(x, lengths, ord).to(self.home, widest(self.home)))
+                table.append(measure(x, lengths, abs(ord)).to(self.home, widest(self.home)))
             stores = zip(kernel.stores, values, strict=False)
             for c, pieces in [(c, self._stored(i, c, x, load, lengths)) for (i, c), x in stores]:
                 if c in self.fresh:

@@ -1,0 +1,110 @@
+"""NorMuon (Li, Liu, Liang, Chen and Zhao, 2025)."""
+
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradtx.core.hyperparams import BELOW_ONE, EPS, Hyperparam
+from gradtx.layout.selectors import Selector
+from gradtx.optimizers.adam import scale_by_adam
+from gradtx.optimizers.for_matrices import beside_adam
+from gradtx.optimizers.muon import Scaling, muon_momentum, scaling_for, step_size
+from gradtx.optimizers.newton_schulz import (
+    STANDARD,
+    Coefficients,
+    Iteration,
+    Preconditioning,
+    iteration,
+)
+from gradtx.transformation.chain import GradientTransformation, chain, factory
+from gradtx.transforms.axes import Reading
+from gradtx.transforms.matrices import Split, checked_numbers
+from gradtx.transforms.matrixwise import matrixwise
+from gradtx.transforms.momentum import average, quotient
+from gradtx.transforms.rules import checked
+from gradtx.transforms.scaling import add_decayed_weights
+
+
+def _normuon(
+    iteration: Iteration, scaling: Scaling, adaptive: bool,
+    g: Tensor, variance: Tensor, *, beta2: Tensor, eps: Tensor,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    x = iteration.orthogonalized(g, eps)
+    squares = torch.linalg.vector_norm(x, dim=1, keepdim=True).square()
+    variance = average(variance.real, squares / x.shape[1], beta2.to(squares.dtype))
+    rows = quotient(1, variance.sqrt() + eps.to(squares.dtype))
+    # The norm after dividing follows from the rows' norms, with no pass over the matrix.
+    kept = quotient(squares.sum(), (squares * rows.square()).sum()).sqrt()
+    size = step_size(g.shape[0], g.shape[1], scaling) * ((g.conj() * x).sum() if adaptive else 1)
+    return x * (rows * kept * size), variance
+
+
+@cache  # Equal rules share their programs.
+def _rule(*settings: Any) -> Any:
+    return partial(_normuon, *settings)
+
+
+def _by_neuron(matrix: Tensor) -> Tensor:
+    return matrix.new_zeros(len(matrix), 1)
+
+
+@factory
+def normuon(
+    learning_rate: Hyperparam,
+    ns_coeffs: Coefficients = STANDARD,
+    ns_steps: int = 5,
+    beta: Hyperparam = 0.95,
+    eps: Hyperparam = 1e-8,
+    weight_decay: Hyperparam = 0.0,
+    weight_decay_mask: Selector | None = None,
+    mu_dtype: Any = None,
+    *,
+    beta2: Hyperparam = 0.95,
+    nesterov: bool = True,
+    adaptive: bool = False,
+    preconditioning: Preconditioning = "frobenius",
+    adam_b1: Hyperparam = 0.9,
+    adam_b2: Hyperparam = 0.999,
+    adam_eps_root: Hyperparam = 0.0,
+    adam_weight_decay: Hyperparam = 0.0,
+    adam_learning_rate: Hyperparam | None = None,
+    muon_weight_dimension_numbers: Any = None,
+    consistent_rms: float | None = None,
+    layout: Reading = None,
+    matrices: Selector | None = None,
+    ns_dtype: torch.dtype | None = None,
+    split: Split = None,
+    bias_correction: bool = True,
+) -> GradientTransformation:
+    """Muon with a running variance for each neuron, and AdamW for all other leaves.
+
+    Of Muon's orthogonal `O`, `v = beta2 * v + (1 - beta2) * mean(O**2)` along each row. The step
+    is `O / (sqrt(v) + eps)`, scaled back to the norm of `O`, and then as `muon` scales it.
+
+    Args:
+        beta2: The decay of that variance.
+
+    >>> tx, w = gx.normuon(0.1, layout="torch"), torch.zeros(3, 2)
+    >>> w, _ = tx.step(torch.tensor([[9.0, 0.0], [1.0, 0.0], [0.0, 1.0]]), tx.init(w), w)
+    >>> w.norm(dim=1).std() < 1e-6
+    tensor(True)
+    """
+    steps, numbers = (
+        iteration(ns_coeffs, ns_steps, preconditioning, ns_dtype),
+        muon_weight_dimension_numbers,
+    )
+    orthogonal = matrixwise(
+        _rule(steps, scaling_for(consistent_rms), adaptive), {"variance": _by_neuron},
+        layout=layout, split=split, dimension_numbers=numbers, name="normuon", beta2=beta2, eps=eps,
+    )  # fmt: skip
+    orthogonal = checked(orthogonal, BELOW_ONE.on(beta2=beta2) | EPS.on(eps=eps))
+    momentum = muon_momentum(beta, mu_dtype, nesterov, bias_correction)
+    own = chain(momentum, orthogonal, add_decayed_weights(weight_decay, weight_decay_mask))
+    adam = scale_by_adam(adam_b1, adam_b2, eps, adam_eps_root, nesterov=nesterov)
+    adam, rates = (
+        chain(adam, add_decayed_weights(adam_weight_decay)),
+        (learning_rate, adam_learning_rate),
+    )
+    return beside_adam(own, adam, rates, layout, matrices, checked_numbers(numbers))

@@ -1,0 +1,29 @@
+"""`cautious`."""
+
+import torch
+from torch import Tensor
+
+from gradtx.transformation.chain import GradientTransformation, factory
+from gradtx.transforms.leafwise import leafwise
+from gradtx.transforms.rules import checked
+
+
+def _cautious(update: Tensor, *, grad: Tensor) -> Tensor:
+    agrees = update.sign() * grad > 0  # A product of the two themselves could underflow.
+    kept = agrees.to(update.dtype)
+    return update * kept * (update.numel() / torch.clamp(kept.sum(), min=1))
+
+
+@factory
+def cautious() -> GradientTransformation:
+    """Zero an update where it disagrees with the gradient, and divide by the share that is kept.
+
+    `u = u * m / mean(m)` for each leaf, where `m = (u * grad > 0)`. It stands after the
+    optimizer's moments and before the learning rate, which turns the sign.
+
+    >>> tx = gx.chain(gx.trace(0.9), gx.cautious(), gx.scale_by_learning_rate(1.0))
+    >>> _, state = tx.update(torch.tensor([10.0, 10.0]), tx.init(torch.zeros(2)))
+    >>> tx.update(torch.tensor([1.0, -1.0]), state)[0].abs()
+    tensor([20.,  0.])
+    """
+    return checked(leafwise(_cautious, name="cautious"), {}, before_rate=True)

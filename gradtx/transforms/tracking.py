@@ -1,0 +1,25 @@
+"""`track_norms`."""
+
+from gradtx.core.stage import Role, Stage
+from gradtx.transformation.chain import GradientTransformation, factory, of_stages
+
+
+class TrackNorms(Stage):
+    """The tracer takes the norms, as only it knows what a call finally writes."""
+
+    factory, role, linear = "track_norms", Role.WATCH, True
+
+
+@factory
+def track_norms() -> GradientTransformation:
+    """Put each leaf's `update_norms` and `param_norms`, of the new weights, in the report.
+
+    They are measured in the pass that writes the weights, wherever this stands in the chain. A
+    skipped step's updates are 0. It has no checkpoint entries, so it can join a resumed run.
+
+    >>> tx, w = gx.chain(gx.sgd(0.5), gx.track_norms()), {"w": torch.zeros(2)}
+    >>> w, state = tx.step({"w": torch.tensor([3.0, 4.0])}, tx.init(w), w)
+    >>> gx.report(state).update_norms
+    {'w': 2.5}
+    """
+    return of_stages(TrackNorms())
