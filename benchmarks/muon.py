@@ -1,7 +1,6 @@
-"""Muon's step in one process against `torch.optim.Muon`."""
+"""Muon's step in one process against plain torch in float32, and against `torch.optim.Muon`."""
 
-from contextlib import nullcontext
-from unittest import mock
+from collections import defaultdict
 
 import torch
 
@@ -19,46 +18,72 @@ def blocks(count, width):
     }
 
 
-def contestant(make, sizes, device, context=nullcontext):
+def contestant(make, sizes, device):
     params = [torch.nn.Parameter(torch.randn(size, device=device)) for size in sizes.values()]
     for param in params:
         param.grad = torch.randn_like(param)
     optimizer = make(params)
-
-    def work():
-        with context():
-            optimizer.step()
-
-    return lambda: work
+    return lambda: optimizer.step
 
 
-def in_float32():
-    """torch has no switch for its cast to bfloat16, which is slow on most CPUs."""
-    return mock.patch.object(torch.Tensor, "bfloat16", lambda x: x)
+class Stacked:
+    """torch's Muon in float32, with matrices of one shape as a batch."""
+
+    def __init__(self, params):
+        alike = defaultdict(list)
+        for param in params:
+            alike[param.shape].append(param)
+        self.batches = [(own, torch.zeros_like(torch.stack(own))) for own in alike.values()]
+
+    @torch.no_grad()
+    def step(self):
+        for params, momentum in self.batches:
+            g, (rows, columns) = torch.stack([p.grad for p in params]), params[0].shape
+            x = g.lerp_(momentum.lerp_(g, 0.05), 0.95)
+            x = x.mT if rows > columns else x
+            x = x / (x.norm(dim=(1, 2), keepdim=True) + 1e-7)
+            for _ in range(5):
+                gram = x @ x.mT
+                factor = torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
+                x = torch.baddbmm(x, factor, x, beta=3.4445)
+            size = 1e-3 * max(1, rows / columns) ** 0.5
+            torch._foreach_mul_(params, 1 - 1e-4)
+            torch._foreach_add_(params, (x.mT if rows > columns else x).unbind(), alpha=-size)
 
 
-def measure(name, sizes, as_shipped, device, rounds):
-    tx = gx.muon(1e-3, weight_decay=0.1, layout="torch")
-    contestants = [
-        contestant(lambda params: gx.Optimizer(params, tx), sizes, device),
-        contestant(torch.optim.Muon, sizes, device, in_float32),
-        *([contestant(torch.optim.Muon, sizes, device)] if as_shipped else []),
-    ]
-    ours, *theirs = harness.in_turns(contestants, device, rounds)
-    row = {"row": name, "gradtx ms": ours}
-    row |= dict(zip(("torch in float32 ms", "torch in bfloat16 ms"), theirs, strict=False))
-    return harness.show(row | {"speed-up": min(theirs) / ours})
+def ours(dtype):
+    tx = gx.muon(1e-3, weight_decay=0.1, layout="torch", ns_dtype=dtype)
+    return lambda params: gx.Optimizer(params, tx)
+
+
+def has_bfloat16_units(device):
+    """Without them those products are up to 80 times as slow."""
+    return device != "cpu" or torch.cpu._is_amx_tile_supported()
+
+
+def measure(name, sizes, device, rounds):
+    pairs = {"float32": (ours(torch.float32), Stacked)}
+    if has_bfloat16_units(device):
+        pairs["bfloat16"] = ours(torch.bfloat16), torch.optim.Muon
+    row = {"row": name}
+    for dtype, makers in pairs.items():
+        mine, theirs = harness.in_turns(
+            [contestant(x, sizes, device) for x in makers], device, rounds
+        )
+        row |= {f"{dtype} ms": mine, f"{dtype} peer ms": theirs, f"{dtype} speed-up": theirs / mine}
+    return harness.show(row)
 
 
 def main(args):
     cases = {
-        "200 matrices of 8 by 256": (shapes.small(200, (8, 256)), True),
-        "12 blocks of width 64": (blocks(12, 64), True),
-        "4 blocks of width 256": (blocks(4, 256), args.device != "cpu"),
-        "1 block of width 512": (blocks(1, 512), args.device != "cpu"),
+        "200 matrices of 8 by 256": shapes.small(200, (8, 256)),
+        "12 blocks of width 64": blocks(12, 64),
+        "4 blocks of width 256": blocks(4, 256),
+        "2 blocks of width 512": blocks(2, 512),
+        "1 block of width 768": blocks(1, 768),
     }
     rows = [
-        measure(name, *case, args.device, args.rounds)
+        measure(name, case, args.device, args.rounds)
         for name, case in cases.items()
         if args.only in name
     ]

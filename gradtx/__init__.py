@@ -1,5 +1,8 @@
 """Pure gradient transformations for PyTorch, in the style of optax."""
 
+import sys
+from typing import TYPE_CHECKING, NoReturn
+
 from gradtx import contrib, schedules, tree, tree_utils
 from gradtx.bridge.from_torch import from_torch
 from gradtx.bridge.hidden import hidden_matrices
@@ -9,6 +12,8 @@ from gradtx.bridge.trainer import attach
 from gradtx.checkpoint.averages import ema_params
 from gradtx.checkpoint.portable import load_state_dict, state_dict
 from gradtx.core.state import State, latest
+from gradtx.manual.arguments import describe_arguments
+from gradtx.manual.left_out import missing
 from gradtx.optimizers.adabelief import adabelief, scale_by_belief
 from gradtx.optimizers.adadelta import adadelta, scale_by_adadelta
 from gradtx.optimizers.adafactor import (
@@ -336,3 +341,10 @@ __all__ = [
     "yogi",
     "zero_nans",
 ]
+
+describe_arguments([sys.modules[__name__], contrib, tree])
+
+if not TYPE_CHECKING:  # A type checker should still refuse these names.
+
+    def __getattr__(name: str) -> NoReturn:
+        raise missing(__name__, name, __all__)

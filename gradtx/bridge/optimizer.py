@@ -179,7 +179,13 @@ class Optimizer(torch.optim.Optimizer):
         self._follow().replace(self._training.source.around(before, clip, after))
 
     def scaled(self, loss: Tensor) -> Tensor:
-        """The loss times the current scale. With `scale_loss`, call `.backward()` on this."""
+        """The loss times the current scale. With `scale_loss`, call `.backward()` on this.
+
+        >>> model = torch.nn.Linear(1, 1)
+        >>> optimizer = gx.Optimizer(model, gx.adam(0.1))
+        >>> optimizer.scaled(torch.tensor(2.0))
+        tensor(2.)
+        """
         self._loss_scaled = True
         return scaled(loss, self._training.state)
 
@@ -189,6 +195,11 @@ class Optimizer(torch.optim.Optimizer):
         As in `tx.grad_step`, each gradient goes to the window or to the other ranks as soon as it
         exists, and is freed. So do not count on `.grad`, which is `None` after the step. `extra` is
         as for `tx.step`.
+
+        >>> model = torch.nn.Linear(1, 1)
+        >>> optimizer = gx.Optimizer(model, gx.adam(0.1))
+        >>> optimizer.backward(model(torch.ones(1)).sum())
+        >>> optimizer.step()
         """
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self.backward)(loss, **extra)
@@ -216,6 +227,16 @@ class Optimizer(torch.optim.Optimizer):
         """Run the closure, if any, and then the chain on `.grad`. `extra` is as for `tx.step`.
 
         A line search, and `sam` with `opaque_mode`, call the closure again at other points.
+
+        Args:
+            closure: Computes the loss, calls backward on it, and returns it.
+
+        >>> model = torch.nn.Linear(1, 1)
+        >>> optimizer = gx.Optimizer(model, gx.adam(0.1))
+        >>> model(torch.ones(1)).sum().backward()
+        >>> optimizer.step()
+        >>> gx.report(optimizer).step
+        1
         """
         loss = None
         if closure is not None:
@@ -283,14 +304,33 @@ class Optimizer(torch.optim.Optimizer):
         self._loss_scaled = False
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """As torch's."""
+        """As torch's.
+
+        Args:
+            set_to_none: Drop the gradients, and do not fill them with zeros.
+
+        >>> model = torch.nn.Linear(1, 1)
+        >>> optimizer = gx.Optimizer(model, gx.adam(0.1))
+        >>> model(torch.ones(1)).sum().backward()
+        >>> optimizer.zero_grad()
+        >>> model.bias.grad is None
+        True
+        """
         if self._begun:
             self._follow()
         self._begun = None
         super().zero_grad(set_to_none)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Train more parameters. The others keep their state. On several ranks it is collective."""
+        """Train more parameters. The others keep their state. On several ranks it is collective.
+
+        Args:
+            param_group: A dict with `"params"`, and any keys of its own.
+
+        >>> a, b = torch.nn.Linear(1, 1).parameters()
+        >>> optimizer = gx.Optimizer([a], gx.adam(0.1))
+        >>> optimizer.add_param_group({"params": [b], "lr": 0.5})
+        """
         # torch checks it alone, or it would fill in the first group's values, where the chain's
         # for these leaves are meant, and would want names in all groups or in none.
         groups, defaults, ready = self.param_groups, self.defaults, self._ready
@@ -332,6 +372,11 @@ class Optimizer(torch.optim.Optimizer):
 
         Its `state` is empty until the first step. It never communicates, unless
         `torch.distributed.checkpoint` is the caller.
+
+        >>> model = torch.nn.Linear(1, 1)
+        >>> optimizer = gx.Optimizer(model, gx.adam(0.1))
+        >>> optimizer.state_dict()["param_groups"][0]["lr"]
+        0.1
         """
         for hook in optimizer_hooks(self, "state_dict_pre"):
             hook(self)
@@ -346,6 +391,13 @@ class Optimizer(torch.optim.Optimizer):
         Parameters are matched by name where both sides have names, and otherwise by their order. A
         mismatch names the keys and changes nothing. With `strict=False`, new parameters and stages
         keep fresh state, the rest is dropped, and the logger `gradtx` says which.
+
+        Args:
+            state_dict: What `state_dict()` has given.
+
+        >>> model = torch.nn.Linear(1, 1)
+        >>> optimizer = gx.Optimizer(model, gx.adam(0.1))
+        >>> optimizer.load_state_dict(optimizer.state_dict())
         """
         for hook in optimizer_hooks(self, "load_state_dict_pre"):
             state_dict = dict(state_dict)
@@ -360,17 +412,43 @@ class Optimizer(torch.optim.Optimizer):
 
         It is over the same parameters, or over as many in the same order. On several ranks this
         is collective.
+
+        Args:
+            optimizer: The one to fill.
+
+        >>> model = torch.nn.Linear(1, 1)
+        >>> optimizer = gx.Optimizer(model, gx.adam(0.1))
+        >>> model(torch.ones(1)).sum().backward()
+        >>> optimizer.step()
+        >>> optimizer.copy_to(adam := torch.optim.Adam(model.parameters()))
+        >>> adam.state[model.bias]["step"]
+        tensor(1.)
         """
         give_back(optimizer)
         state_dicts.copy_to(self._follow(), optimizer)
 
     def eval(self) -> None:
-        """Give a schedule-free run's parameters their average, which is the one to evaluate."""
+        """Give a schedule-free run's parameters their average, which is the one to evaluate.
+
+        >>> model = torch.nn.Linear(1, 1)
+        >>> optimizer = gx.Optimizer(model, gx.contrib.schedule_free_sgd(0.1))
+        >>> model(torch.ones(1)).sum().backward()
+        >>> optimizer.step()
+        >>> optimizer.eval()
+        """
         if not self._mode.evaluating and has_two_modes(self._training.state):
             self._mode.eval(self._follow())
 
     def train(self) -> None:
-        """Undo `eval`."""
+        """Undo `eval`.
+
+        >>> model = torch.nn.Linear(1, 1)
+        >>> optimizer = gx.Optimizer(model, gx.contrib.schedule_free_sgd(0.1))
+        >>> model(torch.ones(1)).sum().backward()
+        >>> optimizer.step()
+        >>> optimizer.eval()
+        >>> optimizer.train()
+        """
         if self._mode.evaluating:
             self._mode.train(self._follow())
 
@@ -380,6 +458,16 @@ class Optimizer(torch.optim.Optimizer):
 
         Afterwards they have their own values again, and so have the buffers of a module.
         `which` chooses among several, as in `ema_params`.
+
+        Args:
+            which: The place of one among the chain's `track_ema` stages, from 0.
+
+        >>> model = torch.nn.Linear(1, 1)
+        >>> optimizer = gx.Optimizer(model, gx.chain(gx.sgd(0.1), gx.track_ema(0.9)))
+        >>> model(torch.ones(1)).sum().backward()
+        >>> optimizer.step()
+        >>> with optimizer.averaged():
+        ...     prediction = model(torch.ones(1))
         """
         before = self._averaging
         with averaged(self._follow(), which):

@@ -40,7 +40,7 @@ from gradtx.runtime.inputs import variants_of
 from gradtx.runtime.request import Request
 from gradtx.transformation.chunks import first_chunks, hollow_chunks
 from gradtx.transformation.initialise import initialise
-from gradtx.transformation.tuning import set_hyperparams, settable
+from gradtx.transformation.tuning import set_hyperparams, settable, with_injected
 from gradtx_kernels import dispatch
 from gradtx_kernels.mailbox import Mailbox
 
@@ -324,9 +324,10 @@ class Training:
     def set_hyperparams(self, values: Mapping[str, Any]) -> None:
         if self.state._tensors[OVERRIDES].is_meta:
             raise RuntimeError("a state on the meta device holds no values; load the weights first")
+        state, values = with_injected(self.state, dict(values))
         values = {settable(self.chain, name, value): value for name, value in values.items()}
         with self.all_or_nothing():
-            self.state = set_hyperparams(self.state, **values)
+            self.state = set_hyperparams(state, **values)
             self._hand_over()
 
     def _hand_over(self, then: Callable[[], Any] = lambda: None) -> None:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from gradtx.checkpoint.counts import SEEN, is_leaf_count
+from gradtx.checkpoint.overrides import PREFIX
 from gradtx.checkpoint.schema import GROUPS, VERSION, VERSION_KEY
 from gradtx.internals import before_dcp_plans
 
@@ -79,6 +80,10 @@ class _Version(_Planning):
         for key in [key for key in wanted if key not in folder]:
             if id(wanted[key]) in extras or key.startswith(start + GROUPS):
                 del wanted[key]
+            elif key.startswith(start + PREFIX) and key.endswith(
+                ".key"
+            ):  # Formats 1 and 2 lack it.
+                wanted.pop(key).zero_()
             elif id(wanted[key]) in counts:
                 wanted.pop(key).fill_(_ABSENT)
             elif key.startswith(groups) and any(f".{x}." in f"{key}." for x in self.group_keys):

@@ -37,6 +37,9 @@ def state_dict(state: State, *, full: bool = False) -> dict[str, Tensor]:
     `torch.distributed.checkpoint`. `full=True` gathers plain tensors, from all pipeline stages.
     It also takes a `gx.Optimizer`, or a batch of states, whose dims come first in every entry.
 
+    Args:
+        full: Gather plain tensors, from all ranks and pipeline stages.
+
     >>> saved = gx.state_dict(gx.adam(1e-3).init({"w": torch.zeros(2)}))
     >>> [key for key in saved if key.startswith("scale_by_adam")]
     ['scale_by_adam/mu/w', 'scale_by_adam/nu/w', 'scale_by_adam/count']
@@ -87,6 +90,9 @@ def load_state_dict(state: Any, saved: Mapping[str, Tensor], *, strict: bool = T
     `strict=False`, new leaves and stages keep fresh state, the rest is dropped, and the logger
     `gradtx` says which. A `gx.Optimizer` is changed in place, and returned. A batch of states
     takes the checkpoint of such a batch, or gives that of a single state to all its members.
+
+    Args:
+        saved: What `state_dict` has given.
 
     >>> tx, w = gx.adam(1e-3), torch.zeros(2)
     >>> _, state = tx.update(torch.ones(2), tx.init(w))

@@ -1,5 +1,7 @@
 """Optimizers and wrappers that optax keeps in its `contrib`."""
 
+from typing import TYPE_CHECKING, NoReturn
+
 from gradtx.contrib.ademamix import ademamix, scale_by_ademamix
 from gradtx.contrib.adopt import adopt, scale_by_adopt
 from gradtx.contrib.normalize import normalize
@@ -13,6 +15,7 @@ from gradtx.contrib.schedule_free import (
     schedule_free_eval_params,
     schedule_free_sgd,
 )
+from gradtx.manual.left_out import missing
 from gradtx.optimizers.muon import muon, scale_by_muon
 from gradtx.transforms.matrices import MuonDimensionNumbers
 
@@ -35,3 +38,8 @@ __all__ = [
     "schedule_free_eval_params",
     "schedule_free_sgd",
 ]
+
+if not TYPE_CHECKING:  # A type checker should still refuse these names.
+
+    def __getattr__(name: str) -> NoReturn:
+        raise missing(__name__, name, __all__)

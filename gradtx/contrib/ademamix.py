@@ -33,7 +33,15 @@ def scale_by_ademamix(
     eps_root: Hyperparam = 0.0,
     mu_dtype: Any = None,
 ) -> GradientTransformation:
-    """Adam with `m1 + alpha * m2` for its mean, where `m2` is a slow average with decay `b3`."""
+    """Adam with `m1 + alpha * m2` for its mean, where `m2` is a slow average with decay `b3`.
+
+    Args:
+        alpha: The weight of the slow average.
+
+    >>> tx, w = gx.contrib.scale_by_ademamix(), torch.ones(2)
+    >>> tx.update(torch.tensor([3.0, -4.0]), tx.init(w), w)[0]
+    tensor([ 1.0006, -1.0006])
+    """
     hyper = betas(b1, b2) | FRACTION.on(b3=b3) | NON_NEGATIVE.on(alpha=alpha)
     hyper |= EPS.on(eps=eps) | NON_NEGATIVE.on(eps_root=eps_root)
     return rule_stage(
@@ -60,6 +68,11 @@ def ademamix(
     mask: Selector | None = None,
 ) -> GradientTransformation:
     """`scale_by_ademamix`, weight decay, then the learning rate. `b3` and `alpha` often warm up.
+
+    `u = -learning_rate * ((m1 + alpha * m2) / (sqrt(v) + eps) + weight_decay * w)`.
+
+    Args:
+        alpha: The weight of the slow average.
 
     >>> tx = gx.contrib.ademamix(0.1, alpha=gx.linear_schedule(0.0, 5.0, 1000))
     >>> tx.step(torch.ones(1), tx.init(torch.zeros(1)), torch.zeros(1))[0]

@@ -59,6 +59,13 @@ def scale_by_adopt(
 
     With `use_clipping`, that ratio is first clamped to `clip_value_fn(step)`, by default
     `step ** 0.25`. The first update is zero.
+
+    >>> tx, w = gx.contrib.scale_by_adopt(), torch.ones(2)
+    >>> state = tx.init(w)
+    >>> for _ in range(2):
+    ...     u, state = tx.update(torch.tensor([3.0, -4.0]), state, w)
+    >>> u
+    tensor([ 0.1000, -0.1000])
     """
     hyper = (
         betas(b1, b2, FRACTION)
@@ -88,7 +95,17 @@ def adopt(
     use_clipping: bool = True,
     clip_value_fn: Schedule = _FOURTH_ROOT,
 ) -> GradientTransformation:
-    """`scale_by_adopt`, then the learning rate."""
+    """`scale_by_adopt`, then the learning rate.
+
+    `u = -learning_rate * m`, where `m` averages `g / max(sqrt(v), eps)` with the last step's `v`.
+
+    >>> tx, w = gx.contrib.adopt(0.1), torch.ones(2)
+    >>> state = tx.init(w)
+    >>> for _ in range(2):
+    ...     w, state = tx.step(torch.tensor([3.0, -4.0]), state, w)
+    >>> w
+    tensor([0.9900, 1.0100])
+    """
     return chain(
         scale_by_adopt(
             b1,

@@ -87,6 +87,14 @@ def reduce_on_plateau(
     means that are not, the scale is cut, down to `min_scale`, and `cooldown` means are let pass.
     The reported learning rate includes the scale.
 
+    Args:
+        factor: By which the scale shrinks.
+        patience: The values without improvement after which it does.
+        rtol: An improvement must be more than this share of the best value.
+        atol: And more than this on top.
+        cooldown: The values that are passed over after it has shrunk.
+        accumulation_size: The calls whose losses are averaged into one value.
+
     >>> tx = gx.chain(gx.sgd(1.0), gx.contrib.reduce_on_plateau(0.5, patience=2))
     >>> state = tx.init(torch.zeros(1))
     >>> for loss in (3.0, 3.0, 3.0):

@@ -9,11 +9,11 @@ import torch
 
 from gradtx.core.context import Context
 from gradtx.core.grads import Grads, inverse
-from gradtx.core.hyperparams import NON_NEGATIVE, Hyperparam
+from gradtx.core.hyperparams import NON_NEGATIVE, POSITIVE, Hyperparam, check_number
 from gradtx.core.kinds import Adapter, How
 from gradtx.core.order import FRONT
 from gradtx.core.random import normal
-from gradtx.core.stage import Count, Role, Setup, Slot, Stage, Values, hyperparam
+from gradtx.core.stage import Setup, Slot, Stage, Values, hyperparam
 from gradtx.core.state import State
 from gradtx.layout.paths import Tree
 from gradtx.layout.ties import distinct_gradients
@@ -21,7 +21,7 @@ from gradtx.layout.walk import by_path, filled
 from gradtx.optimizers.sgd import sgd
 from gradtx.transformation.chain import GradientTransformation, chain, factory, of_stages
 from gradtx.transformation.tuning import current
-from gradtx.transforms.noise import key_or_seed
+from gradtx.transforms.noise import Keyed, key_or_seed
 from gradtx.transforms.per_example import per_example_global_norm_clip
 
 
@@ -32,15 +32,14 @@ class _Secret(int):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class PrivateAggregate(Adapter):
+class PrivateAggregate(Keyed, Adapter):
     """Examples are clipped as they enter the chain, and the noise is added where it stands."""
 
-    factory, role = "differentially_private_aggregate", Role.OPTIMIZER
-    has_moments = True
+    factory, has_moments = "differentially_private_aggregate", True
 
     l2_norm_clip: Any = hyperparam(NON_NEGATIVE)
     noise_multiplier: Any = hyperparam(NON_NEGATIVE)
-    seed: int = 0
+    expected: float | None = None  # The size of a whole batch, if it is drawn at random.
 
     @property
     def whole(self) -> bool:
@@ -48,7 +47,8 @@ class PrivateAggregate(Adapter):
 
     @property
     def settings(self) -> dict[str, Any]:
-        return {"key": _Secret(self.seed)}
+        sampling = {} if self.expected is None else {"expected_batch_size": self.expected}
+        return {"key": _Secret(self.seed), **sampling}
 
     def key(self) -> Any:
         return super().key(), self.seed
@@ -72,12 +72,14 @@ class PrivateAggregate(Adapter):
             )
         if setup.skips_missing:
             raise ValueError(f"{self.factory} needs each example's gradient; use it with tx.step")
-        return {"count": Count()}
+        return super().init(setup)
 
     def update(self, g: Grads, state: Values, ctx: Context) -> tuple[Grads, Values]:
         count, size = state["count"] + 1, self.l2_norm_clip * self.noise_multiplier
-        noise = size * inverse(g.weight) * normal(ctx, self.seed, count)
-        return g.with_values(g.values + noise), {"count": count}
+        noise = size * inverse(g.weight) * normal(ctx, self.seed, self.member, count)
+        # Each call on each rank has counted as a whole expected batch.
+        calls = 1 if self.expected is None else g.weight / self.expected
+        return g.with_values((g.values + noise) * calls), {"count": count}
 
     def adapt(
         self, call: Callable[..., Any], grads: Tree, state: State, params: Tree, how: How
@@ -102,7 +104,7 @@ class PrivateAggregate(Adapter):
                 )
         limit = current(state, "l2_norm_clip")[self.factory] * _loss_scale(state)
         sums = per_example_global_norm_clip(examples, limit)[0]
-        count = next((len(leaf) for leaf in examples.values()), 0)
+        count = self.expected or next((len(leaf) for leaf in examples.values()), 0)
         how = how._replace(extra={**how.extra, "count": count})
         return call(filled(grads, sums), state, params, how)
 
@@ -119,6 +121,7 @@ def differentially_private_aggregate(
     key: int | None = None,
     *,
     seed: int | None = None,
+    expected_batch_size: float | None = None,
 ) -> GradientTransformation:
     """Clip each example's gradient, add them up with normal noise, and divide by their number.
 
@@ -136,8 +139,12 @@ def differentially_private_aggregate(
             f"{PrivateAggregate.factory} needs a secret key, as noise that can be guessed gives no "
             "privacy; pass key=secrets.randbits(64), the same on all ranks and when resuming"
         )
+    if expected_batch_size is not None:
+        check_number("expected_batch_size", expected_batch_size, POSITIVE)
     number = key_or_seed(PrivateAggregate.factory, key, seed)
-    return of_stages(PrivateAggregate(l2_norm_clip, noise_multiplier, number))
+    return of_stages(
+        PrivateAggregate(l2_norm_clip, noise_multiplier, expected_batch_size, seed=number)
+    )
 
 
 @factory
@@ -150,7 +157,17 @@ def dpsgd(
     nesterov: bool = False,
     *,
     seed: int | None = None,
+    expected_batch_size: float | None = None,
 ) -> GradientTransformation:
-    """`differentially_private_aggregate`, then `sgd`."""
-    aggregate = differentially_private_aggregate(l2_norm_clip, noise_multiplier, key, seed=seed)
+    """`differentially_private_aggregate`, then `sgd`.
+
+    `u = -learning_rate * (sum(clipped g) + noise) / n`, for n examples.
+
+    >>> tx = gx.contrib.dpsgd(1.0, 1.0, 0.0, key=7, expected_batch_size=2)
+    >>> tx.update(torch.tensor([[3.0, 4.0]]), tx.init(torch.zeros(2)))[0]
+    tensor([-0.3000, -0.4000])
+    """
+    aggregate = differentially_private_aggregate(
+        l2_norm_clip, noise_multiplier, key, seed=seed, expected_batch_size=expected_batch_size
+    )
     return chain(aggregate, sgd(learning_rate, momentum, nesterov))

@@ -118,6 +118,14 @@ def prodigy(
     `g . (params0 - params)` over the 1-norm of the sum of past `g`, both weighted by the rates and
     decayed by `beta3`, which is by default the root of `betas[1]`.
 
+    Args:
+        betas: `(b1, b2)`, as for Adam.
+        beta3: The decay of the sums behind the estimate. By default it is `sqrt(b2)`.
+        estim_lr0: The first estimate.
+        estim_lr_coef: Multiplies the estimate.
+        safeguard_warmup: Leave the rate out of the estimate's denominator, for a schedule that
+            warms up.
+
     >>> tx, w = gx.contrib.prodigy(), torch.zeros(1)
     >>> state = tx.init(w)
     >>> for _ in range(300):

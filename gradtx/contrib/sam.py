@@ -122,6 +122,12 @@ def sam(
     that, and takes `grad_fn(params, index)` as a keyword. `reset_state` starts `adv_optimizer`
     afresh for each climb.
 
+    Args:
+        optimizer: Takes the real step.
+        adv_optimizer: Takes the steps up.
+        opaque_mode: Climb within one call, with a function that you pass as `grad_fn=`.
+        batch_axis_name: optax's argument, which is refused. Put `shard_reduce` in front.
+
     >>> tx = gx.contrib.sam(gx.sgd(0.25), gx.sgd(0.5))
     >>> w = torch.ones(1)
     >>> state = tx.init(w)

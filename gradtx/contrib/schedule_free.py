@@ -74,6 +74,18 @@ def schedule_free(
     `x` averages `z`, weighting each step by the largest `learning_rate` so far to the power
     `weight_lr_power`. The parameters are `b1 * x + (1 - b1) * z`; evaluate at `x`, which
     `schedule_free_eval_params` gives. `set_hyperparams` knows this rate as `weight_lr`.
+
+    Args:
+        base_optimizer: A transform with its own learning rate.
+        learning_rate: That same rate.
+        b1: The share of `x` in the parameters.
+
+    >>> tx, w = gx.contrib.schedule_free(gx.sgd(0.1), 0.1), torch.ones(2)
+    >>> state = tx.init(w)
+    >>> for _ in range(2):
+    ...     w, state = tx.step(torch.tensor([3.0, -4.0]), state, w)
+    >>> w
+    tensor([0.5350, 1.6200])
     """
     require_float32("state_dtype", state_dtype)
     if callable(learning_rate):  # As in optax, it counts from 1.
@@ -94,7 +106,15 @@ def schedule_free_sgd(
     weight_lr_power: Hyperparam = 2.0,
     state_dtype: Any = None,
 ) -> GradientTransformation:
-    """`schedule_free` around SGD, with any weight decay and a linear warm-up."""
+    """`schedule_free` around SGD, with any weight decay and a linear warm-up.
+
+    Args:
+        b1: The share of the average in the parameters.
+
+    >>> tx, w = gx.contrib.schedule_free_sgd(0.1), torch.ones(2)
+    >>> tx.step(torch.tensor([3.0, -4.0]), tx.init(w), w)[0]
+    tensor([0.7000, 1.4000])
+    """
     rate = _warmed_up(learning_rate, warmup_steps)
     decay = chain() if weight_decay is None else add_decayed_weights(weight_decay)
     return schedule_free(
@@ -113,7 +133,15 @@ def schedule_free_adamw(
     weight_lr_power: Hyperparam = 2.0,
     state_dtype: Any = None,
 ) -> GradientTransformation:
-    """`schedule_free` around AdamW without momentum, with any linear warm-up."""
+    """`schedule_free` around AdamW without momentum, with any linear warm-up.
+
+    Args:
+        b1: The share of the average in the parameters.
+
+    >>> tx, w = gx.contrib.schedule_free_adamw(0.1), torch.ones(2)
+    >>> tx.step(torch.tensor([3.0, -4.0]), tx.init(w), w)[0]
+    tensor([0.9000, 1.1000])
+    """
     rate = _warmed_up(learning_rate, warmup_steps)
     base = chain(
         scale_by_rms(b2, eps, eps_in_sqrt=False, bias_correction=True),

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from typing_extensions import TypeAliasType
 
 from gradtx.core.counts import at_count
 from gradtx.core.steps import at_step
@@ -19,7 +20,9 @@ from gradtx_kernels.internals import observed, transformed
 from gradtx_kernels.norms import widest
 
 Schedule = Callable[[Any], Any]
-Hyperparam = float | Tensor | Schedule | Mapping[Any, Any] | Sequence[Any]
+Hyperparam = TypeAliasType(
+    "Hyperparam", float | Tensor | Schedule | Mapping[Any, Any] | Sequence[Any]
+)
 
 
 _TUPLES_IN_TORCH = (": b1", ": eta_minus")  # Where torch.optim takes `betas` and `etas`.
@@ -73,6 +76,7 @@ def _limit(words: str, holds: Any = None, key: Key | None = None) -> Limit:
 ANY = _limit("anything", lambda x: True)
 NUMBER = _limit("a number", lambda x: not math.isnan(x))
 FINITE = _limit("finite", math.isfinite)
+WHOLE = _limit("a whole number", lambda x: math.isfinite(x) and x % 1 == 0)
 BOUND = _limit("at least 0", lambda x: x >= 0)
 NON_NEGATIVE = _limit("finite and at least 0", lambda x: 0 <= x < math.inf)
 POSITIVE = _limit("finite and above 0", lambda x: 0 < x < math.inf)

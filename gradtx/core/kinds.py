@@ -54,6 +54,16 @@ class Retraced(Stage):
         raise NotImplementedError
 
 
+class Injecting(Stage):
+    """It keeps the arguments of a factory, which can be read and set by their names."""
+
+    given: Mapping[str, Any]
+
+    def write(self, state: Any, place: int, name: str, value: Any) -> Any:
+        """A state in which one has this value."""
+        raise NotImplementedError
+
+
 class OnOwners(Stage):
     """It gives each leaf to one rank, and so must know which piece of it each rank holds."""
 

@@ -27,8 +27,11 @@ def check_seed(what: str, seed: Any) -> int:
     return int(seed)
 
 
-def normal(ctx: Context, key: int, count: Operand) -> Value:
-    """A standard normal value for each element, anew for each stage, `key` and whole `count`."""
+def normal(ctx: Context, key: int, member: Value, count: Operand) -> Value:
+    """A standard normal value for each element, anew for each stage, `key` and whole `count`.
+
+    `member` is a whole number that is mixed into the key as the step runs.
+    """
 
     def of(i: int, group: Group) -> Value:
         for leaf in group.leaves:
@@ -38,7 +41,10 @@ def normal(ctx: Context, key: int, count: Operand) -> Value:
                     f"{leaf.path!r} is {group.dtype} {leaf.whole}; mask it out, or split it"
                 )
         counter = _index(group, i), Word.of(lift(count).at(i), Elements(i))
-        return _box_muller(*_threefry(*_keys(ctx.layout, i, key, ctx.name), *counter))
+        halves = (member * 2.0**-32).floor(), member
+        pairs = zip(_keys(ctx.layout, i, key, ctx.name), halves, strict=True)
+        k0, k1 = (k ^ Word.of(x.at(i), Elements(i)) for k, x in pairs)
+        return _box_muller(*_threefry(k0, k1, *counter))
 
     return ctx.per_group(of)
 

@@ -43,6 +43,10 @@ class State:
 
     It is immutable, and a node of torch's pytree whose leaves are all tensors. Look into it with
     `report`, `metrics` and `state_dict`, or print it to see its layout.
+
+    >>> tx, w = gx.adam(0.1), {"w": torch.ones(2)}
+    >>> gx.tree.get(tx.init(w), "mu")
+    {'w': tensor([0., 0.])}
     """
 
     _chain: Chain  # The one that made it.

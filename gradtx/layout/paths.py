@@ -4,7 +4,7 @@ import difflib
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import optree
 
@@ -12,6 +12,7 @@ from gradtx.internals import NAMESPACE
 from gradtx_kernels.tensors import PLAIN
 
 Tree = Any
+TreeT = TypeVar("TreeT")  # A tree that comes back in the type that the caller gave.
 WRAPPERS = re.compile(r"(?<![^./])(_orig_mod|_(checkpoint|fsdp)_wrapped_module)\.")
 DDP = "module."
 

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
+from typing_extensions import TypeAliasType
 
 from gradtx.distributed.dtensors import DTensorForm
 from gradtx.distributed.topology import Topology
 from gradtx.layout.selectors import Scope, Selector
 
-Placements = Mapping[Selector, Mapping[str, Any]]
+Placements = TypeAliasType("Placements", Mapping[Selector, Mapping[str, Any]])
 
 
 @dataclass(frozen=True)

@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 import torch
+from typing_extensions import TypeAliasType
 
 from gradtx.layout.holders import Holder
 from gradtx.layout.paths import DDP, WRAPPERS, Tree, listed, nearest, prefixes, unwrapped
 from gradtx.layout.walk import by_path, mapped
 
-Selector = str | Sequence[str] | Callable[[Tree], Tree] | Tree
+Selector = TypeAliasType("Selector", str | Sequence[str] | Callable[[Tree], Tree] | Tree)
 
 
 def as_it_is_now(tree: Any) -> Any:

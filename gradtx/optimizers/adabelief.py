@@ -29,7 +29,12 @@ def scale_by_belief(
     *,
     nesterov: bool = False,
 ) -> GradientTransformation:
-    """`mu / (sqrt(nu) + eps)`, where `nu` averages `(g - mu) ** 2` and gains `eps_root` a step."""
+    """`mu / (sqrt(nu) + eps)`, where `nu` averages `(g - mu) ** 2` and gains `eps_root` a step.
+
+    >>> tx, w = gx.scale_by_belief(), torch.ones(2)
+    >>> tx.update(torch.tensor([3.0, -4.0]), tx.init(w), w)[0]
+    tensor([ 1.1111, -1.1111])
+    """
     hyper = betas(b1, b2) | EPS.on(eps=eps) | NON_NEGATIVE.on(eps_root=eps_root)
     return rule_stage(
         "scale_by_belief", _belief, hyper, {"mu": 0.0, "nu": 0.0}, power=2, nesterov=nesterov
@@ -48,7 +53,15 @@ def adabelief(
     *,
     nesterov: bool = False,
 ) -> GradientTransformation:
-    """`scale_by_belief`, any weight decay, then the learning rate."""
+    """`scale_by_belief`, any weight decay, then the learning rate.
+
+    `u = -learning_rate * (m / (sqrt(v) + eps) + weight_decay * w)`, where `v` averages `(g -
+    m)**2`.
+
+    >>> tx, w = gx.adabelief(0.1), torch.ones(2)
+    >>> tx.step(torch.tensor([3.0, -4.0]), tx.init(w), w)[0]
+    tensor([0.8889, 1.1111])
+    """
     return chain(
         scale_by_belief(b1, b2, eps, eps_root, nesterov=nesterov),
         chain() if weight_decay is None else add_decayed_weights(weight_decay, weight_decay_mask),

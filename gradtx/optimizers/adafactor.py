@@ -75,7 +75,18 @@ def scale_by_factored_rms(
     epsilon: Hyperparam = 1e-30,
     decay_rate_fn: Callable[[Tensor, Tensor], Tensor] = _power_decay,
 ) -> GradientTransformation:
-    """Divide by a moving RMS, which for large matrices is kept by row and by column only."""
+    """Divide by a moving RMS, which for large matrices is kept by row and by column only.
+
+    Args:
+        decay_rate: The decay at step t is `1 - t**-decay_rate`.
+        step_offset: The step from which t is counted, as when fine-tuning.
+        epsilon: Added to each squared gradient.
+        decay_rate_fn: From the step and `decay_rate` to the decay.
+
+    >>> tx, w = gx.scale_by_factored_rms(), torch.ones(2)
+    >>> tx.update(torch.tensor([3.0, -4.0]), tx.init(w), w)[0]
+    tensor([ 1., -1.])
+    """
     options = {
         "factored": factored,
         "step_offset": step_offset,
@@ -98,7 +109,15 @@ def _clip_block(g: Value, *, threshold: Value, ctx: Context) -> Value:
 
 @factory
 def clip_by_block_rms(threshold: Hyperparam) -> GradientTransformation:
-    """Scale down each leaf whose RMS is above `threshold`."""
+    """Scale down each leaf whose RMS is above `threshold`.
+
+    Args:
+        threshold: The largest RMS.
+
+    >>> tx, w = gx.clip_by_block_rms(1.0), torch.ones(2)
+    >>> tx.update(torch.tensor([3.0, -4.0]), tx.init(w), w)[0]
+    tensor([ 0.8485, -1.1314])
+    """
     hyper = POSITIVE.on(threshold=threshold)
     return rule_stage("clip_by_block_rms", _clip_block, hyper, hides=(Role.SPIKE,))
 
@@ -109,7 +128,12 @@ def _param_block(g: Value, *, param: Value, min_scale: Value, ctx: Context) -> V
 
 @factory
 def scale_by_param_block_rms(min_scale: Hyperparam = 1e-3) -> GradientTransformation:
-    """Multiply each leaf by the RMS of its parameter, or by `min_scale` if that is more."""
+    """Multiply each leaf by the RMS of its parameter, or by `min_scale` if that is more.
+
+    >>> tx, w = gx.scale_by_param_block_rms(), torch.ones(2)
+    >>> tx.update(torch.tensor([3.0, -4.0]), tx.init(w), w)[0]
+    tensor([ 3., -4.])
+    """
     return rule_stage(
         "scale_by_param_block_rms", _param_block, {"min_scale": (min_scale, NON_NEGATIVE)}
     )
@@ -130,7 +154,25 @@ def adafactor(
     factored: bool = True,
     weight_decay_mask: Selector | None = None,
 ) -> GradientTransformation:
-    """An adaptive optimizer whose state for a matrix is one row and one column."""
+    """An adaptive optimizer whose state for a matrix is one row and one column.
+
+    `x = g / sqrt(r c / mean(r))`, where `r` and `c` are moving averages of the means of `g**2`
+    along each side. `x` is clipped by its RMS, and `u = -learning_rate * rms(w) * x`.
+
+    Args:
+        decay_rate: The second moment's decay at step t is `1 - t**-decay_rate`.
+        decay_offset: The step from which t is counted, as when fine-tuning.
+        multiply_by_parameter_scale: Multiply each leaf's step by the RMS of its weights.
+        clipping_threshold: The largest RMS of a leaf's update, or `None`.
+        dtype_momentum: `torch.bfloat16` stores the momentum in 16 bits.
+        weight_decay_rate: The share of each weight that is taken off at each step, whatever the
+            learning rate.
+        eps: Added to each squared gradient.
+
+    >>> tx, w = gx.adafactor(0.1), torch.ones(2)
+    >>> tx.step(torch.tensor([3.0, -4.0]), tx.init(w), w)[0]
+    tensor([0.9000, 1.1000])
+    """
     stored_as("ema", dtype_momentum=dtype_momentum)  # So that an error has this name.
     stages = [
         scale_by_factored_rms(factored, decay_rate, decay_offset, min_dim_size_to_factor, eps)

@@ -32,7 +32,12 @@ def scale_by_adam(
     *,
     nesterov: bool = False,
 ) -> GradientTransformation:
-    """`mu / (sqrt(nu + eps_root) + eps)`, of debiased moving averages of `g` and its square."""
+    """`mu / (sqrt(nu + eps_root) + eps)`, of debiased moving averages of `g` and its square.
+
+    >>> tx, w = gx.scale_by_adam(), torch.ones(2)
+    >>> tx.update(torch.tensor([3.0, -4.0]), tx.init(w), w)[0]
+    tensor([ 1., -1.])
+    """
     hyper = betas(b1, b2) | EPS.on(eps=eps) | NON_NEGATIVE.on(eps_root=eps_root)
     return rule_stage(
         "scale_by_adam",
@@ -56,7 +61,15 @@ def adam(
     *,
     nesterov: bool = False,
 ) -> GradientTransformation:
-    """`scale_by_adam`, then the learning rate."""
+    """`scale_by_adam`, then the learning rate.
+
+    `u = -learning_rate * m / (sqrt(v + eps_root) + eps)`, where `m` and `v` are debiased moving
+    averages of the gradient and of its square.
+
+    >>> tx, w = gx.adam(0.1), torch.ones(2)
+    >>> tx.step(torch.tensor([3.0, -4.0]), tx.init(w), w)[0]
+    tensor([0.9000, 1.1000])
+    """
     return chain(
         scale_by_adam(b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov),
         scale_by_learning_rate(learning_rate),
@@ -77,6 +90,9 @@ def adamw(
     nesterov: bool = False,
 ) -> GradientTransformation:
     """Adam with decoupled weight decay on the leaves that `mask` selects.
+
+    `u = -learning_rate * (m / (sqrt(v + eps_root) + eps) + weight_decay * w)`, where `m` and `v`
+    are debiased moving averages of the gradient and of its square.
 
     The default decay is optax's 1e-4, where `torch.optim.AdamW` has 1e-2.
 

@@ -35,6 +35,14 @@ def scale_by_adan(
 
     `m` follows `g`, `v` its change `d` since the last step, and `n` follows
     `(g + (1 - b2) * d) ** 2`.
+
+    Args:
+        b2: The decay of the average of the gradient's change.
+        b3: The decay of the average of squares.
+
+    >>> tx, w = gx.scale_by_adan(), torch.ones(2)
+    >>> tx.update(torch.tensor([3.0, -4.0]), tx.init(w), w)[0]
+    tensor([ 1., -1.])
     """
     hyper = betas(b1, b2) | BELOW_ONE.on(b3=b3)
     hyper |= EPS.on(eps=eps) | NON_NEGATIVE.on(eps_root=eps_root)
@@ -53,7 +61,18 @@ def adan(
     weight_decay: Hyperparam = 0.0,
     mask: Selector | None = None,
 ) -> GradientTransformation:
-    """`scale_by_adan`, weight decay, then the learning rate."""
+    """`scale_by_adan`, weight decay, then the learning rate.
+
+    `u = -learning_rate * ((m + (1 - b2) * v) / (sqrt(n + eps_root) + eps) + weight_decay * w)`.
+
+    Args:
+        b2: The decay of the average of the gradient's change.
+        b3: The decay of the average of squares.
+
+    >>> tx, w = gx.adan(0.1), torch.ones(2)
+    >>> tx.step(torch.tensor([3.0, -4.0]), tx.init(w), w)[0]
+    tensor([0.9000, 1.1000])
+    """
     return chain(
         scale_by_adan(b1, b2, b3, eps, eps_root),
         add_decayed_weights(weight_decay, mask),

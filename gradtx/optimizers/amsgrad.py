@@ -33,7 +33,12 @@ def scale_by_amsgrad(
     bias_correction_mu: bool = True,
     bias_correction_nu: bool = True,
 ) -> GradientTransformation:
-    """Adam with the largest `nu` so far. As in optax, and unlike torch, `nu` is debiased first."""
+    """Adam with the largest `nu` so far. As in optax, and unlike torch, `nu` is debiased first.
+
+    >>> tx, w = gx.scale_by_amsgrad(), torch.ones(2)
+    >>> tx.update(torch.tensor([3.0, -4.0]), tx.init(w), w)[0]
+    tensor([ 1., -1.])
+    """
     hyper = betas(b1, b2) | EPS.on(eps=eps) | NON_NEGATIVE.on(eps_root=eps_root)
     return rule_stage(
         "scale_by_amsgrad",
@@ -58,7 +63,15 @@ def amsgrad(
     bias_correction_mu: bool = True,
     bias_correction_nu: bool = True,
 ) -> GradientTransformation:
-    """`scale_by_amsgrad`, then the learning rate."""
+    """`scale_by_amsgrad`, then the learning rate.
+
+    `u = -learning_rate * m / (sqrt(v_max + eps_root) + eps)`, with the largest of Adam's `v` so
+    far.
+
+    >>> tx, w = gx.amsgrad(0.1), torch.ones(2)
+    >>> tx.step(torch.tensor([3.0, -4.0]), tx.init(w), w)[0]
+    tensor([0.9000, 1.1000])
+    """
     return chain(
         scale_by_amsgrad(b1, b2, eps, eps_root, mu_dtype, bias_correction_mu, bias_correction_nu),
         scale_by_learning_rate(learning_rate),

@@ -54,6 +54,15 @@ def scale_by_distance_over_gradients(
 
     `max_dist` is the furthest that the leaf has been from its start, and at least
     `reps_rel * (1 + |start|)`. It needs no learning rate, only `scale(-1.0)` after it.
+
+    Args:
+        reps_rel: The least distance, relative to the size of the start.
+        param_dtype: optax's argument. The copy of the start is never narrower than float32.
+        global_scale: Multiplies every step.
+
+    >>> tx, w = gx.scale_by_distance_over_gradients(), torch.ones(2)
+    >>> tx.update(torch.tensor([3.0, -4.0]), tx.init(w), w)[0]
+    tensor([ 1.4485e-06, -1.9314e-06])
     """
     require_float32("param_dtype", param_dtype)
     return of_stages(DistanceOverGradients(reps_rel, eps, global_scale))

@@ -23,7 +23,12 @@ def _trust(
 def scale_by_trust_ratio(
     min_norm: Hyperparam = 0.0, trust_coefficient: Hyperparam = 1.0, eps: Hyperparam = 0.0
 ) -> GradientTransformation:
-    """Multiply each leaf by `trust_coefficient * |param| / (|g| + eps)`, unless a norm is zero."""
+    """Multiply each leaf by `trust_coefficient * |param| / (|g| + eps)`, unless a norm is zero.
+
+    >>> tx, w = gx.scale_by_trust_ratio(), torch.ones(2)
+    >>> tx.update(torch.tensor([3.0, -4.0]), tx.init(w), w)[0]
+    tensor([ 0.8485, -1.1314])
+    """
     hyper = NON_NEGATIVE.on(min_norm=min_norm, trust_coefficient=trust_coefficient, eps=eps)
     return rule_stage("scale_by_trust_ratio", _trust, hyper, hides=(Role.SPIKE,))
 
@@ -38,7 +43,14 @@ def lamb(
     weight_decay: Hyperparam = 0.0,
     mask: Selector | None = None,
 ) -> GradientTransformation:
-    """AdamW with each leaf's step scaled to the norm of its weights."""
+    """AdamW with each leaf's step scaled to the norm of its weights.
+
+    `u = -learning_rate * x * |w| / |x|`, where `x = m / (sqrt(v) + eps) + weight_decay * w`.
+
+    >>> tx, w = gx.lamb(0.1), torch.ones(2)
+    >>> tx.step(torch.tensor([3.0, -4.0]), tx.init(w), w)[0]
+    tensor([0.9000, 1.1000])
+    """
     return chain(
         scale_by_adam(b1, b2, eps, eps_root),
         add_decayed_weights(weight_decay, mask),

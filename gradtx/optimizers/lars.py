@@ -23,7 +23,18 @@ def lars(
     momentum: Hyperparam = 0.9,
     nesterov: bool = False,
 ) -> GradientTransformation:
-    """Weight decay, `scale_by_trust_ratio`, the learning rate, then momentum."""
+    """Weight decay, `scale_by_trust_ratio`, the learning rate, then momentum.
+
+    `x = g + weight_decay * w`, and the momentum adds up `-learning_rate * trust_coefficient * x *
+    |w| / (|x| + eps)`.
+
+    Args:
+        trust_ratio_mask: Selects the leaves whose steps follow their norms.
+
+    >>> tx, w = gx.lars(0.1), torch.ones(2)
+    >>> tx.step(torch.tensor([3.0, -4.0]), tx.init(w), w)[0]
+    tensor([0.9999, 1.0001])
+    """
     trust = scale_by_trust_ratio(trust_coefficient=trust_coefficient, eps=eps)
     return chain(
         add_decayed_weights(weight_decay, None if weight_decay_mask is True else weight_decay_mask),
@@ -40,7 +51,12 @@ def _fromage(g: Tensor, *, param: Tensor, learning_rate: Tensor) -> Tensor:
 
 @factory
 def fromage(learning_rate: Hyperparam, min_norm: Hyperparam = 1e-6) -> GradientTransformation:
-    """Move each leaf by `learning_rate` times its norm, and divide it by `sqrt(1 + rate ** 2)`."""
+    """Move each leaf by `learning_rate` times its norm, and divide it by `sqrt(1 + rate ** 2)`.
+
+    >>> tx, w = gx.fromage(0.1), torch.ones(2)
+    >>> tx.step(torch.tensor([3.0, -4.0]), tx.init(w), w)[0]
+    tensor([0.9106, 1.1076])
+    """
     return chain(
         scale_by_trust_ratio(min_norm),
         rule_stage("fromage", _fromage, RATE.on(learning_rate=learning_rate)),

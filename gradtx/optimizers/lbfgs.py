@@ -142,6 +142,10 @@ def scale_by_lbfgs(
     With `s` a change of the parameters and `y` that of the gradient, the estimate starts from the
     identity, times `<s, y> / <y, y>` if `scale_init_precond`. The first step is then at most 1
     long. It keeps `2 * memory_size + 2` copies of the parameters, whole on every rank.
+
+    >>> tx, w = gx.scale_by_lbfgs(), torch.ones(2)
+    >>> tx.update(torch.tensor([3.0, -4.0]), tx.init(w), w)[0]
+    tensor([ 0.6000, -0.8000])
     """
     memory_size = check_count("scale_by_lbfgs: memory_size", memory_size)
     return of_stages(ScaleByLbfgs(memory_size, bool(scale_init_precond)))
@@ -160,6 +164,9 @@ def lbfgs(
     """`scale_by_lbfgs`, the learning rate, and a line search, which is by default the zoom.
 
     The line search needs `value=`, `grad=` and `value_fn=` in each call.
+
+    Args:
+        linesearch: A line search, or `None`.
 
     >>> def loss(w):
     ...     return (1 - w[0]) ** 2 + 100 * (w[1] - w[0] ** 2) ** 2

@@ -1,6 +1,6 @@
 """Lion."""
 
-from typing import Any
+from typing import Any, Literal
 
 from torch import Tensor
 
@@ -30,12 +30,22 @@ def scale_by_lion(
     b2: Hyperparam = 0.99,
     mu_dtype: Any = None,
     *,
-    mode: str = "hard",
+    mode: Literal["hard", "smooth", "refined"] = "hard",
     smooth_beta: float = 1.0,
 ) -> GradientTransformation:
     """The sign of `b1 * mu + (1 - b1) * g`, where `mu` is a moving average with decay `b2`.
 
     The mode `"refined"` clamps to [-1, 1] instead, and `"smooth"` takes `tanh(smooth_beta * x)`.
+
+    Args:
+        b1: The weight of the momentum in the step.
+        b2: The decay of the momentum.
+        mode: What is taken of the mixture.
+        smooth_beta: The slope of the `"smooth"` mode at 0.
+
+    >>> tx, w = gx.scale_by_lion(), torch.ones(2)
+    >>> tx.update(torch.tensor([3.0, -4.0]), tx.init(w), w)[0]
+    tensor([ 1., -1.])
     """
     if mode not in ("hard", "smooth", "refined"):
         raise ValueError(f'scale_by_lion: mode must be "hard", "smooth" or "refined", not {mode!r}')
@@ -65,7 +75,19 @@ def lion(
     weight_decay: Hyperparam = 1e-3,
     mask: Selector | None = None,
 ) -> GradientTransformation:
-    """`scale_by_lion`, weight decay, then the learning rate."""
+    """`scale_by_lion`, weight decay, then the learning rate.
+
+    `u = -learning_rate * (sign(b1 * m + (1 - b1) * g) + weight_decay * w)`, and then `m = b2 * m +
+    (1 - b2) * g`.
+
+    Args:
+        b1: The weight of the momentum in the step.
+        b2: The decay of the momentum.
+
+    >>> tx, w = gx.lion(0.1), torch.ones(2)
+    >>> tx.step(torch.tensor([3.0, -4.0]), tx.init(w), w)[0]
+    tensor([0.8999, 1.0999])
+    """
     return chain(
         scale_by_lion(b1, b2, mu_dtype),
         add_decayed_weights(weight_decay, mask),

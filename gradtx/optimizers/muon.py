@@ -126,6 +126,9 @@ def scale_by_muon(
 
     Each iteration is `x = a x + (b A + c A A) x`, with `A = x x^T`.
 
+    Args:
+        weight_dimension_numbers: As `muon`'s `muon_weight_dimension_numbers`.
+
     >>> tx, g = gx.scale_by_muon("polar_express", 8), torch.tensor([[3.0, 0.0], [0.0, 0.5]])
     >>> tx.update(g, tx.init(g))[0].diag().round(decimals=3)
     tensor([1., 1.])

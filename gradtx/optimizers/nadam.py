@@ -19,7 +19,14 @@ def nadam(
     *,
     nesterov: bool = True,
 ) -> GradientTransformation:
-    """`adam` with `nesterov=True`. Unlike `torch.optim.NAdam`, it has no schedule of momentum."""
+    """`adam` with `nesterov=True`. Unlike `torch.optim.NAdam`, it has no schedule of momentum.
+
+    `u = -learning_rate * (b1 * m + (1 - b1) * g) / (sqrt(v) + eps)`, each term debiased.
+
+    >>> tx, w = gx.nadam(0.1), torch.ones(2)
+    >>> tx.step(torch.tensor([3.0, -4.0]), tx.init(w), w)[0]
+    tensor([0.8526, 1.1474])
+    """
     return adam(learning_rate, b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov)
 
 
@@ -36,7 +43,14 @@ def nadamw(
     *,
     nesterov: bool = True,
 ) -> GradientTransformation:
-    """`adamw` with `nesterov=True`."""
+    """`adamw` with `nesterov=True`.
+
+    `u = -learning_rate * ((b1 * m + (1 - b1) * g) / (sqrt(v) + eps) + weight_decay * w)`.
+
+    >>> tx, w = gx.nadamw(0.1), torch.ones(2)
+    >>> tx.step(torch.tensor([3.0, -4.0]), tx.init(w), w)[0]
+    tensor([0.8526, 1.1474])
+    """
     return adamw(
         learning_rate, b1, b2, eps, eps_root, mu_dtype, weight_decay, mask, nesterov=nesterov
     )

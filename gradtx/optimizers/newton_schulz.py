@@ -6,14 +6,16 @@ from typing import Any, Literal, NamedTuple, get_args
 import numpy as np
 import torch
 from torch import Tensor
+from typing_extensions import TypeAliasType
 
 from gradtx.core.hyperparams import check_count
 from gradtx.transforms.momentum import quotient
 from gradtx_kernels.norms import widest
 
 Preconditioning = Literal["frobenius", "spectral", "aol", "schatten"]
-Coefficients = (
-    Literal["standard", "dion", "polar_express"] | Sequence[float] | Sequence[Sequence[float]]
+Coefficients = TypeAliasType(
+    "Coefficients",
+    (Literal["standard", "dion", "polar_express"] | Sequence[float] | Sequence[Sequence[float]]),
 )
 STANDARD = (3.4445, -4.775, 2.0315)
 _DION = (

@@ -36,6 +36,10 @@ def scale_by_novograd(
     """`mu = b1 * mu + g / (sqrt(nu + eps_root) + eps) + weight_decay * param`.
 
     `nu` is one number for each leaf: a moving average of the squared norm of its gradient.
+
+    >>> tx, w = gx.scale_by_novograd(), torch.ones(2)
+    >>> tx.update(torch.tensor([3.0, -4.0]), tx.init(w), w)[0]
+    tensor([ 0.6000, -0.8000])
     """
     hyper = betas(b1, b2, FRACTION) | EPS.on(eps=eps) | NON_NEGATIVE.on(eps_root=eps_root)
     hyper |= WEIGHT_DECAY.on(weight_decay=weight_decay)
@@ -57,7 +61,15 @@ def novograd(
     eps_root: Hyperparam = 0.0,
     weight_decay: Hyperparam = 0.0,
 ) -> GradientTransformation:
-    """`scale_by_novograd`, then the learning rate."""
+    """`scale_by_novograd`, then the learning rate.
+
+    `u = -learning_rate * m`, where `m = b1 * m + g / (sqrt(v) + eps) + weight_decay * w` and `v`
+    averages a leaf's `|g|**2`.
+
+    >>> tx, w = gx.novograd(0.1), torch.ones(2)
+    >>> tx.step(torch.tensor([3.0, -4.0]), tx.init(w), w)[0]
+    tensor([0.9400, 1.0800])
+    """
     return chain(
         scale_by_novograd(b1, b2, eps, eps_root, weight_decay),
         scale_by_learning_rate(learning_rate),

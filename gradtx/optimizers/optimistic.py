@@ -23,7 +23,15 @@ def _optimistic(
 def scale_by_optimistic_gradient(
     alpha: Hyperparam = 1.0, beta: Hyperparam = 1.0
 ) -> GradientTransformation:
-    """`alpha * g + beta * (g - previous_gradient)`. The first step has no second term."""
+    """`alpha * g + beta * (g - previous_gradient)`. The first step has no second term.
+
+    Args:
+        beta: The weight of its change since the last step.
+
+    >>> tx, w = gx.scale_by_optimistic_gradient(), torch.ones(2)
+    >>> tx.update(torch.tensor([3.0, -4.0]), tx.init(w), w)[0]
+    tensor([ 3., -4.])
+    """
     moments = {
         "is_initial_step": PerLeaf(1, torch.bool),
         "previous_gradient": PerElement(least_bits=16),
@@ -41,7 +49,17 @@ def scale_by_optimistic_gradient(
 def optimistic_gradient_descent(
     learning_rate: Hyperparam, alpha: Hyperparam = 1.0, beta: Hyperparam = 1.0
 ) -> GradientTransformation:
-    """`scale_by_optimistic_gradient`, then the learning rate."""
+    """`scale_by_optimistic_gradient`, then the learning rate.
+
+    `u = -learning_rate * (alpha * g + beta * (g - previous_g))`.
+
+    Args:
+        beta: The weight of its change since the last step.
+
+    >>> tx, w = gx.optimistic_gradient_descent(0.1), torch.ones(2)
+    >>> tx.step(torch.tensor([3.0, -4.0]), tx.init(w), w)[0]
+    tensor([0.7000, 1.4000])
+    """
     return chain(scale_by_optimistic_gradient(alpha, beta), scale_by_learning_rate(learning_rate))
 
 
@@ -57,7 +75,15 @@ def optimistic_adam(
     *,
     nesterov: bool = True,
 ) -> GradientTransformation:
-    """The older form of `optimistic_adam_v2`: `alpha` is the rate, and `beta` is `optimism`."""
+    """The older form of `optimistic_adam_v2`: `alpha` is the rate, and `beta` is `optimism`.
+
+    Args:
+        optimism: The weight of the change since the last step. By default it is the rate.
+
+    >>> tx, w = gx.optimistic_adam(0.1), torch.ones(2)
+    >>> tx.step(torch.tensor([3.0, -4.0]), tx.init(w), w)[0]
+    tensor([0.8526, 1.1474])
+    """
     return chain(
         scale_by_adam(b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov),
         scale_by_optimistic_gradient(
@@ -80,7 +106,17 @@ def optimistic_adam_v2(
     mu_dtype: Any = None,
     nesterov: bool = True,
 ) -> GradientTransformation:
-    """`scale_by_adam`, then `optimistic_gradient_descent`."""
+    """`scale_by_adam`, then `optimistic_gradient_descent`.
+
+    `u = -learning_rate * (alpha * x + beta * (x - previous_x))`, where `x` is Adam's direction.
+
+    Args:
+        beta: The weight of its change since the last step.
+
+    >>> tx, w = gx.optimistic_adam_v2(0.1), torch.ones(2)
+    >>> tx.step(torch.tensor([3.0, -4.0]), tx.init(w), w)[0]
+    tensor([0.8526, 1.1474])
+    """
     return chain(
         scale_by_adam(b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov),
         optimistic_gradient_descent(learning_rate, alpha, beta),

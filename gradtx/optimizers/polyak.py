@@ -1,7 +1,7 @@
 """Polyak's step size."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from gradtx.core.context import Context
 from gradtx.core.grads import Grads
@@ -37,11 +37,15 @@ def scale_by_polyak(
     f_min: Hyperparam = 0.0,
     max_learning_rate: Hyperparam = 1.0,
     eps: Hyperparam = 0.0,
-    variant: str = "sps",
+    variant: Literal["sps", "sps+"] = "sps",
 ) -> GradientTransformation:
     """Multiply by `min((value - f_min) / (|g| ** 2 + eps), max_learning_rate)`.
 
     Pass the loss as `value=`. With the variant `"sps+"`, a loss below `f_min` gives no step.
+
+    >>> tx, g = gx.scale_by_polyak(), torch.tensor([3.0, 4.0])
+    >>> tx.update(g, tx.init(g), value=5.0)[0]
+    tensor([0.6000, 0.8000])
     """
     if variant not in ("sps", "sps+"):
         raise ValueError(f'scale_by_polyak: variant must be "sps" or "sps+", not {variant!r}')
@@ -54,9 +58,14 @@ def polyak_sgd(
     scaling: Hyperparam = 1.0,
     f_min: Hyperparam = 0.0,
     eps: Hyperparam = 0.0,
-    variant: str = "sps",
+    variant: Literal["sps", "sps+"] = "sps",
 ) -> GradientTransformation:
     """SGD at the rate `scaling`, then `scale_by_polyak`.
+
+    `u = -scaling * g * min((value - f_min) / (|g|**2 + eps), max_learning_rate)`.
+
+    Args:
+        scaling: The rate that Polyak's step multiplies.
 
     >>> tx, w = gx.polyak_sgd(), torch.tensor([2.0])
     >>> tx.step(2 * w, tx.init(w), w, value=w.square().sum())[0]

@@ -36,6 +36,10 @@ def scale_by_radam(
     """Adam times a factor that rises to 1 as `nu` comes to average more gradients.
 
     While it averages fewer than `threshold`, the update is the debiased `mu` alone.
+
+    >>> tx, w = gx.scale_by_radam(), torch.ones(2)
+    >>> tx.update(torch.tensor([3.0, -4.0]), tx.init(w), w)[0]
+    tensor([ 3., -4.])
     """
     hyper = betas(b1, b2) | EPS.on(eps=eps) | NON_NEGATIVE.on(eps_root=eps_root)
     hyper |= BOUND.on(threshold=threshold)
@@ -56,6 +60,8 @@ def radam(
     nesterov: bool = False,
 ) -> GradientTransformation:
     """`scale_by_radam`, then the learning rate. Its first steps are those of SGD with momentum.
+
+    Later ones are `u = -learning_rate * r * m / (sqrt(v) + eps)`, where `r` rises to 1.
 
     >>> tx = gx.radam(0.1)
     >>> tx.update(torch.tensor([3.0]), tx.init(torch.zeros(1)))[0]

@@ -67,7 +67,12 @@ def scale_by_rms(
     eps_in_sqrt: bool = True,
     bias_correction: bool = False,
 ) -> GradientTransformation:
-    """`g / sqrt(nu + eps)`, where `nu` is a moving average of the square of `g`."""
+    """`g / sqrt(nu + eps)`, where `nu` is a moving average of the square of `g`.
+
+    >>> tx, w = gx.scale_by_rms(), torch.ones(2)
+    >>> tx.update(torch.tensor([3.0, -4.0]), tx.init(w), w)[0]
+    tensor([ 3.1623, -3.1623])
+    """
     flags = {"eps_in_sqrt": eps_in_sqrt, "bias_correction": bias_correction}
     return _root_stage("scale_by_rms", _rms, {"nu": initial_scale}, decay, eps, **flags)
 
@@ -80,7 +85,12 @@ def scale_by_stddev(
     eps_in_sqrt: bool = True,
     bias_correction: bool = False,
 ) -> GradientTransformation:
-    """`g / sqrt(variance + eps)`, from moving averages of `g` and its square."""
+    """`g / sqrt(variance + eps)`, from moving averages of `g` and its square.
+
+    >>> tx, w = gx.scale_by_stddev(), torch.ones(2)
+    >>> tx.update(torch.tensor([3.0, -4.0]), tx.init(w), w)[0]
+    tensor([ 3.3333, -3.3333])
+    """
     flags = {"eps_in_sqrt": eps_in_sqrt, "bias_correction": bias_correction}
     return _root_stage(
         "scale_by_stddev", _stddev, {"mu": 0.0, "nu": initial_scale}, decay, eps, **flags
@@ -99,7 +109,17 @@ def rmsprop(
     nesterov: bool = False,
     bias_correction: bool = False,
 ) -> GradientTransformation:
-    """`scale_by_rms`, or `scale_by_stddev` if `centered`; the learning rate; then any momentum."""
+    """`scale_by_rms`, or `scale_by_stddev` if `centered`; the learning rate; then any momentum.
+
+    `u = -learning_rate * g / sqrt(v + eps)`, where `v` is a moving average of `g**2`.
+
+    Args:
+        centered: Divide by the standard deviation, and not by the RMS.
+
+    >>> tx, w = gx.rmsprop(0.1), torch.ones(2)
+    >>> tx.step(torch.tensor([3.0, -4.0]), tx.init(w), w)[0]
+    tensor([0.6838, 1.3162])
+    """
     scale_by = scale_by_stddev if centered else scale_by_rms
     return chain(
         scale_by(decay, eps, initial_scale, eps_in_sqrt, bias_correction),
@@ -117,7 +137,12 @@ def _rss(g: Tensor, total: Tensor, *, eps: Tensor) -> tuple[Tensor, Tensor]:
 def scale_by_rss(
     initial_accumulator_value: float = 0.1, eps: Hyperparam = 1e-7
 ) -> GradientTransformation:
-    """`g / sqrt(sum + eps)`, where `sum` adds up the squares of all gradients so far."""
+    """`g / sqrt(sum + eps)`, where `sum` adds up the squares of all gradients so far.
+
+    >>> tx, w = gx.scale_by_rss(), torch.ones(2)
+    >>> tx.update(torch.tensor([3.0, -4.0]), tx.init(w), w)[0]
+    tensor([ 0.9945, -0.9969])
+    """
     start = check_number("initial_accumulator_value", initial_accumulator_value, NON_NEGATIVE)
     return rule_stage("scale_by_rss", _rss, EPS.on(eps=eps), {"sum_of_squares": start}, power=2)
 
@@ -126,7 +151,14 @@ def scale_by_rss(
 def adagrad(
     learning_rate: Hyperparam, initial_accumulator_value: float = 0.1, eps: Hyperparam = 1e-7
 ) -> GradientTransformation:
-    """`scale_by_rss`, then the learning rate."""
+    """`scale_by_rss`, then the learning rate.
+
+    `u = -learning_rate * g / sqrt(s + eps)`, where `s` adds up all `g**2` so far.
+
+    >>> tx, w = gx.adagrad(0.1), torch.ones(2)
+    >>> tx.step(torch.tensor([3.0, -4.0]), tx.init(w), w)[0]
+    tensor([0.9006, 1.0997])
+    """
     return chain(
         scale_by_rss(initial_accumulator_value, eps), scale_by_learning_rate(learning_rate)
     )

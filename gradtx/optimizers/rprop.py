@@ -33,6 +33,16 @@ def scale_by_rprop(
 
     A size grows by `eta_plus` while the sign holds. Where it flips, the size shrinks by `eta_minus`
     and the element rests. As in optax, and unlike torch, each step is taken one call late.
+
+    Args:
+        learning_rate: Where each element's size starts.
+
+    >>> tx, w = gx.scale_by_rprop(0.1), torch.ones(2)
+    >>> state = tx.init(w)
+    >>> for _ in range(2):
+    ...     u, state = tx.update(torch.tensor([3.0, -4.0]), state, w)
+    >>> u
+    tensor([ 0.1000, -0.1000])
     """
     start = check_number("scale_by_rprop: learning_rate", learning_rate, NON_NEGATIVE)
     hyper = {
@@ -53,7 +63,21 @@ def rprop(
     min_step_size: Hyperparam = 1e-6,
     max_step_size: Hyperparam = 50.0,
 ) -> GradientTransformation:
-    """Descent by `scale_by_rprop`, for gradients of the full batch."""
+    """Descent by `scale_by_rprop`, for gradients of the full batch.
+
+    `u = -size * sign(g)`, with a size for each element that grows while the sign holds. As in
+    optax, each step is taken a call late.
+
+    Args:
+        learning_rate: Where each element's size starts.
+
+    >>> tx, w = gx.rprop(0.1), torch.ones(2)
+    >>> state = tx.init(w)
+    >>> for _ in range(2):
+    ...     w, state = tx.step(torch.tensor([3.0, -4.0]), state, w)
+    >>> w
+    tensor([0.9000, 1.1000])
+    """
     return chain(
         scale_by_rprop(learning_rate, eta_minus, eta_plus, min_step_size, max_step_size),
         scale(-1.0),

@@ -37,5 +37,12 @@ def noisy_sgd(
     *,
     seed: int | None = None,
 ) -> GradientTransformation:
-    """`add_noise`, then the learning rate."""
+    """`add_noise`, then the learning rate.
+
+    `u = -learning_rate * (g + noise)`, where the noise has the variance `eta / count**gamma`.
+
+    >>> tx, w = gx.noisy_sgd(0.1, key=1), torch.ones(2)
+    >>> tx.step(torch.tensor([3.0, -4.0]), tx.init(w), w)[0]
+    tensor([0.6990, 1.3958])
+    """
     return chain(add_noise(eta, gamma, key, seed=seed), scale_by_learning_rate(learning_rate))

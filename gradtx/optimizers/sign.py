@@ -18,7 +18,12 @@ def _sign(g: Tensor) -> Tensor:
 
 @factory
 def scale_by_sign() -> GradientTransformation:
-    """-1, 0 or 1 for each element."""
+    """-1, 0 or 1 for each element.
+
+    >>> tx, w = gx.scale_by_sign(), torch.ones(2)
+    >>> tx.update(torch.tensor([3.0, -4.0]), tx.init(w), w)[0]
+    tensor([ 1., -1.])
+    """
     return rule_stage("scale_by_sign", _sign, {}, hides=(Role.CHECK, Role.SPIKE))
 
 
@@ -37,5 +42,10 @@ def sign_sgd(learning_rate: Hyperparam) -> GradientTransformation:
 def signum(
     learning_rate: Hyperparam, beta: Hyperparam = 0.9, accumulator_dtype: Any = None
 ) -> GradientTransformation:
-    """`sign_sgd` on a moving average of the gradient, with the decay `beta`."""
+    """`sign_sgd` on a moving average of the gradient, with the decay `beta`.
+
+    >>> tx, w = gx.signum(0.1), torch.ones(2)
+    >>> tx.step(torch.tensor([3.0, -4.0]), tx.init(w), w)[0]
+    tensor([0.9000, 1.1000])
+    """
     return chain(ema(beta, False, accumulator_dtype), sign_sgd(learning_rate))

@@ -87,7 +87,8 @@ def _refreshed(statistic: Tensor, basis: Tensor, nu: Tensor) -> tuple[Tensor, Te
         return basis, nu
     x, singular = _conditioned(statistic)
     product = x @ basis
-    values = (basis.conj() * product).real.sum(0).maximum(singular * (_SHIFT + _SINGULAR))
+    # Among the many near ties of a singular one, rounding would choose the order.
+    values = torch.where(singular, 0, (basis.conj() * product).real.sum(0))
     order = values.argsort(descending=True, stable=True)
     return torch.linalg.qr(product[:, order]).Q, nu[order]
 

@@ -42,7 +42,13 @@ class History:
         self._live = LivePicture(self.plot) if live else None
 
     def append(self, state: State) -> None:
-        """Record a state, a batch of states, or a `gx.Optimizer`."""
+        """Record a state, a batch of states, or a `gx.Optimizer`.
+
+        >>> tx, history = gx.sgd(0.1), gx.History()
+        >>> history.append(tx.init(torch.zeros(2)))
+        >>> len(history)
+        1
+        """
         state = state_of(state, moments=False)
         plan, shape = state._plan, batch_shape(state._plan, state._tensors)
         if not shape:
@@ -96,6 +102,11 @@ class History:
         Under `track_norms` it also shows the norms of updates and weights, their ratio, and how
         often the clip was active. A batch has a line for each member.
         Long lines show medians over short stretches.
+
+        >>> tx, history = gx.sgd(0.1), gx.History()
+        >>> history.append(tx.init(torch.zeros(2)))
+        >>> figure = history.plot()
+        >>> figure.close()
         """
         if not self._rows:
             raise ValueError("nothing to plot; call history.append(state) after each step")

@@ -45,6 +45,10 @@ class Report(Facts):
         param_norm: Likewise.
         update_ratio: The first of those two over the second.
         clipped: Whether `clip_by_global_norm` scaled the last gradient down.
+
+    >>> tx, w = gx.adam(0.1), {"w": torch.ones(2)}
+    >>> print(gx.report(tx.step({"w": torch.ones(2)}, tx.init(w), w)[1]))
+    Step 1 was applied.
     """
 
     def __str__(self) -> str:

@@ -14,7 +14,15 @@ def _constant(t: Tensor, value: Tensor) -> Tensor:
 
 
 def constant_schedule(value: Scalar) -> Schedule:
-    """Always `value`."""
+    """Always `value`.
+
+    Args:
+        value: A number.
+
+    >>> schedule = gx.constant_schedule(0.1)
+    >>> [round(schedule(step), 3) for step in range(5)]
+    [0.1, 0.1, 0.1, 0.1, 0.1]
+    """
     check(value=value)
     return Curve(_constant, (value,))
 
@@ -61,6 +69,13 @@ def polynomial_schedule(
     """`end_value + (init_value - end_value) * (1 - step / transition_steps) ** power`.
 
     The step counts from `transition_begin`, and the last value holds.
+
+    Args:
+        power: 1 gives a straight line.
+
+    >>> schedule = gx.polynomial_schedule(1.0, 0.0, 2, 4)
+    >>> [round(schedule(step), 3) for step in range(5)]
+    [1.0, 0.562, 0.25, 0.062, 0.0]
     """
     check(
         init_value=init_value, end_value=end_value, power=power, transition_steps=transition_steps
@@ -94,7 +109,12 @@ def exponential_decay(
     staircase: bool = False,
     end_value: Scalar | None = None,
 ) -> Schedule:
-    """`init_value * decay_rate ** (step / transition_steps)`, stopping at `end_value`."""
+    """`init_value * decay_rate ** (step / transition_steps)`, stopping at `end_value`.
+
+    >>> schedule = gx.exponential_decay(1.0, 2, 0.25)
+    >>> [round(schedule(step), 3) for step in range(5)]
+    [1.0, 0.5, 0.25, 0.125, 0.062]
+    """
     check(init_value=init_value, transition_steps=transition_steps, decay_rate=decay_rate)
     if surely(decay_rate == 0):
         raise ValueError("decay_rate must not be 0; to hold a value, use constant_schedule")
@@ -119,7 +139,15 @@ def cosine(t: Tensor, start: Tensor, steps: Tensor, alpha: Tensor, exponent: Ten
 def cosine_decay_schedule(
     init_value: Scalar, decay_steps: Scalar, alpha: Scalar = 0.0, exponent: Scalar = 1.0
 ) -> Schedule:
-    """Half a cosine wave from `init_value` down to `alpha * init_value`, which then holds."""
+    """Half a cosine wave from `init_value` down to `alpha * init_value`, which then holds.
+
+    Args:
+        alpha: The last value over the first.
+
+    >>> schedule = gx.cosine_decay_schedule(1.0, 4)
+    >>> [round(schedule(step), 3) for step in range(5)]
+    [1.0, 0.854, 0.5, 0.146, 0.0]
+    """
     check(init_value=init_value, alpha=alpha, exponent=exponent)
     check(POSITIVE, decay_steps=decay_steps)
     return Curve(cosine, (init_value, decay_steps, alpha, exponent))

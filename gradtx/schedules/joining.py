@@ -30,6 +30,10 @@ def _joined(t: Tensor, schedules: Sequence[Schedule], boundaries: Sequence[Tenso
 def join_schedules(schedules: Sequence[Schedule], boundaries: Sequence[Scalar]) -> Schedule:
     """Switch to the next schedule at each boundary. Each counts from its own start.
 
+    Args:
+        schedules: One more than there are boundaries.
+        boundaries: The steps at which the next one starts.
+
     >>> stages = [gx.constant_schedule(1.0), gx.linear_schedule(1.0, 0.0, 2)]
     >>> gx.join_schedules(stages, [10])(11)
     0.5

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -57,9 +57,19 @@ def _piecewise_interpolate(t: Tensor, start: Tensor, pairs: Pairs, kind: str) ->
 
 
 def piecewise_interpolate_schedule(
-    interpolate_type: str, init_value: Scalar, boundaries_and_scales: Scales = None
+    interpolate_type: Literal["linear", "cosine"],
+    init_value: Scalar,
+    boundaries_and_scales: Scales = None,
 ) -> Schedule:
-    """The values of `piecewise_constant_schedule`, joined in a `"linear"` or `"cosine"` way."""
+    """The values of `piecewise_constant_schedule`, joined in a `"linear"` or `"cosine"` way.
+
+    Args:
+        interpolate_type: The shape of each stretch.
+
+    >>> schedule = gx.piecewise_interpolate_schedule("linear", 1.0, {2: 0.5})
+    >>> [round(schedule(step), 3) for step in range(5)]
+    [1.0, 0.75, 0.5, 0.5, 0.5]
+    """
     if interpolate_type not in ("linear", "cosine"):
         raise ValueError(f'interpolate_type must be "linear" or "cosine", not {interpolate_type!r}')
     return _curve(_piecewise_interpolate, init_value, boundaries_and_scales, interpolate_type)
@@ -69,7 +79,9 @@ def _whole(steps: Scalar) -> Scalar:
     return steps.floor() if isinstance(steps, Tensor) else int(steps)
 
 
-def _cycle(kind: str, start: Scalar, *pairs: tuple[Scalar, Scalar]) -> Schedule:
+def _cycle(
+    kind: Literal["linear", "cosine"], start: Scalar, *pairs: tuple[Scalar, Scalar]
+) -> Schedule:
     """Phases that end on one step keep both their scales."""
     scales: dict[Any, Scalar] = {}
     for boundary, scale in ((_whole(steps), scale) for steps, scale in pairs):
@@ -89,6 +101,13 @@ def linear_onecycle_schedule(
 
     They end at the fractions `pct_start`, `pct_final` and 1 of the steps. The last value is the
     first over `final_div_factor`.
+
+    Args:
+        pct_final: The share of the steps after which it is back at its first value.
+
+    >>> schedule = gx.linear_onecycle_schedule(4, 1.0, 0.25, 0.75)
+    >>> [round(schedule(step), 3) for step in range(5)]
+    [0.04, 1.0, 0.52, 0.04, 0.0]
     """
     check(
         POSITIVE,
@@ -116,6 +135,10 @@ def cosine_onecycle_schedule(
 
     The peak is at the fraction `pct_start` of the steps. The last value is the first over
     `final_div_factor`.
+
+    >>> schedule = gx.cosine_onecycle_schedule(4, 1.0, 0.5)
+    >>> [round(schedule(step), 3) for step in range(5)]
+    [0.04, 0.52, 1.0, 0.5, 0.0]
     """
     check(
         POSITIVE,

@@ -20,7 +20,12 @@ def _rise(init_value: Scalar, peak_value: Scalar, warmup_steps: Scalar) -> Sched
 def warmup_constant_schedule(
     init_value: Scalar, peak_value: Scalar, warmup_steps: Scalar
 ) -> Schedule:
-    """A linear rise to `peak_value`, which then holds."""
+    """A linear rise to `peak_value`, which then holds.
+
+    >>> schedule = gx.warmup_constant_schedule(0.0, 1.0, 2)
+    >>> [round(schedule(step), 3) for step in range(5)]
+    [0.0, 0.5, 1.0, 1.0, 1.0]
+    """
     return _rise(init_value, peak_value, warmup_steps)
 
 
@@ -60,7 +65,12 @@ def warmup_exponential_decay_schedule(
     staircase: bool = False,
     end_value: Scalar | None = None,
 ) -> Schedule:
-    """A linear rise to `peak_value`, then `exponential_decay` from there."""
+    """A linear rise to `peak_value`, then `exponential_decay` from there.
+
+    >>> schedule = gx.warmup_exponential_decay_schedule(0.0, 1.0, 2, 1, 0.5)
+    >>> [round(schedule(step), 3) for step in range(5)]
+    [0.0, 0.5, 1.0, 0.5, 0.25]
+    """
     rise = _rise(init_value, peak_value, warmup_steps)
     fall = exponential_decay(
         peak_value, transition_steps, decay_rate, transition_begin, staircase, end_value
@@ -69,7 +79,15 @@ def warmup_exponential_decay_schedule(
 
 
 def sgdr_schedule(cosine_kwargs: Iterable[Mapping[str, Any]]) -> Schedule:
-    """Warm restarts: a `warmup_cosine_decay_schedule` for each dict of arguments, in turn."""
+    """Warm restarts: a `warmup_cosine_decay_schedule` for each dict of arguments, in turn.
+
+    Args:
+        cosine_kwargs: The arguments of each cycle.
+
+    >>> cycle = {"init_value": 0.0, "peak_value": 1.0, "warmup_steps": 1, "decay_steps": 3}
+    >>> [round(gx.sgdr_schedule([cycle, cycle])(step), 3) for step in range(6)]
+    [0.0, 1.0, 0.5, 0.0, 1.0, 0.5]
+    """
     cycles = list(cosine_kwargs)
     if not cycles:
         raise ValueError("sgdr_schedule needs the arguments of at least one cycle")

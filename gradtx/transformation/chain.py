@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial, wraps
 from itertools import count
-from typing import Any, ParamSpec
+from typing import Any, Literal, ParamSpec
 
 import torch
 
@@ -18,7 +19,7 @@ from gradtx.core.views import chain_view
 from gradtx.core.wrapper import enclosing
 from gradtx.layout.build import Options
 from gradtx.layout.match import match_tree
-from gradtx.layout.paths import Tree
+from gradtx.layout.paths import Tree, TreeT
 from gradtx.layout.placements import Placements
 from gradtx.layout.selectors import Selector
 from gradtx.layout.walk import by_path
@@ -32,6 +33,15 @@ from gradtx.transformation.reinitialise import reinitialise
 
 P = ParamSpec("P")
 _keys = count()
+# torch.optim's keywords, each with optax's names for it.
+_TORCHS_KEYWORDS = {
+    "lr": ("learning_rate",),
+    "betas": ("b1", "b2"),
+    "alpha": ("decay",),
+    "etas": ("eta_minus", "eta_plus"),
+    "step_sizes": ("min_step_size", "max_step_size"),
+    **dict.fromkeys(("amsgrad", "dampening", "maximize", "foreach", "fused"), ()),
+}
 
 
 class GradientTransformation:
@@ -40,6 +50,10 @@ class GradientTransformation:
     Call it with two functions to write your own, as for optax: `init(params) -> state` and
     `update(updates, state, params, **extra) -> (updates, state)`. They get whole pytrees, with
     `None` at frozen and duplicate positions. The state is a pytree of tensors of fixed structure.
+
+    Args:
+        init: `init(params)` returns the first state.
+        update: `update(updates, state, params, **extra)` returns the new updates and state.
 
     >>> def halve():
     ...     def update(updates, state, params=None):
@@ -95,7 +109,7 @@ class GradientTransformation:
         frozen: Selector | None = None,
         ties: Iterable[Sequence[str]] = (),
         find_ties: bool = True,
-        tied_grads: str = "auto",
+        tied_grads: Literal["auto", "once", "sum"] = "auto",
         mesh: Any = None,
         placements: Placements | None = None,
         pipeline: str | None = None,
@@ -115,6 +129,10 @@ class GradientTransformation:
             mesh: The `DeviceMesh` that `placements`, `pipeline` and `shard_reduce` speak of.
             placements: For plain tensors, `{selector: {dim: Shard(n) | Partial()}}`.
             pipeline: The mesh dim along which ranks hold different leaves.
+
+        >>> tx, w = gx.adam(0.1), {"w": torch.ones(2)}
+        >>> gx.report(tx.init(w)).step
+        0
         """
         options = Options(frozen, ties, find_ties, tied_grads, mesh, placements, pipeline)
         for stage in self._adapters:
@@ -129,14 +147,23 @@ class GradientTransformation:
     def update(
         self, grads: Tree, state: State, params: Tree = None, *, donate: bool = False, **extra: Any
     ) -> tuple[Tree, State]:
-        """Transform gradients into updates for `apply_updates`. The keywords are `step`'s."""
+        """Transform gradients into updates for `apply_updates`. The keywords are `step`'s.
+
+        Args:
+            grads: A tree with the parameters' paths. `None` is a zero gradient.
+
+        >>> tx, w = gx.adam(0.1), {"w": torch.ones(2)}
+        >>> updates, state = tx.update({"w": torch.ones(2)}, tx.init(w), w)
+        >>> gx.apply_updates(w, updates)
+        {'w': tensor([0.9000, 0.9000])}
+        """
         if self._adapters:
             return self._adapted(self._adapters, grads, state, params, How(False, donate, extra))
         return self._call(grads, state, params, _form(grads, state, params), donate, extra)
 
     def step(
-        self, grads: Tree, state: State, params: Tree, *, donate: bool = False, **extra: Any
-    ) -> tuple[Tree, State]:
+        self, grads: Tree, state: State, params: TreeT, *, donate: bool = False, **extra: Any
+    ) -> tuple[TreeT, State]:
         """`update` and `apply_updates` in one, with no tree of updates in between.
 
         Args:
@@ -146,6 +173,11 @@ class GradientTransformation:
             donate: Overwrite the parameters and the state's buffers, and use up `state`.
             **extra: `weight=n` if the gradients are a mean over n items, `count=n` if they are a
                 sum, `flush=True` to close the window, and whatever your own transforms take.
+
+        >>> tx, w = gx.adam(0.1), {"w": torch.ones(2)}
+        >>> w, state = tx.step({"w": torch.ones(2)}, tx.init(w), w)
+        >>> w
+        {'w': tensor([0.9000, 0.9000])}
         """
         if params is None:
             raise TypeError("step needs the parameters; update works without them")
@@ -157,19 +189,28 @@ class GradientTransformation:
         self,
         fn: Callable[..., Any],
         state: State,
-        params: Tree,
+        params: TreeT,
         *args: Any,
         has_aux: bool = False,
         module: torch.nn.Module | None = None,
+        create_graph: bool | None = None,
         donate: bool = False,
         **extra: Any,
-    ) -> tuple[Tree, State, Any]:
+    ) -> tuple[TreeT, State, Any]:
         """`grad_and_value` of `fn(params, *args)` and `step` in one. It also returns the value.
 
         Each leaf's gradient is added to the window, or put in its bucket and sent, as soon as
         backward has made it, and is then freed. Where that cannot be done it takes the two in turn,
         and `explain` says why. The keywords are those of the two. A stage that needs the loss or
         the function gets it.
+
+        Args:
+            fn: `fn(params, *args)` returns the loss, or `(loss, aux)` with `has_aux`.
+            *args: Passed on to `fn`.
+            has_aux: Return `(loss, aux)` as the value.
+            module: Keeps the parameters installed in it until backward ends, so `fn` can call it.
+            create_graph: Whether the step can be differentiated through its gradients. It must be
+                given if a parameter has a `grad_fn`.
 
         >>> tx, w = gx.chain(gx.accumulate(2), gx.sgd(0.5)), torch.zeros(1)
         >>> state = tx.init(w)
@@ -178,7 +219,9 @@ class GradientTransformation:
         >>> w
         tensor([-1.])
         """
-        return grad_step(self, fn, state, params, args, has_aux, module, donate, extra)
+        return grad_step(
+            self, fn, state, params, args, has_aux, module, create_graph, donate, extra
+        )
 
     def _adapted(
         self, stages: Sequence[Adapter], grads: Tree, state: State, params: Tree, how: How
@@ -258,9 +301,22 @@ def factory(function: Callable[P, GradientTransformation]) -> Callable[P, Gradie
     def make(*args: P.args, **keywords: P.kwargs) -> GradientTransformation:
         if torch.compiler.is_dynamo_compiling():
             return deferred(function, args, keywords)
+        for name in keywords.keys() & _TORCHS_KEYWORDS.keys():
+            _refuse_torchs(function, name)
         return function(*args, **keywords)
 
     return make
+
+
+def _refuse_torchs(function: Callable[..., Any], keyword: str) -> None:
+    taken = inspect.signature(function).parameters
+    if keyword not in taken and all(x.kind is not x.VAR_KEYWORD for x in taken.values()):
+        ours = [name for name in _TORCHS_KEYWORDS[keyword] if name in taken]
+        cure = f"write {' and '.join(f'{name}=' for name in ours)}" if ours else None
+        raise TypeError(
+            f"{function.__name__} has optax's arguments, and no {keyword}=; "
+            f"{cure or 'leave it out'}, or take torch's optimizer over with gx.from_torch"
+        )
 
 
 def deferred(*call: Any) -> GradientTransformation:
@@ -298,6 +354,9 @@ def stages_of(transformation: Any, what: str) -> tuple[Stage, ...]:
 def chain(*args: GradientTransformation) -> GradientTransformation:
     """Apply transforms one after the other. Nested chains are flattened.
 
+    Args:
+        *args: The transforms, in the order in which they run.
+
     >>> gx.chain(gx.check_finite(), gx.chain(gx.clip_by_global_norm(1.0), gx.sgd(0.1)))
     chain(
         check_finite(),
@@ -310,7 +369,15 @@ def chain(*args: GradientTransformation) -> GradientTransformation:
 
 @factory
 def named_chain(*args: tuple[str, GradientTransformation]) -> GradientTransformation:
-    """`chain`, from pairs of a name and a transform. The stages keep their own names."""
+    """`chain`, from pairs of a name and a transform. The stages keep their own names.
+
+    Args:
+        *args: Pairs of a name and a transform.
+
+    >>> tx = gx.named_chain(("clip", gx.clip(1.0)), ("sgd", gx.sgd(0.1)))
+    >>> tx.update(torch.tensor([3.0]), tx.init(torch.ones(1)))[0]
+    tensor([-0.1000])
+    """
     names = [name for name, _ in args]
     if len(set(names)) < len(names):
         raise ValueError(f"named_chain needs names that differ, not {names}")

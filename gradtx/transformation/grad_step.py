@@ -29,6 +29,7 @@ def grad_step(
     args: Sequence[Any],
     has_aux: bool,
     module: torch.nn.Module | None,
+    create_graph: bool | None,
     donate: bool,
     extra: dict[str, Any],
 ) -> tuple[Tree, State, Any]:
@@ -37,11 +38,12 @@ def grad_step(
         trained = stage.trained(trained)
     items = extra.get("count") if extra.get("weight") is None else extra["weight"]
     may_be_empty = items is not None and (isinstance(items, Tensor) or items == 0)
-    objective = Objective(fn, usable(state), has_aux, module, None, may_be_empty)
+    objective = Objective(fn, usable(state), has_aux, module, create_graph, may_be_empty)
     if (
         not torch.compiler.is_dynamo_compiling()
         and not obstacle(tx._chain, state._plan)
         and eager()
+        and not create_graph
     ):
         stream = _Stream(
             tx._chain, state, params, has_aux, objective.may_be_constant, donate, extra

@@ -16,9 +16,18 @@ TransformUpdateFn = TransformUpdateExtraArgsFn = Callable[..., tuple[Tree, Tree]
 
 
 class EmptyState(NamedTuple):
-    """The state of a user's transform that remembers nothing."""
+    """The state of a user's transform that remembers nothing.
+
+    >>> gx.EmptyState()
+    EmptyState()
+    """
 
 
 def init_empty_state(params: Tree) -> EmptyState:
-    """The `init` of a user's transform that remembers nothing."""
+    """The `init` of a user's transform that remembers nothing.
+
+    >>> x = {"w": torch.tensor([3.0, -4.0])}
+    >>> gx.init_empty_state(x)
+    EmptyState()
+    """
     return EmptyState()

@@ -18,6 +18,7 @@ from gradtx.core.hyperparams import (
     scheduled,
     split,
 )
+from gradtx.core.kinds import Injecting
 from gradtx.core.plan import OVERRIDES
 from gradtx.core.state import State, optimizer_of, usable
 from gradtx.layout.aliasing import visible
@@ -34,6 +35,10 @@ def set_hyperparams(state: Any, **values: float | Tensor) -> Any:
 
     For a batch of states, a tensor in the batch's shape gives each member its own value.
 
+    Args:
+        **values: Numbers or 0-d tensors, by name. Those that `inject_hyperparams` was given count
+            too.
+
     >>> state = gx.adamw(1e-3).init({"w": torch.zeros(2)})
     >>> gx.report(gx.set_hyperparams(state, learning_rate=5e-4)).learning_rate
     0.0005
@@ -41,7 +46,8 @@ def set_hyperparams(state: Any, **values: float | Tensor) -> Any:
     if (optimizer := optimizer_of(state)) is not None:
         optimizer._set_hyperparams(values)
         return state
-    declared, home = usable(state)._chain.declared, state._plan.layout.home
+    state, values = with_injected(usable(state), values)
+    declared, home = state._chain.declared, state._plan.layout.home
     overrides = state._tensors[OVERRIDES]
     for name, value in values.items():
         key = settable(state._chain, name, value, tuple(overrides.shape[:-1]))
@@ -51,9 +57,35 @@ def set_hyperparams(state: Any, **values: float | Tensor) -> Any:
     return state._with({OVERRIDES: overrides})
 
 
+def with_injected(state: State, values: dict[str, Any]) -> tuple[State, dict[str, Any]]:
+    """Set those that only `inject_hyperparams` knows by these names, and return the rest."""
+    stages, rest = list(enumerate(zip(state._plan.names, state._stages, strict=True))), {}
+    for name, value in values.items():
+        found = {
+            f"{own}.{key}": (stage, place, key)
+            for place, (own, stage) in stages
+            for key in (stage.given if isinstance(stage, Injecting) else ())
+            if name in (key, f"{own}.{key}")
+        }
+        declared = _named(state._chain, name)
+        # A fused factory's arguments are among the declared ones. A rebuilt one's are not.
+        if len(found) > 1 or (declared and any(not x.linear for x, *_ in found.values())):
+            raise ValueError(f"{name!r} is ambiguous; use one of {listed([*declared, *found])}")
+        if found and len(declared) != 1:
+            ((stage, place, key),) = found.values()
+            state = stage.write(state, place, key, value)  # type: ignore[attr-defined]
+        else:
+            rest[name] = value
+    return state, rest
+
+
+def _named(chain: Chain, name: str) -> list[str]:
+    return [key for key in chain.declared if name in (key, key.partition(".")[2])]
+
+
 def settable(chain: Chain, name: str, value: Any, batch: tuple[int, ...] = ()) -> str:
     """The full name of a hyperparameter that can be set to this value."""
-    found = [key for key in chain.declared if name in (key, key.partition(".")[2])]
+    found = _named(chain, name)
     if not found:
         raise ValueError(
             f"the chain has no hyperparameter {name!r}, only {listed(chain.declared, 20)}"
@@ -62,7 +94,11 @@ def settable(chain: Chain, name: str, value: Any, batch: tuple[int, ...] = ()) -
         raise ValueError(f"{name!r} is ambiguous; use one of {listed(found)}")
     if follows_schedule(chain.declared[found[0]][0]):
         raise ValueError(f"{name!r} follows a schedule; give the chain a number to set it by hand")
-    limit = chain.declared[found[0]][1]
+    check_setting(name, value, chain.declared[found[0]][1], batch)
+    return found[0]
+
+
+def check_setting(name: str, value: Any, limit: Limit, batch: tuple[int, ...]) -> None:
     if batch and isinstance(value, Tensor) and value.ndim:
         _check_members(name, value, limit, batch)
     elif isinstance(value, Tensor) and value.ndim:
@@ -72,7 +108,6 @@ def settable(chain: Chain, name: str, value: Any, batch: tuple[int, ...] = ()) -
         )
     else:
         check_value(name, value, limit)
-    return found[0]
 
 
 def _check_members(name: str, values: Tensor, limit: Limit, batch: tuple[int, ...]) -> None:

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from gradtx.layout.aliasing import identity
-from gradtx.layout.paths import Tree, listed
+from gradtx.layout.paths import Tree, TreeT, listed
 from gradtx.layout.walk import by_path, filled
 from gradtx_kernels.internals import transformed
 
 
-def apply_updates(params: Tree, updates: Tree) -> Tree:
+def apply_updates(params: TreeT, updates: Tree) -> TreeT:
     """Add updates to parameters. Each keeps its dtype, and tied names stay one tensor.
 
     It is a plain addition, which rounds to the nearest. For half-precision parameters use

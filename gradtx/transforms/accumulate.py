@@ -48,6 +48,9 @@ def accumulate(every: int | None) -> GradientTransformation:
     Later stages do not run on a held call. `flush=True` closes the window early; with
     `every=None` nothing else does, which allows any batch-size schedule.
 
+    Args:
+        every: The calls in a window.
+
     >>> tx = gx.accumulate(2)
     >>> _, state = tx.update(torch.tensor([4.0]), tx.init(torch.zeros(1)), weight=1)
     >>> tx.update(torch.tensor([8.0]), state, weight=3)[0]

@@ -19,6 +19,16 @@ def apply_every(k: int = 1) -> GradientTransformation:
     """Pass on the sum of the last `k` updates on every `k`-th call, and zeros in between.
 
     Later stages run on those zeros. To accumulate gradients, use `accumulate`.
+
+    Args:
+        k: The calls from one result to the next.
+
+    >>> tx, w = gx.apply_every(2), torch.ones(2)
+    >>> state = tx.init(w)
+    >>> for _ in range(2):
+    ...     u, state = tx.update(torch.tensor([3.0, -4.0]), state, w)
+    >>> u
+    tensor([ 6., -8.])
     """
     slots = {"count": Count(), "grad_acc": PerElement(least_bits=32)}
     return rule_stage(

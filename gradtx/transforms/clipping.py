@@ -54,6 +54,9 @@ def clip_by_global_norm(max_norm: Hyperparam, *, ord: float = 2) -> GradientTran
     `ord` is any p of at least 1, or `math.inf`. There is no epsilon: a gradient within the limit
     keeps its bits. Inside a mask it measures that subset, and is not reported.
 
+    Args:
+        max_norm: The largest norm.
+
     >>> tx = gx.clip_by_global_norm(1.0)
     >>> tx.update(torch.tensor([3.0, 4.0]), tx.init(torch.zeros(2)))[0]
     tensor([0.6000, 0.8000])
@@ -67,7 +70,15 @@ def _clip(g: Tensor, *, max_delta: Tensor) -> Tensor:
 
 @factory
 def clip(max_delta: Hyperparam) -> GradientTransformation:
-    """Clamp each element to `[-max_delta, max_delta]`."""
+    """Clamp each element to `[-max_delta, max_delta]`.
+
+    Args:
+        max_delta: The largest magnitude.
+
+    >>> tx, w = gx.clip(3.5), torch.ones(2)
+    >>> tx.update(torch.tensor([3.0, -4.0]), tx.init(w), w)[0]
+    tensor([ 3.0000, -3.5000])
+    """
     hyper, hides = BOUND.on(max_delta=max_delta), (Role.CHECK, Role.SPIKE)
     return rule_stage("clip", _clip, hyper, role=Role.CLIP, hides=hides)
 
@@ -115,6 +126,15 @@ def adaptive_grad_clip(
     `layout="torch"` outputs are the first axis, as in `nn.Linear` and convolutions. With `"optax"`
     they are the last. By default the parameters of a `gx.Optimizer` and leaves named `weight` are
     torch's, and others optax's.
+
+    Args:
+        clipping: The largest ratio of a unit's gradient to its weights.
+        eps: A smaller norm of weights counts as this.
+        axis: The axes along which a unit lies, for all leaves.
+
+    >>> tx, w = gx.adaptive_grad_clip(0.1), torch.ones(2)
+    >>> tx.update(torch.tensor([3.0, -4.0]), tx.init(w), w)[0]
+    tensor([ 0.0849, -0.1131])
     """
     options = {"axis": as_it_is_now(axis), "layout": check_layout("adaptive_grad_clip", layout)}
     hyper, traits = NON_NEGATIVE.on(clipping=clipping, eps=eps), {"hides": (Role.SPIKE,)}

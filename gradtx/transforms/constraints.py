@@ -43,5 +43,10 @@ def _nonnegative(g: Tensor, *, param: Tensor) -> Tensor:
 
 @factory
 def keep_params_nonnegative() -> GradientTransformation:
-    """Shorten each update that would take its parameter below 0. Put it last in the chain."""
+    """Shorten each update that would take its parameter below 0. Put it last in the chain.
+
+    >>> tx, w = gx.keep_params_nonnegative(), torch.ones(2)
+    >>> tx.update(torch.tensor([3.0, -4.0]), tx.init(w), w)[0]
+    tensor([ 3., -1.])
+    """
     return rule_stage("keep_params_nonnegative", _nonnegative, {})

@@ -76,6 +76,16 @@ def scale_loss(
     `hysteresis`-th overflow in a row and each one after. Between `min_scale` and `max_scale` the
     defaults follow `torch.amp.GradScaler` step for step.
 
+    Args:
+        init_scale: The first scale.
+        dynamic: `False` keeps it fixed.
+        growth_factor: By which it grows.
+        backoff_factor: By which it shrinks.
+        growth_interval: The finite gradients in a row after which it grows.
+        hysteresis: The overflows after which it shrinks.
+        min_scale: Its floor.
+        max_scale: Its ceiling.
+
     >>> tx = gx.chain(gx.scale_loss(1024.0), gx.unscale(), gx.check_finite())
     >>> _, state = tx.update(torch.tensor([torch.inf]), tx.init(torch.zeros(1)))
     >>> gx.report(state).loss_scale
@@ -122,6 +132,9 @@ class Unscale(Surrounding):
 @factory
 def unscale(scale: Hyperparam | None = None) -> GradientTransformation:
     """Divide by the scale that these gradients were made with, or by a given one.
+
+    Args:
+        scale: A fixed scale, for a chain without `scale_loss`.
 
     >>> tx = gx.unscale(8.0)
     >>> tx.update(torch.tensor([4.0], dtype=torch.float16), tx.init(torch.zeros(1)))[0]

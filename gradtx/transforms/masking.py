@@ -20,6 +20,9 @@ def masked(
     `mask_compatible_extra_args`, your own transforms also get those keywords masked that are trees
     like the parameters.
 
+    Args:
+        mask: Selects the leaves that `inner` gets.
+
     >>> tx = gx.masked(gx.scale(10.0), "*.weight")
     >>> tree = {"fc.weight": torch.ones(1), "fc.bias": torch.ones(1)}
     >>> tx.update(tree, tx.init(tree))[0]
@@ -43,6 +46,10 @@ def partition(
 
     `param_labels` is a tree of labels, in which one may stand for a subtree; a dict from globs to
     labels, of which the first match counts; or a function from the parameters to either.
+
+    Args:
+        transforms: From labels to transforms.
+        param_labels: Gives each leaf a label.
 
     >>> tx = gx.partition({"fast": gx.sgd(1.0), "slow": gx.sgd(0.1)}, {"a": "fast", "b": "slow"})
     >>> tree = {"a": torch.ones(1), "b": torch.ones(1)}

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import optree
 from torch import Tensor
+from typing_extensions import TypeAliasType
 
 from gradtx.core.hyperparams import check_count
 from gradtx.internals import NAMESPACE
@@ -17,7 +18,7 @@ from gradtx.layout.selectors import OfScope, Scope, Selector
 from gradtx.layout.walk import by_path
 from gradtx.transforms.axes import torch_axes
 
-Split = Mapping[str, int | Sequence[int]] | None
+Split = TypeAliasType("Split", Mapping[str, int | Sequence[int]] | None)
 
 
 class MuonDimensionNumbers(NamedTuple):
@@ -25,6 +26,14 @@ class MuonDimensionNumbers(NamedTuple):
 
     Each index of the other axes has a matrix of its own. Experts that are stacked as
     (experts, out, in) are `MuonDimensionNumbers(reduction_axis=2, output_axis=1)`.
+
+    Args:
+        reduction_axis: The axes of the inputs.
+        output_axis: The axes of the outputs.
+
+    >>> numbers = {"experts": gx.MuonDimensionNumbers(2, 1)}
+    >>> tx = gx.muon(0.02, muon_weight_dimension_numbers=numbers)
+    >>> state = tx.init({"experts": torch.ones(4, 8, 2)})
     """
 
     reduction_axis: Sequence[int] | int = 0

@@ -41,7 +41,15 @@ def _trace(g: Tensor, trace: Tensor, *, decay: Tensor, nesterov: bool) -> tuple[
 def trace(
     decay: Hyperparam, nesterov: bool = False, accumulator_dtype: Any = None
 ) -> GradientTransformation:
-    """Heavy-ball momentum: `trace = g + decay * trace`."""
+    """Heavy-ball momentum: `trace = g + decay * trace`.
+
+    >>> tx, w = gx.trace(0.5), torch.ones(2)
+    >>> state = tx.init(w)
+    >>> for _ in range(2):
+    ...     u, state = tx.update(torch.tensor([3.0, -4.0]), state, w)
+    >>> u
+    tensor([ 4.5000, -6.0000])
+    """
     hyper = NON_NEGATIVE.answering("momentum").on(decay=decay)
     storage = stored_as("trace", accumulator_dtype=accumulator_dtype)
     return rule_stage(
@@ -60,7 +68,15 @@ def _ema(
 def ema(
     decay: Hyperparam, debias: bool = True, accumulator_dtype: Any = None
 ) -> GradientTransformation:
-    """A moving average of the updates: `ema = decay * ema + (1 - decay) * g`."""
+    """A moving average of the updates: `ema = decay * ema + (1 - decay) * g`.
+
+    >>> tx, w = gx.ema(0.5, debias=False), torch.ones(2)
+    >>> state = tx.init(w)
+    >>> for _ in range(2):
+    ...     u, state = tx.update(torch.tensor([3.0, -4.0]), state, w)
+    >>> u
+    tensor([ 2.2500, -3.0000])
+    """
     hyper = {"decay": (decay, BELOW_ONE if debias else FRACTION)}
     storage = stored_as("ema", accumulator_dtype=accumulator_dtype)
     return rule_stage("ema", _ema, hyper, {"ema": 0.0}, storage=storage, debias=debias)

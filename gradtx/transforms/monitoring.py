@@ -71,6 +71,9 @@ def monitor(measures: Mapping[str, Measure | GradientTransformation]) -> Gradien
 
     Each gives a tree of tensors, which is zero until the first step. It costs a pass of its own.
 
+    Args:
+        measures: From names to functions of the updates, or to transforms.
+
     >>> tx = gx.chain(gx.sgd(0.1), gx.monitor({"size": gx.tree.norm}))
     >>> _, state = tx.update(torch.tensor([3.0, 4.0]), tx.init(torch.zeros(2)))
     >>> gx.tree.get(state, "size")
@@ -82,7 +85,16 @@ def monitor(measures: Mapping[str, Measure | GradientTransformation]) -> Gradien
 
 @factory
 def snapshot(measure_name: str, measure: Measure) -> GradientTransformation:
-    """`monitor` with one measure."""
+    """`monitor` with one measure.
+
+    Args:
+        measure_name: The name under which it is kept.
+
+    >>> tx = gx.snapshot("size", gx.tree.norm)
+    >>> _, state = tx.update(torch.tensor([3.0, 4.0]), tx.init(torch.zeros(2)))
+    >>> gx.tree.get(state, "size")
+    tensor(5.)
+    """
     return monitor({measure_name: measure})
 
 
@@ -105,7 +117,13 @@ def _averaged(
 def measure_with_ema(
     measure: Measure, decay: float, debias: bool = True, accumulator_dtype: Any = None
 ) -> GradientTransformation:
-    """For `monitor`: a moving average of what `measure` makes of the updates."""
+    """For `monitor`: a moving average of what `measure` makes of the updates.
+
+    >>> tx = gx.monitor({"size": gx.measure_with_ema(gx.tree.norm, 0.9)})
+    >>> _, state = tx.update(torch.tensor([3.0, 4.0]), tx.init(torch.zeros(2)))
+    >>> gx.tree.get(state, "size")
+    tensor(5.0000, dtype=torch.float64)
+    """
     require_float32("accumulator_dtype", accumulator_dtype)
     decay = check_number("measure_with_ema: decay", decay, BELOW_ONE if debias else FRACTION)
     functions = partial(_start_average, measure), partial(_averaged, measure, decay, debias)

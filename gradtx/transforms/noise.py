@@ -1,15 +1,52 @@
 """Gradient noise."""
 
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
 from gradtx.core.context import Context
-from gradtx.core.hyperparams import FINITE, NON_NEGATIVE, Hyperparam
+from gradtx.core.grads import Grads
+from gradtx.core.hyperparams import FINITE, NON_NEGATIVE, WHOLE, Hyperparam, Limit
 from gradtx.core.random import check_seed, normal
-from gradtx.core.value import Value
-from gradtx.transformation.chain import GradientTransformation, factory
-from gradtx.transforms.rules import rule_stage
+from gradtx.core.stage import Count, Role, Setup, Slot, Stage, Values, hyperparam
+from gradtx.transformation.chain import GradientTransformation, factory, of_stages
 
 
-def _noisy(g: Value, *, eta: Value, gamma: Value, count: Value, ctx: Context, key: int) -> Value:
-    return g + (eta / count**gamma).sqrt() * normal(ctx, key, count)
+@dataclass(frozen=True, eq=False, repr=False)
+class Keyed(Stage):
+    """It draws noise from a `seed`, and from the hyperparameter `key`, which a state can set."""
+
+    role = Role.OPTIMIZER
+
+    seed: int = field(kw_only=True)
+    member: Any = field(default=0, kw_only=True)
+
+    @property
+    def hyperparams(self) -> dict[str, tuple[Hyperparam, Limit]]:
+        return super().hyperparams | WHOLE.on(key=self.member)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {"key": self.seed}
+
+    def bound(self, values: Mapping[str, Any]) -> Stage:
+        return super().bound({"member" if name == "key" else name: x for name, x in values.items()})
+
+    def init(self, setup: Setup) -> Mapping[str, Slot]:
+        return {"count": Count()}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class AddNoise(Keyed):
+    factory = "add_noise"
+
+    eta: Any = hyperparam(NON_NEGATIVE)
+    gamma: Any = hyperparam(FINITE)
+
+    def update(self, g: Grads, state: Values, ctx: Context) -> tuple[Grads, Values]:
+        count = state["count"] + 1
+        noise = (self.eta / count**self.gamma).sqrt() * normal(ctx, self.seed, self.member, count)
+        return g.with_values(g.values + noise), {"count": count}
 
 
 def key_or_seed(factory: str, key: int | None, seed: int | None) -> int:
@@ -26,11 +63,10 @@ def add_noise(
 
     The noise is a function of `key`, the count, the stage's name, the leaf's path and the
     element, so it is the same on every rank and for any sharding. It is not optax's sequence.
-    `seed` is optax's older name for `key`, which is 0 by default.
+    `set_hyperparams(state, key=n)` mixes n into the key, for a member of a sweep.
 
     >>> tx, w = gx.add_noise(4.0, 0.0, key=1), torch.zeros(10_000)
     >>> round(tx.update(w, tx.init(w))[0].std().item(), 1)
     2.0
     """
-    hyper = {"eta": (eta, NON_NEGATIVE), "gamma": (gamma, FINITE)}
-    return rule_stage("add_noise", _noisy, hyper, key=key_or_seed("add_noise", key, seed))
+    return of_stages(AddNoise(eta, gamma, seed=key_or_seed("add_noise", key, seed)))

@@ -11,6 +11,7 @@ from gradtx.core.hyperparams import FINITE, NON_NEGATIVE, Hyperparam
 from gradtx.core.stage import Role, Stage, Values, hyperparam
 from gradtx.core.value import Value, maximum, where
 from gradtx.transformation.chain import GradientTransformation, factory, of_stages
+from gradtx.transforms.axes import Reading
 from gradtx.transforms.leafwise import leaf_rule
 from gradtx.transforms.rules import rule_stage
 
@@ -34,6 +35,9 @@ def normalize_by_update_norm(
 ) -> GradientTransformation:
     """Multiply by `scale_factor / (norm + eps)`, with the norm of the whole gradient.
 
+    Args:
+        scale_factor: The norm of the result.
+
     >>> tx = gx.normalize_by_update_norm(10.0)
     >>> tx.update(torch.tensor([3.0, 4.0]), tx.init(torch.zeros(2)))[0]
     tensor([6.0000, 8.0000])
@@ -47,7 +51,12 @@ def _by_param_norm(g: Value, *, param: Value, min_scale: Value, ctx: Context) ->
 
 @factory
 def scale_by_param_block_norm(min_scale: Hyperparam = 1e-3) -> GradientTransformation:
-    """Multiply each leaf by the norm of its parameter, or by `min_scale` if that is more."""
+    """Multiply each leaf by the norm of its parameter, or by `min_scale` if that is more.
+
+    >>> tx, w = gx.scale_by_param_block_norm(), torch.ones(2)
+    >>> tx.update(torch.tensor([3.0, -4.0]), tx.init(w), w)[0]
+    tensor([ 4.2426, -5.6569])
+    """
     return rule_stage(
         "scale_by_param_block_norm", _by_param_norm, NON_NEGATIVE.on(min_scale=min_scale)
     )
@@ -58,7 +67,7 @@ def _centralize(g: Tensor) -> Tensor:
 
 
 @factory
-def centralize(*, layout: str | None = None) -> GradientTransformation:
+def centralize(*, layout: Reading = None) -> GradientTransformation:
     """Subtract from each leaf of two or more dims its mean over all dims but the first.
 
     That is optax's formula. On torch's (out, in, ...) weights it centers each output unit, as the

@@ -46,6 +46,9 @@ def _clipped_sum(leaves: dict[str, Tensor], limit: Any) -> tuple[dict[str, Tenso
 def per_example_global_norm_clip(grads: Tree, l2_norm_clip: Any) -> tuple[Tree, Tensor]:
     """Clip each example's gradient to this norm. Returns their sum, and how many were clipped.
 
+    Args:
+        grads: A tree whose leaves have a leading axis of examples.
+
     >>> gx.per_example_global_norm_clip([torch.tensor([[3.0, 4.0], [0.5, 0.0]])], 1.0)
     ([tensor([1.1000, 0.8000])], tensor(1))
     """
@@ -60,6 +63,14 @@ def per_example_layer_norm_clip(
 
     The leaves' squared limits add up to the square of the global one: in equal parts if `uniform`,
     and otherwise in proportion to their sizes.
+
+    Args:
+        grads: A tree whose leaves have a leading axis of examples.
+        global_l2_norm_clip: The largest norm of one example's whole gradient.
+        uniform: Give all leaves the same limit.
+
+    >>> gx.per_example_layer_norm_clip([torch.tensor([[3.0, 4.0], [0.0, 0.5]])], 1.0)[0]
+    [tensor([0.6000, 1.3000])]
     """
     leaves = _by_example(grads)
     sizes = {path: 1 if uniform else leaf.shape[1:].numel() for path, leaf in leaves.items()}

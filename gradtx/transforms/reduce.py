@@ -55,6 +55,10 @@ def shard_reduce(
             (ZeRO), and gather the result at the end. `False` is an all-reduce.
         dtype: What to send, if not float32.
         bucket_bytes: The size of one message. A larger leaf gets a bucket of its own.
+
+    >>> tx, w = gx.shard_reduce(), torch.ones(2)
+    >>> tx.update(torch.tensor([3.0, -4.0]), tx.init(w), w)[0]
+    tensor([ 3., -4.])
     """
     if dtype not in (None, torch.float16, torch.bfloat16, torch.float32, torch.float64):
         raise ValueError(f"shard_reduce: dtype must be a floating-point dtype, not {dtype}")

@@ -24,14 +24,33 @@ def _scale(g: Tensor, *, step_size: Tensor) -> Tensor:
 
 @factory
 def scale(step_size: Hyperparam) -> GradientTransformation:
-    """Multiply by `step_size`."""
+    """Multiply by `step_size`.
+
+    Args:
+        step_size: The factor.
+
+    >>> tx, w = gx.scale(2.0), torch.ones(2)
+    >>> tx.update(torch.tensor([3.0, -4.0]), tx.init(w), w)[0]
+    tensor([ 6., -8.])
+    """
     hyper = FINITE.on(step_size=step_size)
     return rule_stage("scale", _scale, hyper, role=Role.OTHER, rate_factor="step_size")
 
 
 @factory
 def scale_by_schedule(step_size_fn: Schedule) -> GradientTransformation:
-    """Multiply by a function of the number of updates applied so far."""
+    """Multiply by a function of the number of updates applied so far.
+
+    Args:
+        step_size_fn: From the step to the factor.
+
+    >>> tx, w = gx.scale_by_schedule(lambda step: 10**-step), torch.ones(2)
+    >>> state = tx.init(w)
+    >>> for _ in range(2):
+    ...     u, state = tx.update(torch.tensor([3.0, -4.0]), state, w)
+    >>> u
+    tensor([ 0.3000, -0.4000])
+    """
     hyper = FINITE.on(step_size=step_size_fn)
     return rule_stage("scale_by_schedule", _scale, hyper, rate_factor="step_size")
 
@@ -48,7 +67,15 @@ def _ascend(g: Tensor, *, learning_rate: Tensor) -> Tensor:
 def scale_by_learning_rate(
     learning_rate: Hyperparam | None = None, *, flip_sign: bool = True
 ) -> GradientTransformation:
-    """Multiply by minus the learning rate. This is the rate that `report` shows."""
+    """Multiply by minus the learning rate. This is the rate that `report` shows.
+
+    Args:
+        flip_sign: Descend. `False` leaves the sign as it is.
+
+    >>> tx, w = gx.scale_by_learning_rate(0.1), torch.ones(2)
+    >>> tx.update(torch.tensor([3.0, -4.0]), tx.init(w), w)[0]
+    tensor([-0.3000,  0.4000])
+    """
     if learning_rate is None:
         return identity()
     hyper = RATE.on(learning_rate=learning_rate)
@@ -95,7 +122,12 @@ class Identity(Stage):
 
 @factory
 def identity() -> GradientTransformation:
-    """Pass the gradient on."""
+    """Pass the gradient on.
+
+    >>> tx, w = gx.identity(), torch.ones(2)
+    >>> tx.update(torch.tensor([3.0, -4.0]), tx.init(w), w)[0]
+    tensor([ 3., -4.])
+    """
     return of_stages(Identity())
 
 
@@ -105,5 +137,10 @@ def _zero(g: Tensor) -> float:
 
 @factory
 def set_to_zero() -> GradientTransformation:
-    """Give zero updates. Unlike `frozen=`, the leaves still count in earlier norms and checks."""
+    """Give zero updates. Unlike `frozen=`, the leaves still count in earlier norms and checks.
+
+    >>> tx, w = gx.set_to_zero(), torch.ones(2)
+    >>> tx.update(torch.tensor([3.0, -4.0]), tx.init(w), w)[0]
+    tensor([0., 0.])
+    """
     return rule_stage("set_to_zero", _zero, {}, role=Role.OTHER)

@@ -105,6 +105,9 @@ def skip_spikes(
         loss_factor: Also skip a step whose loss is not finite, or lies above the usual loss by more
             than `loss_factor - 1` times the size of that. The loss is the mean over the window and
             all ranks. `grad_step` brings it, and `step` takes it as `value=`.
+        factor: How many times the usual norm is a spike.
+        warmup: The norms that it sees before it skips any.
+        patience: The most skips in a row.
 
     >>> tx = gx.chain(gx.skip_spikes(warmup=2), gx.sgd(0.1))
     >>> state = tx.init(torch.zeros(1))

@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from typing_extensions import TypeAliasType
 
 from gradtx.internals import untraced
 from gradtx.layout.paths import flatten
 
 Shape = tuple[int, ...]
 Start = Callable[[Tensor], Tensor]
-Starts = Mapping[str, Start | float] | Sequence[str]
+Starts = TypeAliasType("Starts", Mapping[str, Start | float] | Sequence[str])
 _FILLS = {"zeros": 0.0, "ones": 1.0, "full": None}
 
 

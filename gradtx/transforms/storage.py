@@ -1,7 +1,7 @@
 """Moments in 16 or 8 bits."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -12,7 +12,7 @@ from gradtx.transformation.chain import GradientTransformation, factory, of_stag
 
 @factory
 def store_moments(
-    inner: GradientTransformation, bits: int, *, seed: int = 0
+    inner: GradientTransformation, bits: Literal[8, 16], *, seed: int = 0
 ) -> GradientTransformation:
     """`inner`, with the moments that it keeps for each element stored in 16 or 8 `bits`.
 
@@ -22,6 +22,10 @@ def store_moments(
 
     A window's sum, copies of the weights and the state of a `GradientTransformation` of your own
     stay as they are. Where a moment is given two formats, the inner one holds.
+
+    Args:
+        bits: 16 or 8.
+        seed: Chooses the random bits.
 
     >>> tx = gx.store_moments(gx.adamw(1e-3), 8)
     >>> print(str(tx.init(torch.zeros(1024, 1024))).splitlines()[0])

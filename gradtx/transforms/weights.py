@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -93,7 +93,7 @@ def _halves(groups: Mapping[int, Group]) -> list[int]:
 
 
 @factory
-def master_weights(extra_bits: int | None = None) -> GradientTransformation:
+def master_weights(extra_bits: Literal[0, 8, 16] | None = None) -> GradientTransformation:
     """Keep float32 copies of half-precision parameters, so that steps add up without noise.
 
     Without it `step` rounds them stochastically. With it, every stage sees the copies, wherever
@@ -103,6 +103,9 @@ def master_weights(extra_bits: int | None = None) -> GradientTransformation:
     For bfloat16 parameters, `extra_bits` keeps less than a copy: with 16 the exact remainder, with
     8 a stochastically rounded one. With 0 it keeps nothing, and only has `update` round as `step`
     does, so that `apply_updates` loses nothing.
+
+    Args:
+        extra_bits: For bfloat16, the bits to keep beside each weight. `None` keeps a float32 copy.
 
     >>> tx = gx.chain(gx.sgd(1e-3), gx.master_weights())
     >>> w = torch.ones(1, dtype=torch.bfloat16)

@@ -77,6 +77,8 @@ def fields_of(state: State) -> dict[str, Any]:
         if name in plan.specs:
             spec, keys = plan.specs[name]
             tree = spec.unflatten([key and tensors[f"{name}/{key}"] for key in keys])
+        if rows := [key for key in plan.rows if key.startswith(f"{name}/") and key in tensors]:
+            tree = {key.partition("/")[2]: tensors[key] for key in rows}
         if isinstance(stage, Custom):
             found[name] = _subtree(name, "", tree)
         else:
@@ -234,7 +236,11 @@ def _subtree(name: str, start: str, old: Tree) -> Field:
 
 
 def _put(copy: State, key: str, like: Tensor, value: Any) -> None:
-    copy._tensors[key] = local(copy_like(_checked(value, like.shape, like.dtype, key), like))
+    value = local(copy_like(_checked(value, like.shape, like.dtype, key), like))
+    if (row := copy._plan.rows.get(key)) and row.batch:
+        copy._tensors[row.batch][row.place] = value
+    else:
+        copy._tensors[key] = value
 
 
 def _settings(state: State) -> dict[str, Setting]:

@@ -21,7 +21,16 @@ Filter = Callable[[Path, Any], Any] | None
 
 
 class NamedTupleKey(str):
-    """A step of a path: the `name` of a field, which also knows its `tuple_name`."""
+    """A step of a path: the `name` of a field, which also knows its `tuple_name`.
+
+    Args:
+        tuple_name: The name of the tuple's class.
+        name: The name of the field.
+
+    >>> tx, w = gx.adam(0.1), {"w": torch.ones(2)}
+    >>> gx.tree.get_all_with_path(tx.init(w), "mu")[0][0][-1].tuple_name
+    'ScaleByAdamState'
+    """
 
     tuple_name: str
     name: str
@@ -89,7 +98,16 @@ def _found(tree: Tree, key: Any, filtering: Filter) -> list[tuple[Path, Any, boo
 
 
 def get_all_with_path(tree: Tree, key: Any, filtering: Filter = None) -> list[tuple[Path, Any]]:
-    """Every `(path, value)` that `get` chooses from. In a state, a path starts with the stage."""
+    """Every `(path, value)` that `get` chooses from. In a state, a path starts with the stage.
+
+    Args:
+        tree: A `State`, or any pytree.
+        key: The name to look for.
+
+    >>> tx, w = gx.adam(0.1), {"w": torch.ones(2)}
+    >>> [path[0] for path, _ in gx.tree.get_all_with_path(tx.init(w), "mu")]
+    ['scale_by_adam']
+    """
     return [(path, _value(x) if own else x) for path, x, own in _found(tree, key, filtering)]
 
 
@@ -100,6 +118,11 @@ def get(tree: Tree, key: Any, default: Any = None, filtering: Filter = None) -> 
     with `None` where its stage does not reach; under ZeRO reading one is collective. Where no field
     has the name, a hyperparameter may. Several matches are a `KeyError`, unless
     `filtering(path, value)` passes only one. It also takes a `gx.Optimizer`.
+
+    Args:
+        tree: A `State`, or any pytree.
+        key: The name to look for.
+        default: What to return if nothing has that name.
 
     >>> tx, params = gx.adam(0.1), {"w": torch.zeros(2)}
     >>> _, state = tx.update({"w": torch.ones(2)}, tx.init(params))
@@ -120,6 +143,10 @@ def set(tree: Tree, filtering: Filter = None, /, **kwargs: Any) -> Tree:
 
     A name that is not found is a `KeyError`. The new state is a copy, unless only hyperparameters
     change: then it is that of `set_hyperparams`. A `gx.Optimizer` is changed in place.
+
+    Args:
+        tree: A `State`, or any pytree.
+        **kwargs: The new values, by name.
 
     >>> state = gx.adam(0.1).init({"w": torch.zeros(2)})
     >>> state = gx.tree.set(state, count=5, mu={"w": torch.ones(2)})
@@ -194,6 +221,13 @@ def map_params(
 
     `initable` is the transform, or for a plain tree the `init` function that made it.
     `transform_non_params` is applied to the other tensors. In a `State` both keep shapes.
+
+    Args:
+        initable: The transform that made the state.
+        f: A function of one leaf from each.
+        *rest: Trees like the parameters.
+        transform_non_params: A function for the state's other leaves.
+        is_leaf: Says which nodes count as leaves.
 
     >>> tx = gx.adagrad(0.1, initial_accumulator_value=1.0)
     >>> state = gx.tree.map_params(tx, lambda x: 3 * x, tx.init({"w": torch.zeros(2)}))

@@ -11,6 +11,9 @@ from gradtx.tree.arithmetic import add_scale, scale, where
 def incremental_update(new_tensors: Tree, old_tensors: Tree, step_size: float | Tensor) -> Tree:
     """`step_size * new + (1 - step_size) * old`, leaf by leaf: Polyak averaging.
 
+    Args:
+        step_size: The share of the new values.
+
     >>> gx.incremental_update({"w": torch.ones(1)}, {"w": torch.zeros(1)}, 0.25)
     {'w': tensor([0.2500])}
     """
@@ -23,6 +26,14 @@ def periodic_update(
     """A copy of `new_tensors` if `steps` is a multiple of `update_period`, or else of the old.
 
     It is a copy so that a later step with `donate=True` does not move the target too.
+
+    Args:
+        steps: The current step.
+        update_period: The steps from one copy to the next.
+
+    >>> x = {"w": torch.tensor([3.0, -4.0])}
+    >>> gx.periodic_update(x, gx.tree.zeros_like(x), 4, 2)
+    {'w': tensor([ 3., -4.])}
     """
     if not isinstance(update_period, Tensor):
         check_count("periodic_update: update_period", update_period)

@@ -48,6 +48,9 @@ def apply_if_finite(
     After `max_consecutive_errors` such calls in a row it gives up, and `inner` gets the bad
     gradient. Prefer `check_finite`, which never does, and which skips the whole chain.
 
+    Args:
+        max_consecutive_errors: The bad calls in a row that it drops.
+
     >>> tx, bad = gx.apply_if_finite(gx.sgd(0.1), 1), torch.tensor([torch.nan])
     >>> first, state = tx.update(bad, tx.init(torch.zeros(1)))
     >>> first, tx.update(bad, state)[0], state.notfinite_count
@@ -108,6 +111,13 @@ def conditionally_mask(
 
     The step is a 0-d tensor that counts from 0. With `forward_extra_args` the function also gets
     the call's keywords. Across ranks, `inner` runs if any rank says so.
+
+    >>> tx, w = gx.conditionally_mask(gx.sgd(1.0), lambda step: step < 1), torch.ones(2)
+    >>> state = tx.init(w)
+    >>> for _ in range(2):
+    ...     u, state = tx.update(torch.tensor([3.0, -4.0]), state, w)
+    >>> u
+    tensor([0., 0.])
     """
     return _conditional(ConditionallyMask, inner, should_transform_fn, forward_extra_args)
 

@@ -11,6 +11,13 @@ def freeze(mask: Selector) -> GradientTransformation:
     """Give zero updates to the selected leaves.
 
     Other stages still keep state for them, and count them in norms; `init(frozen=mask)` does not.
+
+    Args:
+        mask: Selects the leaves to freeze.
+
+    >>> tx, g = gx.freeze("b"), {"a": torch.ones(1), "b": torch.ones(1)}
+    >>> tx.update(g, tx.init(g))[0]
+    {'a': tensor([1.]), 'b': tensor([0.])}
     """
     return masked(set_to_zero(), mask)
 
@@ -20,6 +27,10 @@ def selective_transform(
     optimizer: GradientTransformation, *, freeze_mask: Selector
 ) -> GradientTransformation:
     """Give zero updates to the selected leaves, and `optimizer` to the others.
+
+    Args:
+        optimizer: For all other leaves.
+        freeze_mask: Selects the leaves to freeze.
 
     >>> tx = gx.selective_transform(gx.sgd(1.0), freeze_mask="b")
     >>> tree = {"a": torch.ones(1), "b": torch.ones(1)}

@@ -28,6 +28,9 @@ def _on_leaves(f: Callable[..., Any], updates: Tree, state: Any, params: Tree) -
 def stateless(f: Callable[[Tree, Tree], Tree]) -> GradientTransformation:
     """A transform from `f(updates, params)`, a function of whole trees.
 
+    Args:
+        f: Returns the new updates.
+
     >>> tx = gx.stateless(lambda updates, params: {"w": updates["w"] + params["w"]})
     >>> tree = {"w": torch.ones(1)}
     >>> tx.update(tree, tx.init(tree), tree)[0]
@@ -38,7 +41,15 @@ def stateless(f: Callable[[Tree, Tree], Tree]) -> GradientTransformation:
 
 @factory
 def stateless_with_tree_map(f: Callable[[Any, Any], Any]) -> GradientTransformation:
-    """A transform from `f(update, param)`, a function of one leaf. `elementwise` would fuse it."""
+    """A transform from `f(update, param)`, a function of one leaf. `elementwise` would fuse it.
+
+    Args:
+        f: Returns a leaf's new update.
+
+    >>> tx, w = gx.stateless_with_tree_map(torch.sub), torch.ones(2)
+    >>> tx.update(torch.tensor([3.0, -4.0]), tx.init(w), w)[0]
+    tensor([ 2., -5.])
+    """
     return of_stages(Named(_no_state, partial(_on_leaves, f), frozenset(), "stateless"))
 
 
@@ -51,5 +62,13 @@ class AnyKeywords(Stage):
 
 @factory
 def with_extra_args_support(tx: GradientTransformation) -> GradientTransformation:
-    """The same transform, except that a keyword which no stage takes is ignored, not an error."""
+    """The same transform, except that a keyword which no stage takes is ignored, not an error.
+
+    Args:
+        tx: A transform.
+
+    >>> tx, g = gx.with_extra_args_support(gx.sgd(0.1)), torch.ones(1)
+    >>> tx.update(g, tx.init(g), unknown=1)[0]
+    tensor([-0.1000])
+    """
     return of_stages(AnyKeywords(), *stages_of(tx, "with_extra_args_support"))

@@ -16,8 +16,9 @@ import torch
 from torch import Tensor
 
 from gradtx.core import outcomes
-from gradtx.core.hyperparams import NUMBER, as_scalar, check_value, scheduled, split
-from gradtx.core.kinds import Retraced
+from gradtx.core.hyperparams import NUMBER, as_scalar, scheduled, split
+from gradtx.core.kinds import Injecting, Retraced
+from gradtx.core.plan import OVERRIDES
 from gradtx.core.stage import Stage
 from gradtx.core.state import State
 from gradtx.layout.paths import Tree, flatten, listed
@@ -29,7 +30,7 @@ from gradtx.transformation.chain import (
     stages_of,
 )
 from gradtx.transformation.custom import Custom
-from gradtx.transformation.tuning import current, set_hyperparams
+from gradtx.transformation.tuning import check_setting, current, set_hyperparams
 from gradtx.wrappers.nested import Nested, nestable, plain, update_nested
 
 Factory = Callable[..., GradientTransformation]
@@ -68,7 +69,7 @@ class Hyperparams(MutableMapping[str, Tensor]):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Injected(Stage):
+class Injected(Injecting):
     factory, linear = _NAME, True
 
     given: Mapping[str, Any]
@@ -97,7 +98,7 @@ class Injected(Stage):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Rebuilt(Nested):
+class Rebuilt(Nested, Injecting):
     given: Mapping[str, Any]
     dtype: torch.dtype | None
 
@@ -110,7 +111,7 @@ class Rebuilt(Nested):
     def write(self, state: State, place: int, name: str, value: Any) -> State:
         if callable(self.given[name]):
             raise ValueError(f"{name!r} follows a schedule; inject a number to set it by hand")
-        check_value(name, value, NUMBER)
+        check_setting(name, value, NUMBER, tuple(state._tensors[OVERRIDES].shape[:-1]))
         key = f"{state._plan.names[place]}/hyperparams.{name}"
         old = state._tensors[key]
         return state._with({key: torch.zeros_like(old) + as_scalar(value, old.device)})
@@ -189,6 +190,11 @@ def inject_hyperparams(
     A schedule shows the value of the last update. `set_hyperparams` and `report` do the same for
     any chain. A factory of your own that computes with its arguments, or has functions of its own,
     is called again with 0-d tensors on every step, and is not fused with its neighbours.
+
+    Args:
+        inner_factory: A function that returns a transform.
+        static_args: Names of its arguments that stay plain numbers.
+        hyperparam_dtype: The dtype in which `state.hyperparams` shows them.
 
     >>> tx = gx.inject_hyperparams(gx.sgd)(learning_rate=0.1)
     >>> state = tx.init(torch.zeros(1))

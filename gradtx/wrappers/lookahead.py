@@ -25,7 +25,16 @@ from gradtx.transformation.tuning import current
 
 
 class LookaheadParams(NamedTuple):
-    """The parameters of `lookahead`. Differentiate at the `fast` ones, and evaluate the `slow`."""
+    """The parameters of `lookahead`. Differentiate at the `fast` ones, and evaluate the `slow`.
+
+    Args:
+        fast: The weights that the inner optimizer moves.
+        slow: The weights that follow them.
+
+    >>> x = {"w": torch.tensor([3.0, -4.0])}
+    >>> gx.LookaheadParams.init_synced(x).slow
+    {'w': tensor([ 3., -4.])}
+    """
 
     fast: Tree
     slow: Tree
@@ -150,6 +159,10 @@ def lookahead(
 
     The parameters and updates are `LookaheadParams`, and the gradients are those of the fast
     weights. It ends its chain. `reset_state` starts `fast_optimizer` afresh at each meeting.
+
+    Args:
+        fast_optimizer: The transform that moves the fast weights.
+        slow_step_size: The share of the way that the slow weights go.
 
     >>> tx = gx.lookahead(gx.sgd(1.0), 2, 0.5)
     >>> params = gx.LookaheadParams.init_synced(torch.zeros(1))

@@ -27,7 +27,12 @@ Decision = tuple[Tensor, dict[str, Tensor]]
 
 
 def skip_not_finite(updates: Tree, gradient_step: Any, params: Tree) -> Decision:
-    """For `MultiSteps`: whether any element is NaN or inf, and a dict with their number."""
+    """For `MultiSteps`: whether any element is NaN or inf, and a dict with their number.
+
+    >>> x = {"w": torch.tensor([3.0, -4.0])}
+    >>> gx.skip_not_finite(x, 0, None)[0]
+    tensor(False)
+    """
     leaves = [leaf for leaf in by_path(updates).values() if leaf is not None]
     count = sum(((~leaf.isfinite()).sum() for leaf in leaves), torch.tensor(0))
     return count > 0, {"should_skip": count > 0, "num_not_finite": count}
@@ -39,6 +44,13 @@ def skip_large_updates(
     """For `MultiSteps`: whether the squared norm is not below a limit, and a dict with it.
 
     Give the limit with `functools.partial`.
+
+    Args:
+        max_squared_norm: The limit.
+
+    >>> x = {"w": torch.tensor([3.0, -4.0])}
+    >>> gx.skip_large_updates(x, 0, None, 9.0)[0]
+    tensor(True)
     """
     square = global_norm(updates).square()
     skips = ~(square < max_squared_norm)
@@ -110,6 +122,14 @@ class MultiSteps(GradientTransformation):
     the window. The size may be a schedule of the windows closed so far. Prefer `accumulate`, after
     which a held call runs no later stage and sends nothing.
 
+    Args:
+        opt: The transform that gets each window's result.
+        every_k_schedule: The calls in a window, or a function from the number of closed windows to
+            that.
+        use_grad_mean: Pass on the mean, and not the sum.
+        should_skip_update_fn: Such as `skip_not_finite`.
+        accumulator_dtype: optax's argument. The sum is never narrower than float32.
+
     >>> tx = gx.MultiSteps(gx.sgd(1.0), 2, should_skip_update_fn=gx.skip_not_finite)
     >>> state = tx.init(torch.zeros(1))
     >>> for g in (1.0, torch.nan, 3.0):
@@ -138,7 +158,13 @@ class MultiSteps(GradientTransformation):
         self._adopt([Steps(*options, spans=(len(stages),), storage=storage), *stages])
 
     def has_updated(self, state: State) -> Tensor:
-        """Whether a window has closed, and no call has entered the next."""
+        """Whether a window has closed, and no call has entered the next.
+
+        >>> tx = gx.MultiSteps(gx.sgd(0.1), 2)
+        >>> _, state = tx.update(torch.ones(1), tx.init(torch.ones(1)))
+        >>> tx.has_updated(state)
+        tensor(False)
+        """
         pairs = zip(state._plan.names, state._stages, strict=True)
         tokens = {name: stage.token for name, stage in pairs if isinstance(stage, Steps)}
         own: Any = self._stages[0]
@@ -152,5 +178,10 @@ class MultiSteps(GradientTransformation):
         return (held == 0) & (closed > 0)
 
     def gradient_transformation(self) -> GradientTransformation:
-        """Itself, since it already is one."""
+        """Itself, since it already is one.
+
+        >>> tx = gx.MultiSteps(gx.sgd(0.1), 2)
+        >>> tx.gradient_transformation() is tx
+        True
+        """
         return self

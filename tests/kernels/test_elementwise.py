@@ -194,13 +194,15 @@ def test_a_frame_starts_at_zero_and_follows_its_head(backend):
 
 
 @pytest.mark.parametrize("backend", BACKENDS[2:], indirect=True)
-def test_a_head_is_uploaded_if_it_changed_or_is_being_captured(backend, monkeypatch):
+def test_a_head_is_uploaded_if_it_changed_or_a_capture_begins(backend, monkeypatch):
     frame = frame_for(backend, [], [1.5])
     frame.memory[2] = 0
     frame.upload()
     assert frame.memory[2] == 0
     monkeypatch.setattr("gradtx_kernels.dispatch.capturing", lambda device: True)
-    frame.upload()
+    for _ in range(32):
+        frame.forget()
+        frame.upload()
     assert frame.memory[2] == 1.5
     frame.head[2] = 0
     with pytest.raises(RuntimeError, match="CUDA graph"):

@@ -192,9 +192,8 @@ def refused(reason):
         ([gx.accumulate(2), gx.sgd(0.1)], "the host keeps the window's position"),
         ([gx.sgd(lambda step: 0.1)], "the host calls the schedule of"),
         ([running_sum(), gx.sgd(0.1)], "running_sum runs Python"),
-        ([gx.adaptive_grad_clip(0.01), gx.sgd(0.1)], "exchanges or temporaries"),
     ],
-    ids=["window", "schedule", "callback", "temporaries"],
+    ids=["window", "schedule", "callback"],
 )
 def test_a_refused_capture_gives_its_reason_and_loses_nothing(backend, stages, reason):
     start = gx.chain(*stages), tree(), tree()
@@ -283,7 +282,7 @@ def test_grad_step_with_an_open_window_is_captured(backend, parcel, monkeypatch)
 
 
 @on_triton
-@pytest.mark.parametrize("parcel", [1000, routes.PARCEL_BYTES])
+@pytest.mark.parametrize("parcel", [2000, routes.PARCEL_BYTES])
 def test_small_leaves_share_their_launches_in_backward(backend, parcel, monkeypatch):
     monkeypatch.setattr(routes, "PARCEL_BYTES", parcel)
     stages = gx.accumulate(1), gx.check_finite(), gx.clip_by_global_norm(1.0), gx.adamw(0.1)

@@ -35,8 +35,15 @@ def _whiten(g, m, left, *, beta):
     return left @ m / (1 + left.norm()), m, left
 
 
-ROWS = {"m": torch.zeros_like, "v": lambda p: p.new_zeros(*p.shape[:-1], 1)}
-_LEFT = {"m": torch.zeros_like, "left": lambda p: p.new_zeros(len(p), len(p))}
+def _by_row(p):
+    return p.new_zeros(*p.shape[:-1], 1)
+
+
+def _square(p):
+    return p.new_zeros(len(p), len(p))
+
+
+ROWS, _LEFT = {"m": torch.zeros_like, "v": _by_row}, {"m": torch.zeros_like, "left": _square}
 
 
 def _is_even(step):

@@ -68,6 +68,21 @@ def scale_by_backtracking_linesearch(
     if the loss is not finite at the last try. Each call needs `value=`, `grad=` and `value_fn=`,
     as in `lbfgs`, and passes its other keywords to `value_fn`. `store_grad` keeps the new gradient
     for `value_and_grad_from_state`, and `verbose` prints failures.
+
+    Args:
+        max_backtracking_steps: The most trials.
+        decrease_factor: By which a failed step shrinks.
+        atol: Slack in the loss.
+        rtol: Slack, as a share of the loss.
+        store_grad: Keep the gradient at the last point, for `value_and_grad_from_state`.
+
+    >>> def loss(w):
+    ...     return w.square().sum()
+    >>> w = torch.ones(2)
+    >>> tx = gx.chain(gx.sgd(1.0), gx.scale_by_backtracking_linesearch(15))
+    >>> w, _, _ = tx.grad_step(loss, tx.init(w), w)
+    >>> loss(w) < 2
+    tensor(True)
     """
     name = Backtracking.factory
     stage = Backtracking(

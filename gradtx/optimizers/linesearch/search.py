@@ -148,6 +148,15 @@ def value_and_grad_from_state(value_fn: Callable[..., Any]) -> Callable[..., tup
     It returns what the chain's line search found at its last point, and calls `value_fn` only
     where there is none. So the loss must stay the same function, and nothing else may move the
     parameters. Frozen leaves and a tied weight's later names get `None`. See `lbfgs`.
+
+    Args:
+        value_fn: From the parameters, and any more arguments, to the loss.
+
+    >>> def loss(w):
+    ...     return w.square().sum()
+    >>> w = torch.ones(2)
+    >>> gx.value_and_grad_from_state(loss)(w, state=gx.lbfgs().init(w))
+    (tensor(2.), tensor([2., 2.]))
     """
 
     def value_and_grad(params: Tree, *args: Any, state: State, **kwargs: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -109,7 +109,7 @@ def scale_by_zoom_linesearch(
     curv_rtol: float = 0.9,
     approx_dec_rtol: float | None = 1e-6,
     stepsize_precision: float = 1e-5,
-    initial_guess_strategy: str = "keep",
+    initial_guess_strategy: Literal["keep", "one"] = "keep",
     verbose: bool = False,
 ) -> GradientTransformation:
     """Scale the update `u` by a `t` that meets the strong Wolfe conditions, to within `tol`.
@@ -123,6 +123,23 @@ def scale_by_zoom_linesearch(
 
     Each call needs `value=`, `grad=` and `value_fn=`, as in `lbfgs`, and passes its other keywords
     to `value_fn`.
+
+    Args:
+        max_linesearch_steps: The most trials.
+        tol: Slack in both conditions.
+        curv_rtol: The share of the first slope that may remain.
+        approx_dec_rtol: Where the loss is within this share of its first value, slopes decide.
+            `None` turns that off.
+        stepsize_precision: It stops when the interval is this short.
+        initial_guess_strategy: Start from the last step's length, or from 1.
+
+    >>> def loss(w):
+    ...     return w.square().sum()
+    >>> w = torch.ones(2)
+    >>> tx = gx.chain(gx.sgd(1.0), gx.scale_by_zoom_linesearch(15))
+    >>> w, _, _ = tx.grad_step(loss, tx.init(w), w)
+    >>> loss(w) < 2
+    tensor(True)
     """
     name = Zoom.factory
     if initial_guess_strategy not in ("keep", "one"):

@@ -1,0 +1,74 @@
+"""SOAP against pytorch-optimizer's and heavyball's, in time and in memory."""
+
+import multiprocessing
+import resource
+from concurrent.futures import ProcessPoolExecutor
+
+import torch
+
+import gradtx as gx
+from benchmarks import harness
+from benchmarks.muon import blocks, contestant
+
+EVERY = 10  # Each timing spans this many steps, one of which refreshes the bases.
+SIZES = {"4 blocks of width 64": blocks(4, 64), "4 blocks of width 256": blocks(4, 256)}
+
+
+def makers():
+    import heavyball
+    import pytorch_optimizer
+
+    return {
+        "gradtx": lambda params: gx.Optimizer(params, gx.soap(1e-3)),
+        "pytorch-optimizer": lambda params: pytorch_optimizer.SOAP(params, 1e-3, weight_decay=0),
+        "heavyball": lambda params: heavyball.SOAP(params, 1e-3, precondition_frequency=EVERY),
+    }
+
+
+def cycle(name, sizes, device):
+    params = []
+
+    def make(own):
+        params.extend(own)
+        return makers()[name](own)
+
+    step = contestant(make, sizes, device)()
+    grads = [torch.randn_like(p) for p in params]
+
+    def work():
+        for _ in range(EVERY):
+            for param, grad in zip(params, grads, strict=True):  # heavyball takes them away.
+                param.grad = grad
+            step()
+
+    return lambda: work
+
+
+def peak(name, sizes):
+    """In a process of its own: how far its peak rises, in MiB, once all its code is loaded."""
+    cycle(name, blocks(1, 8), "cpu")()()
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    work = cycle(name, sizes, "cpu")()
+    work(), work()
+    return (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
+
+
+def main(args):
+    rows, names = [], list(makers())
+    for case, sizes in SIZES.items():
+        works = [cycle(name, sizes, args.device) for name in names]
+        times = harness.in_turns(works, args.device, args.rounds, warmup=2)
+        rows.append(
+            harness.show(
+                {"row": f"{case}, ms"} | {n: t / EVERY for n, t in zip(names, times, strict=True)}
+            )
+        )
+    fresh = {"mp_context": multiprocessing.get_context("spawn"), "max_tasks_per_child": 1}
+    with ProcessPoolExecutor(1, **fresh) as pool:
+        peaks = {name: pool.submit(peak, name, sizes).result() for name in names}
+    rows.append(harness.show({"row": f"{case}, peak MiB"} | peaks))
+    harness.save("soap", args.device, rows)
+
+
+if __name__ == "__main__":
+    main(harness.options(__doc__))

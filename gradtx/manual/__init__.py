@@ -1,0 +1,1 @@
+"""What the package tells a user who asks: about arguments, and about names that it lacks."""
