@@ -31,19 +31,19 @@ notebooks: $(VENV)/.dev
 bench: $(VENV)/.dev
 	$(BIN)/pip install --quiet --no-deps -r requirements/peers.txt
 	set -e; for name in loop paths step small optimizers muon functional costs agreement simulated backward \
-		storage losses; do \
+		storage losses rules soap race; do \
 		$(BIN)/python -m benchmarks.$$name; done
 	$(BIN)/python -m benchmarks.norm --rounds 51
 	$(BIN)/python -m benchmarks.ranks --rounds 31
 	$(BIN)/python -m benchmarks.overlap --rounds 41
 	unshare -rn $(BIN)/python -m benchmarks.overlap --rate 2gbit --rounds 11
-	$(MAKE) docs
+	$(BIN)/python -m benchmarks.tables
 
 gpu: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.gpu
 
 docs: $(VENV)/.dev
-	$(BIN)/python -m docs.build
+	$(BIN)/python -m mkdocs build --strict
 
 $(VENV)/.run: requirements/run.txt pyproject.toml
 	$(PYTHON) -m venv $(VENV)

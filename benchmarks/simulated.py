@@ -1,5 +1,6 @@
 """A 70B-parameter layout on 1,024 ranks, with torch's fake back end and tensors without memory."""
 
+import math
 import time
 from collections import Counter
 
@@ -18,6 +19,7 @@ from gradtx.compiler.program import Collective
 from gradtx.core.chain import Chain
 from gradtx.distributed.process_group import IN_FLIGHT
 from gradtx.reporting.explain import buffer_bytes
+from gradtx.transforms.matrixwise import Matrixwise
 
 DP, TP = 128, 8
 
@@ -63,44 +65,59 @@ def zero_2_peak(state, params):
     return lasting + int(max(during_backward, max(gathered) + sum(gathered) / DP))
 
 
-def plan():
+def muon_peak(tx, state, params):
+    """The same for Muon: beside what lasts, its slices of the update, and one batch.
+
+    The owner holds that batch as it came, as a stack, and in the iteration's temporaries.
+    """
+    layout = state._plan.layout
+    stage = next(x for x in tx._stages if isinstance(x, Matrixwise))
+    survey = stage._survey(layout, layout.selected(tx._stages.index(stage)))
+    batch = max(4 * len(x.leaves) * math.prod(x.form.shape) for x in survey.batches)
+    slices = sum(4 * (end - start) for _, start, end in survey.delivery.places.values())
+    return {
+        "largest batch bytes": batch,
+        "all_to_all calls": 2 * len(survey.delivery.rounds),
+        "peak bytes per rank, ZeRO-2": zero_2_peak(state, params) + slices + 4 * batch,
+    }
+
+
+def plan(name, optimizer):
     dist.init_process_group("fake", rank=0, world_size=DP * TP, store=FakeStore())
     mesh, shapes = init_device_mesh("cpu", (DP, TP), mesh_dim_names=("dp", "tp")), llama_70b()
     params = {}
-    for name, shape in shapes.items():
+    for path, shape in shapes.items():
         whole = torch.empty(shape, dtype=torch.bfloat16, device="meta")
-        axis = int(name.endswith((".o", ".down")))
-        params[name] = whole if "norm" in name else whole.chunk(TP, axis)[0].clone()
+        axis = int(path.endswith((".o", ".down")))
+        params[path] = whole if "norm" in path else whole.chunk(TP, axis)[0].clone()
     placements = {("*.q", "*.k", "*.v", "*.gate", "*.up", "embed", "head"): {"tp": Shard(0)}}
     placements |= {("*.o", "*.down"): {"tp": Shard(1)}, "*norm*": {"tp": Partial()}}
-    tx = gx.chain(
-        gx.shard_reduce("dp"), gx.check_finite(), gx.clip_by_global_norm(1.0), gx.adamw(1e-4)
-    )
+    tx = gx.chain(gx.shard_reduce("dp"), gx.check_finite(), gx.clip_by_global_norm(1.0), optimizer)
 
     start = time.perf_counter()
     state = tx.init(params, mesh=mesh, placements=placements)
     row = {
-        "row": f"DP={DP} x TP={TP}",
+        "row": name,
         "ranks": DP * TP,
         "init seconds": time.perf_counter() - start,
     }
     row["parameters"] = sum(torch.Size(shape).numel() for shape in shapes.values())
     row["moment bytes per rank"] = sum(leaf.nbytes for leaf in pytree.tree_leaves(state))
     row |= traffic(state)
-    tx.step({name: torch.empty_like(p) for name, p in params.items()}, state, params, donate=True)
     # Declared Partial leaves would have to be summed first, which holds every bucket back.
     del placements["*norm*"]
     zero_2 = gx.chain(
-        gx.shard_reduce("dp"), gx.accumulate(4), gx.clip_by_global_norm(1.0), gx.adamw(1e-4)
+        gx.shard_reduce("dp"), gx.accumulate(4), gx.clip_by_global_norm(1.0), optimizer
     )
     row["weight bytes per rank"] = sum(x.nbytes for x in params.values())
     state = zero_2.init(params, mesh=mesh, placements=placements)
     row["peak bytes per rank, ZeRO-2"] = zero_2_peak(state, params)
+    row |= muon_peak(zero_2, state, params) if name == "Muon" else {}
     dist.destroy_process_group()
     return row
 
 
 if __name__ == "__main__":
-    row = plan()
-    print(*(f"{key}: {value}" for key, value in row.items()), sep="\n")
-    harness.save("simulated", "cpu", [row])
+    muon = gx.muon(1e-4, layout="torch", matrices="layers.*")
+    rows = [harness.show(plan(*case)) for case in (("AdamW", gx.adamw(1e-4)), ("Muon", muon))]
+    harness.save("simulated", "cpu", rows)

@@ -1,13 +1,13 @@
 """SOAP against pytorch-optimizer's and heavyball's, in time and in memory."""
 
 import multiprocessing
-import resource
 from concurrent.futures import ProcessPoolExecutor
 
 import torch
 
 import gradtx as gx
 from benchmarks import harness
+from benchmarks.costs import extra_peak
 from benchmarks.muon import blocks, contestant
 
 EVERY = 10  # Each timing spans this many steps, one of which refreshes the bases.
@@ -25,7 +25,7 @@ def makers():
     }
 
 
-def cycle(name, sizes, device):
+def cycle(name, sizes, device, times=1):
     params = []
 
     def make(own):
@@ -36,7 +36,7 @@ def cycle(name, sizes, device):
     grads = [torch.randn_like(p) for p in params]
 
     def work():
-        for _ in range(EVERY):
+        for _ in range(times * EVERY):
             for param, grad in zip(params, grads, strict=True):  # heavyball takes them away.
                 param.grad = grad
             step()
@@ -47,10 +47,7 @@ def cycle(name, sizes, device):
 def peak(name, sizes):
     """In a process of its own: how far its peak rises, in MiB, once all its code is loaded."""
     cycle(name, blocks(1, 8), "cpu")()()
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    work = cycle(name, sizes, "cpu")()
-    work(), work()
-    return (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
+    return extra_peak(lambda: cycle(name, sizes, "cpu", 2)()(), "cpu") / 2**20
 
 
 def main(args):

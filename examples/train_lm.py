@@ -1,6 +1,7 @@
 """Train a small character-level GPT with all six transforms.
 
 python examples/train_lm.py
+python examples/train_lm.py --optimizer normuon
 python examples/train_lm.py --text book.txt --inject-overflow 20
 torchrun --nproc-per-node 2 examples/train_lm.py
 """
@@ -20,6 +21,7 @@ from tqdm import tqdm
 import gradtx as gx
 
 CONTEXT, WIDTH, HEADS, LAYERS = 64, 96, 4, 2
+OPTIMIZERS = "adamw", "muon", "normuon", "soap"
 
 
 class Block(nn.Module):
@@ -51,6 +53,18 @@ class GPT(nn.Module):
         return self.head(self.blocks(self.embed(tokens) + self.position.weight[: tokens.shape[1]]))
 
 
+def optimizer_for(name, model, rate):
+    """With an RMS of 0.2, Muon's steps have the size of AdamW's, so one rate serves all leaves."""
+    decays = [path for path, param in model.named_parameters() if param.ndim > 1]
+    if name == "adamw":
+        return gx.adamw(rate, b2=0.99, weight_decay=0.1, mask=decays)
+    common = {"weight_decay": 0.1, "weight_decay_mask": decays, "split": {"*.qkv.weight": 3}}
+    if name == "soap":
+        return gx.soap(rate, 0.9, 0.99, **common)
+    hidden = {"matrices": gx.hidden_matrices(model), "consistent_rms": 0.2, "adam_b2": 0.99}
+    return getattr(gx, name)(rate, "polar_express", beta=0.9, **hidden, **common)
+
+
 def options():
     def positive(text):
         if int(text) < 1:
@@ -60,6 +74,7 @@ def options():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add = parser.add_argument
     add("--text", type=Path, help="a text file; by default Python's own reference manual")
+    add("--optimizer", choices=OPTIMIZERS, default="adamw")
     add("--steps", type=positive, default=800, help="stop after this many windows in all")
     add("--batch", type=positive, default=12, help="rows in a micro-batch, on each rank")
     add("--accumulate", type=positive, default=2, help="micro-batches in a step")
@@ -140,9 +155,7 @@ def main():
         gx.unscale(),
         gx.check_finite(),
         gx.clip_by_global_norm(1.0),
-        gx.adamw(
-            rate, b2=0.99, weight_decay=0.1, mask=lambda ps: {k: p.ndim > 1 for k, p in ps.items()}
-        ),
+        optimizer_for(args.optimizer, model, rate),
     )
     params = gx.params(model)
     state = tx.init(params)

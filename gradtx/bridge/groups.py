@@ -201,7 +201,7 @@ class Groups:
                 )
 
     def _given(self, target: Target, values: Values) -> Any:
-        """The number that a host has given the target's key, or None."""
+        """The number that a caller has given the target's key, or None."""
         key = target.key
         if key.name not in values or (values[key.name] is None and None not in key.words):
             return None
@@ -209,7 +209,7 @@ class Groups:
         return None if value == _part(self.shown[target.group], key) else key.number(value)
 
     def _applied(self, target: Target, values: Values) -> np.ndarray | None:
-        """The hyperparameter for each of the target's leaves, if a host has set its key."""
+        """The hyperparameter for each of the target's leaves, if a caller has set its key."""
         if (number := self._given(target, values)) is None:
             return None
         rate = values["lr"] if target.key.per_rate else 1
@@ -274,7 +274,7 @@ class Groups:
             if target.name in self._schedules and not (idle or target.key.follows):
                 raise CannotHonour(
                     f"{key} was set to {value}, but the chain has its own schedule for "
-                    f"{target.name}; make the host's scheduler a constant one (for Trainer, "
+                    f"{target.name}; make the framework's scheduler a constant one (for Trainer, "
                     'lr_scheduler_type="constant"), or give the chain a number there'
                 )
             if target.name in self.fixed:
@@ -285,7 +285,7 @@ class Groups:
             if target.key.per_rate and any(is_rate(x.key) for x in self.scheduled):
                 raise CannotHonour(
                     f"{key} was set to {value}, which the chain's schedule would have to scale; "
-                    f"give the chain a schedule for {target.name}, or schedule lr with the host's"
+                    f"give the chain a schedule for {target.name}, or schedule lr with a scheduler"
                 )
             check_value(f"{key} of group {i}", number, self.chain.declared[target.name][1])
 
@@ -299,7 +299,7 @@ class Groups:
                 )
 
     def in_force(self, name: str) -> np.ndarray | None:
-        """A hyperparameter's value for each of its leaves, if a host has set one of its keys."""
+        """A hyperparameter's value for each of its leaves, if a caller has set one of its keys."""
         applied = (self._given(x, self.now[x.group]) for x in self.by_name[name])
         if name in self._schedules or name in self.fixed or all(x is None for x in applied):
             return None

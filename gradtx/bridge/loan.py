@@ -1,4 +1,4 @@
-"""`optimizer.state`, in which a host may change, remove or replace entries until the next call."""
+"""`optimizer.state`, in which a caller may change, remove or replace entries until the next call."""
 
 from collections import defaultdict
 from typing import Any
@@ -45,7 +45,7 @@ class Loan:
         self._lent, self._touched = _marks(self.state), False
 
     def replaced(self, old: Any) -> None:
-        """A host that moves every moment elsewhere, as Lightning does, means to free them."""
+        """A framework that moves every moment elsewhere, as Lightning does, means to free them."""
         self._touched = True
         if id(old) in self._views:
             self._views.remove(id(old))
@@ -53,7 +53,7 @@ class Loan:
                 self._training.hollow_out()
 
     def take_back(self) -> None:
-        """Load what the host has left. The moments and counts that it removed start afresh."""
+        """Load what the caller has left. The moments and counts that it removed start afresh."""
         training, self._views = self._training, set()
         if not self._touched and _marks(self.state) == self._lent:
             return

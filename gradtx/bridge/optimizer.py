@@ -31,13 +31,13 @@ from gradtx.transformation.autograd import scaled
 from gradtx.transformation.chain import GradientTransformation, stages_of
 from gradtx.transformation.grad_step import with_loss
 
-_HOSTS_OWN = (Role.SCALE, Role.UNSCALE, Role.WINDOW, Role.REDUCE)
+_FRAMEWORKS_OWN = (Role.SCALE, Role.UNSCALE, Role.WINDOW, Role.REDUCE)
 _grad_of = operator.attrgetter("grad")
 _OPTIONS = inspect.getfullargspec(GradientTransformation.init).kwonlydefaults or {}
 
 
-def _refuse_hosts_work(stages: Iterable[Stage]) -> None:
-    if own := [stage.factory for stage in stages if stage.role in _HOSTS_OWN]:
+def _refuse_frameworks_work(stages: Iterable[Stage]) -> None:
+    if own := [stage.factory for stage in stages if stage.role in _FRAMEWORKS_OWN]:
         raise ValueError(
             f"trainers scale, accumulate and reduce by themselves, so {', '.join(own)} would "
             "do it twice; take them out, or pass own_loop=True if the loop is yours"
@@ -118,7 +118,7 @@ class Optimizer(torch.optim.Optimizer):
         defaults: dict[str, Any],
     ) -> None:
         if not own_loop:
-            _refuse_hosts_work(source.chain.stages)
+            _refuse_frameworks_work(source.chain.stages)
         self._training = training = Training(source, parameters, Options(**_OPTIONS | options))
         self._ready = self._loss_scaled = self._averaging = False
         self._loan: Loan | None = None
@@ -147,7 +147,7 @@ class Optimizer(torch.optim.Optimizer):
         self._training.parameters.forget()
 
     def _follow(self, stepping: bool = False) -> Training:
-        """The training, once it has followed all that a host may have changed."""
+        """The training, once it has followed all that a framework may have changed."""
         if self._begun and self._begun[1]:
             raise RuntimeError("optimizer.backward() has begun a step; call optimizer.step() first")
         self._training.follow(vars(self)["param_groups"], stepping)
@@ -175,7 +175,7 @@ class Optimizer(torch.optim.Optimizer):
     def _surround(
         self, before: tuple[Stage, ...], clip: tuple[Stage, ...], after: tuple[Stage, ...]
     ) -> None:
-        _refuse_hosts_work((*before, *after))
+        _refuse_frameworks_work((*before, *after))
         self._follow().replace(self._training.source.around(before, clip, after))
 
     def scaled(self, loss: Tensor) -> Tensor:
@@ -354,7 +354,7 @@ class Optimizer(torch.optim.Optimizer):
     def state(self) -> defaultdict[Tensor, Any]:
         """By parameter, views of its moments, under torch's names where torch has such a moment.
 
-        It is empty until the first step. A host may change, remove or replace entries.
+        It is empty until the first step. A caller may change, remove or replace entries.
         """
         as_saved = called_by_dcp()  # It takes the keys here for those of `state_dict()`.
         if self._loan is None or self._loan.as_saved != as_saved:

@@ -1,4 +1,4 @@
-"""An optimizer's parameters, which hosts replace, rename, move, add, freeze and unfreeze.
+"""An optimizer's parameters, which callers replace, rename, move, add, freeze and unfreeze.
 
 A parameter is its object. Its name is what the module calls it now, or else what it was given.
 """

@@ -170,13 +170,13 @@ def copy_to(training: Training, optimizer: Any) -> None:
     if not any(chain(*names)):  # It is over another copy of the model.
         names = _names_in(saved["param_groups"], parameters)
     by_leaf = training.groups.of_leaves()
-    hosts = _values_for(names, training.param_groups, parameters.names, ())
-    torchs = {*CURES, *OPTIONS, *optimizer.defaults}  # The rest are hosts', such as `initial_lr`.
+    given = _values_for(names, training.param_groups, parameters.names, ())
+    torchs = {*CURES, *OPTIONS, *optimizer.defaults}  # The rest are callers', such as `initial_lr`.
     for i, (group, own) in enumerate(zip(saved["param_groups"], names, strict=True)):
-        group |= _without(hosts[i], torchs)
+        group |= _without(given[i], torchs)
         leaves = {name: by_leaf[name] for name in own if name in by_leaf}
-        if leaves or hosts[i]:  # A group that is frozen as a whole has only its keys.
-            group |= exchange.values_to_torch(group, leaves or {"": hosts[i]}, training.source.real)
+        if leaves or given[i]:  # A group that is frozen as a whole has only its keys.
+            group |= exchange.values_to_torch(group, leaves or {"": given[i]}, training.source.real)
     homes = {n: group for group, own in zip(saved["param_groups"], names, strict=True) for n in own}
     exchange.check_match(training.state, homes, False)
     by_name = exchange.to_torch(training.filled(), homes, parameters.trained)

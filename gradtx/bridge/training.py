@@ -49,7 +49,7 @@ _as_ordinary_tensors = torch.inference_mode(False)
 
 
 class Training:
-    """Call `follow` before anything else, each time that a host may have changed something."""
+    """Call `follow` before anything else, each time that a caller may have changed something."""
 
     param_groups: ParamGroups
     state: State
@@ -120,7 +120,7 @@ class Training:
         return self.state
 
     def hollow_out(self) -> None:
-        """Free the moments, of which a host has taken a copy."""
+        """Free the moments, of which a framework has taken a copy."""
         plan = self.state._plan
         tensors = self.state._tensors | hollow_chunks(plan.chunks, plan.layout)
         self.state = State(self.chain, plan, tensors, self.state._position, Lineage())
@@ -331,7 +331,7 @@ class Training:
             self._hand_over()
 
     def _hand_over(self, then: Callable[[], Any] = lambda: None) -> None:
-        """What the groups can say lives there and not in the state, so a host can change it."""
+        """What the groups can say lives there and not in the state, so a caller can change it."""
         values = _overrides(self.state)
         written = self.groups.write(self.param_groups, values)
         rest = {name: value for name, value in values.items() if name not in written}

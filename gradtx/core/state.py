@@ -158,7 +158,7 @@ class State:
 
 
 def optimizer_of(source: Any) -> Any:
-    """The `gx.Optimizer` that this is, or that a host has wrapped in it. Otherwise None."""
+    """The `gx.Optimizer` that this is, or that a framework has wrapped in it. Otherwise None."""
     while not isinstance(source, State) and hasattr(source, "optimizer"):
         source = source.optimizer
     return source if not isinstance(source, State) and hasattr(source, "_as_state") else None

@@ -38,6 +38,7 @@ _POLAR_EXPRESS = (
     (1.875, -1.25, 0.375),
 )
 _FLOOR = 1e-8  # Under the root in "aol" and "schatten", whatever `eps` is, as in optax.
+_SMALLEST_HALF = 256
 _HALVES = torch.float16, torch.bfloat16
 
 
@@ -84,21 +85,28 @@ class Iteration(NamedTuple):
 
 
 def _factor(gram: Tensor, steps: Sequence[Sequence[float]]) -> Tensor:
-    """What these steps together multiply a matrix by. Its Gram matrix is all that they need."""
+    """What these steps together multiply a matrix by. Its Gram matrix is all that they need.
+
+    All the products are polynomials in that, and so symmetric.
+    """
     identity, total = torch.eye(len(gram), dtype=gram.dtype, device=gram.device), gram
     for i, (a, b, c) in enumerate(steps):
-        factor = (gram @ gram).mul_(c).add_(gram, alpha=b).add_(identity, alpha=a)
-        total = factor @ total if i else factor
-        gram = factor @ gram @ factor if i + 1 < len(steps) else gram
+        factor = _symmetric(gram, gram).mul_(c).add_(gram, alpha=b).add_(identity, alpha=a)
+        total = _symmetric(factor, total) if i else factor
+        gram = _symmetric(_symmetric(factor, gram), factor) if i + 1 < len(steps) else gram
     return total
 
 
 def _gram(x: Tensor) -> Tensor:
-    """`x x^H`. It is symmetric, so a quarter of a large one is copied and not computed."""
-    if (half := len(x) // 2) < 256:
-        return x @ x.mH
-    top, low = x[:half] @ x.mH, x[half:]
-    return torch.cat([top, torch.cat([top[:, half:].mH, low @ low.mH], 1)])
+    return _symmetric(x, x.mH)
+
+
+def _symmetric(a: Tensor, b: Tensor) -> Tensor:
+    """A product that is symmetric, so that a quarter of a large one is copied and not computed."""
+    if (half := len(a) // 2) < _SMALLEST_HALF or a.dtype in _HALVES:
+        return a @ b
+    top = a[:half] @ b
+    return torch.cat([top, torch.cat([top[:, half:].mH, a[half:] @ b[:, half:]], 1)])
 
 
 def _times(factor: Tensor, x: Tensor) -> Tensor:

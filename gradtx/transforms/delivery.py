@@ -8,6 +8,8 @@ from torch import Tensor
 from gradtx.layout.directory import from_owners, to_owners
 from gradtx.layout.layout import Group, Layout, Leaf
 from gradtx.transforms.batches import Batch, rounds_of
+from gradtx_kernels.internals import eager
+from gradtx_kernels.memory import shares_memory
 from gradtx_kernels.packing import Packing
 
 # From a batch's place and some values of its leaves, each stacked, to as many as are wanted back.
@@ -40,14 +42,21 @@ class Delivery:
     ) -> list[list[Tensor]]:
         """The first `outputs` of the values, anew. It may overwrite those that it was given."""
         results = [list(flats) for flats in values[:outputs]]
+        joins = set()
         local: dict[int, list[list[Tensor]]] = {}
         for b in (b for b in self.own if self.batches[b].owner is None):
             leaves = self.batches[b].leaves
             (k, start, _), end = self.places[leaves[0].number], self.places[leaves[-1].number][2]
-            found = work(b, [_stacked(leaves, flats[k][start:end]) for flats in values])
+            given = [_stacked(leaves, flats[k][start:end]) for flats in values]
+            found = work(b, given)
+            if eager() and not any(x.requires_grad for x in (*given, *found)):
+                _overwrite(given, found)
+                found = given[:outputs]
+            else:
+                joins.add(k)
             local.setdefault(k, []).append([_flat(leaves[0], x) for x in found])
-        for k, some in local.items():
-            for flats, parts in zip(results, zip(*some, strict=True), strict=True):
+        for k in joins:
+            for flats, parts in zip(results, zip(*local[k], strict=True), strict=True):
                 flats[k] = torch.cat(parts) if len(parts) > 1 else parts[0].contiguous()
         for batches in self.rounds:
             self._exchange(layout, batches, values, outputs, work)
@@ -78,6 +87,13 @@ class Delivery:
         for number, rows in from_owners(layout, leaves, wholes, outputs, like) if outputs else ():
             for piece, row in zip(pieces[number], rows, strict=False):
                 piece.copy_(row)
+
+
+def _overwrite(given: Sequence[Tensor], found: Sequence[Tensor]) -> None:
+    """So a batch's results are freed before the next is made. They may be views of `given`."""
+    changed = [(old, new) for old, new in zip(given, found, strict=False) if not old.is_set_to(new)]
+    for old, new in [(old, x.clone() if shares_memory(x, given) else x) for old, x in changed]:
+        old.copy_(new)
 
 
 def _stacked(leaves: Sequence[Leaf], flat: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from gradtx.core.value import Value, lift
+from gradtx.transforms.algebra import with_fewer_passes
 from gradtx.transforms.rules import argument
 from gradtx.transforms.shaped import ELEMENTS, Dims, Shape, Shaped, Unfusable, summary_shape
 from gradtx.transforms.starts import Moment
@@ -103,7 +104,7 @@ def _traced(
     roots = [_in_place_of(before, after) for before, after in zip(old, new, strict=True)]
     if missing := next((n.attr for n in ir.walk(roots) if n.op == UNFUSED), None):
         raise Unfusable(f"no kernel has {missing}")
-    return roots + [x.node for x in old if x.summary]
+    return with_fewer_passes(roots) + [x.node for x in old if x.summary]
 
 
 def _in_place_of(old: Shaped, new: Any) -> ir.Node:

@@ -13,7 +13,7 @@ from gradtx_kernels.numba_backend.frames import BLOCK
 from gradtx_kernels.numba_backend.threads import Call
 from gradtx_kernels.source import block_lines, element_lines, entry, literal, nested, tiny
 
-SPREAD_BLOCK = 1 << 13  # Where summaries are expanded, into buffers that must stay in the cache.
+SPREAD_BLOCK = 1 << 12  # Where summaries are expanded, into buffers that must stay in the cache.
 _RUN = 1024  # Short enough for float32 lanes to hold a relative 1e-6.
 
 SUMMARIES = "\nfrom gradtx_kernels.numba_backend.summaries import *"
@@ -64,7 +64,13 @@ def _pass(kernel: Kernel) -> list[str]:
         before.append(f"total{m}, peak{m} = 0.0, {kernel.dtype.replace('float', 'int')}(0)")
         peak = f"peak{m} = larger(peak{m}, v{i})"
         if ord == IN_PASSING:
-            body.append(_add(f"total{m}", f"float64(v{i})", 2))
+            # The run is copied, to be added up in float64 if its squares leave the lanes' range.
+            # Lanes in the main loop would leave that short of registers.
+            before.append(f"copy{m} = stack({_RUN}, {kernel.dtype})")
+            body.append(f"write({len(kernel.columns) + m}, copy{m}, i - first, v{i})")
+            closing.append(
+                f"total{m} += squares(copy{m}, last - first, cast(0), {tiny(kernel.dtype)})"
+            )
             continue
         if ord in (1, 2):
             opening.append(f"lanes{m} = cast(0)")
@@ -120,8 +126,10 @@ def column_lines(kernel: Kernel) -> list[str]:
         if c not in kernel.spreads:
             lines.append(f"c{c} = {column}")
         elif c not in stored:
-            lines.append(f"c{c} = stack({SPREAD_BLOCK}, {dtype})")
-            lines.append(f"expand(c{c}, {column}, {geometry(kernel, c)}, start, n)")
+            buffer, zeros = f"stack({SPREAD_BLOCK}, {dtype})", f"pointer(addresses[1], 0, {dtype})"
+            lines.append(
+                f"c{c} = expanded({buffer}, {zeros}, {column}, {geometry(kernel, c)}, start, n)"
+            )
     return lines
 
 
@@ -148,7 +156,7 @@ def compiled(kernel: Kernel) -> Any:
         body.append(f"loop(start, n, ({columns}), ({numbers}))")
     for m in range(len(kernel.measures)):
         body += _partial(kernel, m, partials + m)
-    head += SUMMARIES if kernel.spreads else ""
+    head += SUMMARIES if kernel.spreads or IN_PASSING in (ord for _, ord in kernel.measures) else ""
     return build(_TEMPLATE.format(head=head, width=width, body="\n        ".join(body)))
 
 

@@ -35,7 +35,6 @@ def kernel(args):
             summary = pointer(block[3], 0, float64)
         for i in range(block[4]):
             summary[i] = {identity}
-        values = stack({size}, {dtype})
         {once}
         for start in range(block[1], end, {size}):
             n = min({size}, end - start)
@@ -61,9 +60,30 @@ def kernel(args):
 @cache
 def _compiled(kernel: Kernel) -> Any:
     (offsets, scalars, _, width), ((step, c),) = row_layout(kernel), kernel.stores
-    lines = [*element_lines(kernel, [step], "c{c}[{i}]"), f"values[i] = v{step}"]
-    body = [*column_lines(kernel), *nested("for i in range(n):", lines)]
-    body.append(f"reduce_{kernel.reduces}(values, summary, {geometry(kernel, c)}, start, n)")
+    join = {"sum": "accumulate", "squares": "accumulate_square", "max": "highest"}[
+        kernel.reduces or ""
+    ]
+
+    def loop(total: str) -> list[str]:
+        lines = element_lines(kernel, [step], "c{c}[{i}]")
+        return nested(
+            "for i in range(at, at + length):",
+            [*lines, f"{total} = {join}({total}, float64(v{step}))"],
+        )
+
+    # A loop for each way in which a stretch meets its entries, so that the first two vectorise.
+    stretch = [
+        "entry, length = stretch(shape, dims, shape[0] + start + at, n - at)",
+        *nested(
+            "if shape[4] == 0:",
+            ["total = summary[entry]", *loop("total"), "summary[entry] = total"],
+        ),
+        *nested("elif shape[4] == 1:", loop("summary[entry + i - at]")),
+        *nested("else:", loop("summary[entry + (i - at) * shape[4]]")),
+        "at += length",
+    ]
+    body = [*column_lines(kernel), f"shape, dims, at = {geometry(kernel, c)}, 0"]
+    body += nested("while at < n:", stretch)
     once = block_lines(kernel, lambda s: f"words[row[{scalars + s}]]")
     return build(
         _TEMPLATE.format(

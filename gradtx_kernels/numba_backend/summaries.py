@@ -1,20 +1,20 @@
 """Between elements and the entries of a summary, one stretch of the innermost dim at a time.
 
-Generated kernels call these on buffers that stay in the cache, so their own loops need not know of
-rows. `shape` points to a row of `Operands.geometry`.
+Generated kernels expand a summary into a buffer that stays in the cache, so their own loops need
+not know of its rows. `shape` points to a row of `Operands.geometry`.
 """
 
 from typing import Any
 
 from numba import njit
 
-from gradtx_kernels.numba_backend.prelude import accumulate, accumulate_square, float64, highest
+from gradtx_kernels.numba_backend.prelude import accumulate_square, float64, inf
 
 _compiled = njit(error_model="numpy")
 
 
 @_compiled
-def _stretch(shape: Any, dims: int, position: int, most: int) -> tuple[int, int]:
+def stretch(shape: Any, dims: int, position: int, most: int) -> tuple[int, int]:
     """The entry of a position, and how many elements from there on differ only in the last dim."""
     rest, along = position // shape[3], position % shape[3]
     entry = shape[1] + along * shape[4]
@@ -25,11 +25,15 @@ def _stretch(shape: Any, dims: int, position: int, most: int) -> tuple[int, int]
 
 
 @_compiled
-def expand(values: Any, summary: Any, shape: Any, dims: int, start: int, n: int) -> None:
-    """Give each of `n` elements its entry."""
+def expanded(
+    values: Any, zeros: Any, summary: Any, shape: Any, dims: int, start: int, n: int
+) -> Any:
+    """The entry of each of `n` elements, in `values`; or zeros for a leaf without the summary."""
+    if not shape[2]:
+        return zeros
     i, step = 0, shape[4]
     while i < n:
-        entry, length = _stretch(shape, dims, shape[0] + start + i, n - i)
+        entry, length = stretch(shape, dims, shape[0] + start + i, n - i)
         if step == 0:
             x = summary[entry]
             for k in range(length):
@@ -41,29 +45,17 @@ def expand(values: Any, summary: Any, shape: Any, dims: int, start: int, n: int)
             for k in range(length):
                 values[i + k] = summary[entry + k * step]
         i += length
+    return values
 
 
-def _reducer(join: Any) -> Any:
-    @_compiled
-    def reduce(values: Any, summary: Any, shape: Any, dims: int, start: int, n: int) -> None:
-        i, step = 0, shape[4]
-        while i < n:
-            entry, length = _stretch(shape, dims, shape[0] + start + i, n - i)
-            if step == 0:
-                total = summary[entry]
-                for k in range(length):
-                    total = join(total, float64(values[i + k]))
-                summary[entry] = total
-            elif step == 1:
-                for k in range(length):
-                    summary[entry + k] = join(summary[entry + k], float64(values[i + k]))
-            else:
-                for k in range(length):
-                    at = entry + k * step
-                    summary[at] = join(summary[at], float64(values[i + k]))
-            i += length
-
-    return reduce
-
-
-reduce_sum, reduce_squares, reduce_max = map(_reducer, (accumulate, accumulate_square, highest))
+@_compiled
+def squares(values: Any, n: int, lanes: Any, tiny: float) -> float:
+    """Their sum. `lanes` is a zero of the values' type."""
+    for i in range(n):
+        lanes = accumulate_square(lanes, values[i])
+    if tiny < lanes < inf:
+        return float64(lanes)
+    total = 0.0
+    for i in range(n):
+        total = accumulate_square(total, float64(values[i]))
+    return total

@@ -1,6 +1,7 @@
 """Every example runs, and generated pages are current."""
 
 import doctest
+import inspect
 import re
 import shutil
 import subprocess
@@ -9,15 +10,28 @@ import pytest
 import torch
 
 import gradtx as gx
-from docs.build import documented, pages
+from benchmarks.tables import pages
 from tests.checks import ROOT, python
+from tests.project.test_examples import torchrun
 from tests.ranks.pool import run
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
+COMPILING = "compiling", "ranks", "recipes"  # These take long.
 
 
 def blocks(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def documented():
+    """The public functions and classes, each once, by the name that follows `gx.`."""
+    found = {}
+    for prefix, part in (("", gx), ("contrib.", gx.contrib), ("tree.", gx.tree)):
+        for name in part.__all__:
+            thing = getattr(part, name)
+            if getattr(thing, "__module__", "").startswith("gradtx") and name == thing.__name__:
+                found.setdefault(thing, prefix + name)
+    return {name: thing for thing, name in found.items()}
 
 
 def _run_page(page, folder):
@@ -27,7 +41,12 @@ def _run_page(page, folder):
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name
+    "page",
+    [
+        pytest.param(page, id=page.name, marks=[pytest.mark.sweep] * (page.stem in COMPILING))
+        for page in PAGES
+        if blocks(page)
+    ],
 )
 def test_pages_run(page, tmp_path, fresh_compiler):
     if page.name == "ranks.md":
@@ -36,10 +55,32 @@ def test_pages_run(page, tmp_path, fresh_compiler):
         _run_page(page, tmp_path)
 
 
+@pytest.mark.sweep
+def test_the_tutorial_runs_on_two_ranks(tmp_path):
+    (tmp_path / "train.py").write_text("\n".join(blocks(ROOT / "docs" / "tutorial.md")))
+    assert torchrun(2, tmp_path / "train.py").count("It came from rank 0") == 2
+
+
+def test_the_reference_has_each_public_name_once():
+    text = "".join(page.read_text() for page in (ROOT / "docs" / "api").glob("*.md"))
+    paths = [f"{x.__module__}.{x.__name__}" for x in documented().values()]
+    assert sorted(re.findall(r"^::: (\S+)", text, re.MULTILINE)) == sorted(paths)
+
+
+def test_each_docstring_has_its_arguments_and_an_example():
+    things = [x for x in documented().values() if x not in (gx.State, gx.Report)]
+    members = (pair for x in things if inspect.isclass(x) for pair in vars(x).items())
+    for thing in things + [x for name, x in members if inspect.isfunction(x) and name[0] != "_"]:
+        described = set(re.findall(r"^    \**(\w+):", inspect.getdoc(thing), re.MULTILINE))
+        assert described == inspect.signature(thing).parameters.keys() - {"self"}, thing
+        assert ">>>" in thing.__doc__, thing
+    assert len(str(inspect.signature(gx.adamw))) < 500
+
+
 @pytest.mark.parametrize("name", documented())
-def test_docstrings_run(name):
+def test_docstrings_run(name, monkeypatch):
     thing = documented()[name]
-    assert thing.__doc__
+    monkeypatch.setenv("GRADTX_BACKEND", "torch")  # So many chains would take long to compile.
     runner = doctest.DocTestRunner()
     for test in doctest.DocTestFinder().find(thing, name, globs={"gx": gx, "torch": torch}):
         assert runner.run(test).failed == 0
@@ -53,7 +94,7 @@ def test_links_lead_somewhere():
 
 def test_generated_text_is_current():
     for path, text in pages().items():
-        assert path.read_text() == text, f"{path.name} is out of date; run `make docs`"
+        assert path.read_text() == text, f"{path.name} is out of date; run benchmarks.tables"
 
 
 @pytest.mark.parametrize("source", [pytest.param("wheel", marks=pytest.mark.sweep), "git"])
@@ -79,4 +120,5 @@ def test_the_readme_runs_from_an_installed_copy(source, tmp_path):
         + "\nimport gradtx_kernels; print(gx.__file__, gradtx_kernels.__file__)"
     )
     output = python("-c", script, cwd=site.parent, PYTHONPATH=site)
-    assert "was applied" in output and output.count(str(site)) == 2
+    assert output.startswith("tensor([ 1.0") or output.startswith("tensor([ 0.99")
+    assert output.count(str(site)) == 2

@@ -44,6 +44,15 @@ def test_the_demo_learns_reports_and_resumes_on_any_number_of_ranks(tmp_path):
 
 
 @pytest.mark.sweep
+@pytest.mark.parametrize("optimizer", ["muon", "normuon", "soap"])
+def test_the_demo_learns_with_other_optimizers(optimizer):
+    options = "--optimizer", optimizer, "--steps", 30, "--batch", 4
+    output = python(LM, *options, GRADTX_BACKEND="torch", **ON_CPU)
+    first, last = map(float, re.search(r"Loss: (\S+) at first, (\S+) at last", output).groups())
+    assert last < first - 1
+
+
+@pytest.mark.sweep
 def test_fsdp_with_tensor_parallelism():
     losses = re.findall(r"Loss (\d+\.\d+)", torchrun(4, "examples/fsdp_tensor_parallel.py"))
     assert float(losses[-1]) < float(losses[0]) / 3

@@ -97,11 +97,14 @@ def public(module):
 
 @pytest.mark.parametrize("part", ["", "contrib.", "schedules.", "tree.", "tree_utils."])
 def test_every_name_of_optax_is_here_or_listed_as_left_out(part):
-    page = (ROOT / "docs" / "porting.md").read_text()
-    listed = re.findall(r"`([\w.*]+)`", page.split("### Left out")[1].split("\n#")[0])
+    page = (ROOT / "docs" / "optax.md").read_text()
+    listed = re.findall(r"`([\w.*]+)`", page.split("## Left out")[1].split("\n#")[0])
     ours, theirs = (getattr(o, part[:-1]) if part else o for o in (gx, optax))
     missing = {part + name for name in public(theirs) - public(ours)}
     assert not missing - {name for glob in listed for name in fnmatch.filter(missing, glob)}
+    for name in missing if part in ("", "contrib.") else ():
+        with pytest.raises(AttributeError, match="leaves that part of optax out"):
+            getattr(ours, name.removeprefix(part))
 
 
 def test_every_shared_name_is_compared():

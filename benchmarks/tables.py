@@ -1,92 +1,16 @@
-"""Writes the API reference from the docstrings, and the figures from the benchmarks' results."""
+"""Writes the saved results into the tables and charts of the docs: `python -m benchmarks.tables`."""
 
-import inspect
 import json
 import re
 from pathlib import Path
 
-import gradtx as gx
+import matplotlib.pyplot as plt
 
 ROOT = Path(__file__).parent.parent
-# By title, the starts of its modules' names. The longest that fits holds.
-SECTIONS = {
-    "The protocol": "core transformation",
-    "Modules, autograd and torch.optim": "bridge",
-    "Between backward and the optimizer": "transforms.loss_scale transforms.finite "
-    "transforms.spikes transforms.accumulate transforms.reduce",
-    "Clipping and normalizing": "transforms.clipping transforms.normalizing transforms.per_example",
-    "Weights and storage": "transforms.weights transforms.storage",
-    "Other transforms": "transforms",
-    "Optimizers": "optimizers",
-    "Wrappers": "wrappers transforms.masking",
-    "Schedules": "schedules",
-    "contrib": "contrib",
-    "Trees": "tree",
-    "Reporting": "reporting",
-    "Checkpoints": "checkpoint",
-}
 PLAIN_TABLES = (
     *("loop", "paths", "step", "optimizers", "norm", "muon", "functional", "ranks"),
-    *("overlap", "slow_link", "streaming", "backward"),
+    *("overlap", "slow_link", "streaming", "backward", "rules", "soap"),
 )
-
-
-def documented():
-    """The public functions and classes, each once, by the name that follows `gx.`."""
-    found = {}
-    for prefix, part in (("", gx), ("contrib.", gx.contrib), ("tree.", gx.tree)):
-        for name in part.__all__:
-            thing = getattr(part, name)
-            if getattr(thing, "__module__", "").startswith("gradtx") and name == thing.__name__:
-                found.setdefault(thing, prefix + name)
-    return {name: thing for thing, name in found.items()}
-
-
-def _section(thing):
-    module = thing.__module__.removeprefix("gradtx.") + "."
-    starts = ((start, title) for title, starts in SECTIONS.items() for start in starts.split())
-    return max((len(start), title) for start, title in starts if module.startswith(start + "."))[1]
-
-
-def _entry(name, thing, level):
-    text = [f"{'#' * level} {name}"]
-    if thing not in (gx.State, gx.Report):  # Users do not construct these.
-        arguments = inspect.signature(thing).parameters.values()
-        bare = [a.replace(annotation=a.empty) for a in arguments if a.name != "self"]
-        function = r"<(?:function|built-in method) (\w+) [^>]*>"
-        call = re.sub(function, r"\1", str(inspect.Signature(bare)))
-        text.append(f"`{name}{call}`")
-    for paragraph in inspect.getdoc(thing).split("\n\n"):
-        if paragraph.startswith(">>>"):
-            paragraph = f"```pycon\n{paragraph}\n```"
-        elif paragraph.startswith(("Args:", "Attributes:")):
-            items = re.sub(r"\n {8}", " ", paragraph.partition("\n")[2])
-            paragraph = re.sub(r"^ {4}([*\w]+):", r"- `\1`:", items, flags=re.MULTILINE)
-        text.append(paragraph)
-    for key, member in vars(thing).items() if inspect.isclass(thing) else ():
-        if inspect.isfunction(member) and not key.startswith("_"):
-            text += _entry(f"{name}.{key}", member, level + 1)
-    return text
-
-
-def api():
-    sections = {title: {} for title in SECTIONS}
-    for name, thing in documented().items():
-        sections[_section(thing)][name] = thing
-    index = [
-        {"row": title, "names": ", ".join(f"[{n}](#{n.replace('.', '').lower()})" for n in names)}
-        for title, names in sections.items()
-    ]
-    text = [
-        "# API reference",
-        "Built from the docstrings by `make docs`. Examples assume `import torch` and "
-        "`import gradtx as gx`. optax's type aliases and second names, such as `multi_transform`, "
-        "exist too.",
-        table(index),
-    ]
-    for title, names in sections.items():
-        text += [f"## {title}", *(line for entry in names.items() for line in _entry(*entry, 3))]
-    return "\n\n".join(text) + "\n"
 
 
 def record(name):
@@ -173,8 +97,8 @@ def figures():
         | {"through grad_step": "the same" if row["through grad_step"] else "to rounding"}
         for row in record("agreement")["rows"]
     ]
-    (simulated,) = record("simulated")["rows"]
-    layout = simulated.pop("row")
+    simulated = record("simulated")["rows"]
+    keys = list(dict.fromkeys(key for row in simulated for key in row))[1:]
     versions = ", ".join(f"{name} {version}" for name, version in step["versions"].items())
     return {
         "headline": f"On a CPU ({step['hardware']}). Only the first three rows include forward and "
@@ -188,9 +112,14 @@ def figures():
         ),
         "machine": f"Hardware: {step['hardware']}. Versions: {versions}.",
         "agreement": table(agreement),
-        "simulated": table([{"row": key, layout: value} for key, value in simulated.items()]),
+        "simulated": table(
+            [{"row": key} | {x["row"]: x.get(key, "") for x in simulated} for key in keys]
+        ),
         "small": table([row for row in small if "speed-up" in row]),
         "operations": table([row for row in small if "speed-up" not in row]),
+        "race": table(
+            [{k: v for k, v in row.items() if k != "curve"} for row in record("race")["rows"]]
+        ),
         "costs": _listed(costs),
         "storage": table(_storage()),
         **{name: table(record(name)["rows"]) for name in PLAIN_TABLES},
@@ -199,23 +128,18 @@ def figures():
 
 def pages():
     """What each generated or partly generated page should hold."""
-    tables, result = figures(), {ROOT / "docs" / "api.md": api()}
-    for name in (
-        "README.md",
-        *(f"docs/{x}.md" for x in ("benchmarks", "ranks", "backward", "storage")),
-    ):
-        result[ROOT / name] = re.sub(
+    tables, result = figures(), {}
+    for path in ROOT / "README.md", *(ROOT / "docs").glob("*.md"):
+        result[path] = re.sub(
             r"<!-- (\w+) -->\n.*?<!-- end -->",
             lambda match: f"<!-- {match[1]} -->\n{tables[match[1]]}\n<!-- end -->",
-            (ROOT / name).read_text(),
+            path.read_text(),
             flags=re.DOTALL,
         )
     return result
 
 
-def chart(path):
-    import matplotlib.pyplot as plt
-
+def step_chart():
     rows = [
         row
         for row in record("step")["rows"]
@@ -228,12 +152,33 @@ def chart(path):
     axes.axvline(1, color="black", linewidth=0.8)
     axes.invert_yaxis()
     axes.set_xlabel("the peer's time over gradtx's")
-    axes.spines[["top", "right"]].set_visible(False)
+    return figure
+
+
+def race_chart():
+    rows = record("race")["rows"]
+    figure, pair = plt.subplots(1, 2, figsize=(9, 3.4), sharey=True, layout="constrained")
+    for column, (axes, label) in enumerate(zip(pair, ("steps", "seconds"), strict=True)):
+        for row in rows:
+            axes.plot(
+                *zip(*((x[column], x[2]) for x in row["curve"]), strict=True), label=row["row"]
+            )
+        axes.axhline(target := rows[0]["final loss"], color="grey", linestyle="--", linewidth=0.8)
+        axes.set(xlabel=label, ylim=(target - 0.3, target + 0.7))
+    pair[0].set_ylabel("held-out loss")
+    pair[1].legend()
+    return figure
+
+
+def save_chart(figure, name):
+    for axes in figure.axes:
+        axes.spines[["top", "right"]].set_visible(False)
     with plt.rc_context({"svg.hashsalt": "gradtx", "svg.fonttype": "none"}):
-        figure.savefig(path, metadata={"Date": None})
+        figure.savefig(ROOT / "docs" / name, metadata={"Date": None})
 
 
 if __name__ == "__main__":
     for path, text in pages().items():
         path.write_text(text)
-    chart(ROOT / "docs" / "step.svg")
+    save_chart(step_chart(), "step.svg")
+    save_chart(race_chart(), "race.svg")
