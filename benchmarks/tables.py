@@ -1,4 +1,4 @@
-"""Writes the saved results into the tables and charts of the docs: `python -m benchmarks.tables`."""
+"""Writes the saved results into the docs' tables and charts: `python -m benchmarks.tables`."""
 
 import json
 import re

@@ -1,4 +1,4 @@
-"""`optimizer.state`, in which a caller may change, remove or replace entries until the next call."""
+"""`optimizer.state`, whose entries a caller may change, remove or replace until the next call."""
 
 from collections import defaultdict
 from typing import Any

@@ -102,6 +102,7 @@ def test_loss_scaling(tmp_path):
     assert (gx.report(ours.optimizer).step, ours.accelerator.scaler.get_scale()) == (5, 2**15)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("attached", [False, True])
 def test_a_chain_with_its_own_schedule(attached, tmp_path):
     tx = gx.adam(
@@ -125,6 +126,7 @@ def test_a_schedule_free_run_is_saved_at_its_average(tmp_path):
     assert_close(gx.params(saved), expected, rtol=1e-3, atol=1e-4)
 
 
+@pytest.mark.sweep
 def test_prodigy_moves_under_trainers_groups(tmp_path):
     trainer = trainer_for(tmp_path, gx.contrib.prodigy(estim_lr0=1e-3))
     before = {name: p.detach().clone() for name, p in trainer.model.named_parameters()}

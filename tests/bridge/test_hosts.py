@@ -56,6 +56,7 @@ def theirs_over(params):
     return torch.optim.AdamW(params, 1e-2, eps=1e-4, weight_decay=0.1)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("grouped", [False, True])
 def test_trainer_with_lora_resumes_what_torch_saved(grouped, tmp_path):
     hf, peft = pytest.importorskip("transformers"), pytest.importorskip("peft")

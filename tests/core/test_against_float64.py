@@ -97,6 +97,7 @@ class Ensemble(Training):
     members = 2
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("times", [1, slow(8)])
 @pytest.mark.many_steps
 def test_random_runs(backend, times):
@@ -104,6 +105,7 @@ def test_random_runs(backend, times):
     run_state_machine_as_test(Training, settings=quick(examples, stateful_step_count=12))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("examples", [15, slow(200)])
 def test_random_runs_under_vmap(examples):
     run_state_machine_as_test(Ensemble, settings=quick(examples, stateful_step_count=8))
@@ -112,6 +114,7 @@ def test_random_runs_under_vmap(examples):
 # The few random examples of a slow executor may all be small. The trees below never are.
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("order", "ord", "bucket_bytes"),
     [

@@ -83,6 +83,7 @@ def test_eagerly(kind):
     check(partial(train, tx), update, a)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "kind", [k if k == "schedule" else pytest.param(k, marks=pytest.mark.sweep) for k in KINDS]
 )

@@ -26,6 +26,7 @@ def full_chain(every):
     )
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("donate", [pytest.param(False, marks=pytest.mark.sweep), True])
 def test_a_whole_training_step_with_inductor(donate):
     model = torch.nn.Sequential(torch.nn.Embedding(5, 4), torch.nn.Linear(4, 5))
@@ -57,6 +58,7 @@ def test_a_whole_training_step_with_inductor(donate):
     assert (gx.report(state).skipped, gx.report(state).loss_scale, counter.frame_count) == (1, 4, 3)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("call", ["update", "step"])
 @pytest.mark.parametrize("donate", [False, True])
 def test_graphs_do_not_grow_with_windows_weights_flushes_or_new_states(call, donate):

@@ -151,6 +151,7 @@ def test_a_copy_has_successors_of_its_own():
     assert_same_bits(gx.latest(first), state)
 
 
+@pytest.mark.sweep
 def test_ctrl_c_in_a_functional_loop_loses_nothing():
     pairs = [copy_of((w, gx.state_dict(state))) for w, _, state in map(trained, (1, 2))]
     found = set()

@@ -22,6 +22,7 @@ def torchrun(ranks, *args):
     return python(*launcher, *args, GLOO_SOCKET_IFNAME=LOOPBACK, **ON_CPU)
 
 
+@pytest.mark.sweep
 def test_the_demo_learns_reports_and_resumes_on_any_number_of_ranks(tmp_path):
     def train(steps, name, *more, run=lambda *args: python(*args, **ON_CPU), batch=4):
         common = ["--inject-overflow", 22, "--steps", steps, "--batch", batch]

@@ -6,6 +6,7 @@ from tests.core.trial import BLOCKS, STAGES, Leaf, Trial, around
 from tests.ranks.pool import on_ranks
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("bucket_bytes", [4 * 2**13 + 4, 10**7])
 @on_ranks(2)
 def test_slices_cross_the_edges_of_blocks(bucket_bytes):

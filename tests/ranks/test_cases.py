@@ -25,6 +25,7 @@ def sharded(*globs, dim="tp"):
     return {"mesh": mesh, "placements": {glob: {dim: Shard(0)} for glob in globs}}
 
 
+@pytest.mark.sweep
 @on_ranks(2, 4)
 def test_partial_norms_are_not_rounded_to_bfloat16():
     whole = (30 * torch.randn(4001)).bfloat16()

@@ -81,6 +81,7 @@ def _step_without(fate):
     return "raised"
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("fate", ["dies", "stays away"])
 def test_a_missing_rank_is_an_error_within_the_timeout(fate):
     pool = Pool(2, timeout=120)

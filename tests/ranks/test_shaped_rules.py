@@ -63,6 +63,7 @@ def test_against_a_float64_loop(name, way):
     assert_close(found, Way(way).own(by_loop(name)), 1e-9, 1e-11)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("way", ["ZeRO", "columns"])
 @pytest.mark.parametrize("name", ["columns", "matrix"])
 @on_ranks(3)
@@ -101,6 +102,7 @@ def test_optimizers_and_their_norms_are_those_of_one_process(name, way):
     assert_close(*(gx.report(x).scalars(leaves=True) for x in (state, alone)), 1e-8)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("way", WAYS[:2])
 @on_ranks(3)
 def test_kernels_track_norms_before_they_overwrite(way):

@@ -23,14 +23,14 @@ from tests.transforms.test_contract import assert_alike, told, train, tree
 _ON_KERNELS = ("chain", "lamb", "adaptive_grad_clip", "master_weights", "GradientTransformation")
 
 
-def _marks(name):
-    return [pytest.mark.sweep] * (name in LONG_TAIL)
+def _marks(name, executor="torch"):
+    return [pytest.mark.sweep] * (name in LONG_TAIL or (executor != "torch" and name != "chain"))
 
 
 every_transform = pytest.mark.parametrize(
     ("name", "executor"),
     [
-        pytest.param(name, executor, marks=[pytest.mark.slow] * slow + _marks(name))
+        pytest.param(name, executor, marks=[pytest.mark.slow] * slow + _marks(name, executor))
         for name in sorted(CATALOGUE.keys() - {"shard_reduce"})
         for executor, slow in (("torch", False), ("numba", name not in _ON_KERNELS))
     ],

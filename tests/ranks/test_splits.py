@@ -14,12 +14,7 @@ from tests.ranks.splits import CASES, SPLITS, STEPS, WINDOW, Training, largest_d
 TOLERANCE = 1e-10
 
 
-@pytest.mark.parametrize(("name", "experts"), CASES)
-def test_training_equals_one_process(name, experts):
-    assert max(largest_differences(name, experts, torch.float64)) < TOLERANCE
-
-
-@pytest.mark.parametrize(
+each_split = pytest.mark.parametrize(
     ("name", "experts"),
     [
         pytest.param(
@@ -28,6 +23,14 @@ def test_training_equals_one_process(name, experts):
         for case in CASES
     ],
 )
+
+
+@each_split
+def test_training_equals_one_process(name, experts):
+    assert max(largest_differences(name, experts, torch.float64)) < TOLERANCE
+
+
+@each_split
 def test_so_does_training_through_grad_step(name, experts):
     assert max(largest_differences(name, experts, torch.float64, streams=True)) < TOLERANCE
 
@@ -73,6 +76,7 @@ def _resume(name, calls, folder):
     return training.differences(training.train(range(calls, STEPS * WINDOW)))
 
 
+@pytest.mark.sweep
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
 @pytest.mark.parametrize(
     ("saver", "calls", "loader"),

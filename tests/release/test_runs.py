@@ -23,6 +23,7 @@ def test_on_plain_torch(index, monkeypatch):
     replay(index)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "index", [i if i % 24 == 0 else pytest.param(i, marks=pytest.mark.slow) for i in range(120)]
 )

@@ -24,6 +24,7 @@ def norms(tree):
     return {key: x.double().norm().item() for key, x in tree.items()}
 
 
+@pytest.mark.sweep
 @pytest.mark.many_steps
 @pytest.mark.parametrize("name", CHAINS)
 def test_the_norms_are_those_of_what_was_written(backend, name):

@@ -113,7 +113,7 @@ MAIN = {
     "cautious": gx.chain(gx.trace(0.9), gx.cautious(), gx.scale_by_learning_rate(0.1)),
     "track_norms": gx.chain(gx.track_norms(), gx.adam(0.1)),
 }
-# By default these run once, on plain torch. The whole suite over them is a sweep.
+# The tests over these are sweeps, which `make test` leaves out.
 LONG_TAIL = {
     "MultiSteps": gx.MultiSteps(gx.adamw(RATE), 2, should_skip_update_fn=gx.skip_not_finite),
     "apply_if_finite": gx.apply_if_finite(gx.adam(RATE), 1),

@@ -15,16 +15,20 @@ from tests.transforms.catalogue import (
     ADAPTERS,
     CATALOGUE,
     LINE_SEARCHES,
-    LONG_TAIL,
     NARROW,
     PARTS,
-    case,
 )
 
 STEPS = 4
 
 
-@pytest.fixture(params=list(map(case, CATALOGUE)))
+# Building kernels takes most of the time. So by default the others run once, on plain torch.
+QUICK = "chain", "elementwise", "GradientTransformation", "master_weights", "masked"
+
+
+@pytest.fixture(
+    params=[pytest.param(x, marks=[pytest.mark.sweep] * (x not in QUICK)) for x in CATALOGUE]
+)
 def tx(request):
     return CATALOGUE[request.param]
 
@@ -66,10 +70,10 @@ def test_the_catalogue_is_complete():
     assert factories <= set(CATALOGUE) | LINE_SEARCHES | ADAPTERS | PARTS | NARROW
 
 
-@pytest.mark.parametrize("name", LONG_TAIL)
-def test_the_long_tail_once(name, monkeypatch):
+@pytest.mark.parametrize("name", CATALOGUE)
+def test_each_once(name, monkeypatch):
     monkeypatch.setenv("GRADTX_BACKEND", "torch")
-    test_a_skip_changes_no_bit(LONG_TAIL[name], donate=True)
+    test_a_skip_changes_no_bit(CATALOGUE[name], donate=True)
 
 
 def test_calls_are_pure_and_keep_the_states_structure(tx):

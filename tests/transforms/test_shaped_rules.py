@@ -26,11 +26,15 @@ def trained(name, shapes=SHAPES, arranged=lambda x: x):
 
 
 @pytest.mark.many_steps
-@pytest.mark.parametrize("name", RULES)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(x, marks=[pytest.mark.sweep] * (x in ("columns", "by shape"))) for x in RULES],
+)
 def test_against_a_float64_loop(backend, name):
     assert_close(trained(name), by_loop(name), 1e-9, 1e-11)
 
 
+@pytest.mark.sweep
 @pytest.mark.many_steps
 @pytest.mark.parametrize("name", ["columns", "by shape", "matrix"])
 def test_any_memory_order(backend, name):
@@ -41,6 +45,7 @@ def test_any_memory_order(backend, name):
     assert_close(trained(name, arranged=reversed_dims), by_loop(name), 1e-9, 1e-11)
 
 
+@pytest.mark.sweep
 @pytest.mark.many_steps
 @pytest.mark.parametrize("name", ["rows", "columns"])
 def test_leaves_of_many_blocks(backend, name):
@@ -58,6 +63,7 @@ def many(count):
     return [torch.randn(130 + 2 * (i % 3), 128) for i in range(count)]
 
 
+@pytest.mark.sweep
 @on_numba
 @pytest.mark.parametrize("tx", [gx.adafactor(0.1), gx.sm3(0.1), chain_of("rows")], ids=range(3))
 def test_a_step_of_many_leaves_is_few_operations(backend, tx):

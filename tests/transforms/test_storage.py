@@ -54,6 +54,7 @@ def test_bytes_in_memory_and_in_a_file(format, most):
     assert f"{nbytes(state) / 1.001e6:.3g} bytes a parameter" in str(state)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("format", FORMATS)
 def test_init_saving_and_loading_widen_little_at_a_time(format):
     """A float32 copy of even one moment would add 4 bytes a parameter to the result's own."""
@@ -101,6 +102,7 @@ def test_small_steps_add_up(backend, extra_bits, within):
     assert 1 - weights.double().mean().item() == pytest.approx(1e-3, rel=within)
 
 
+@pytest.mark.sweep
 def test_sixteen_extra_bits_are_a_float32_copy(backend):
     split, copied = (train(adamw(None, extra_bits), range(9)) for extra_bits in (16, None))
     assert_same_bits(split[0], copied[0])
@@ -117,6 +119,7 @@ def test_an_element_without_a_gradient_never_moves(format):
     assert (weights != start)[1::3].all()
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("format", FORMATS)
 def test_back_ends_draw_the_same_bits(backend, format, monkeypatch):
     """In powers of two, so that no back end rounds the arithmetic in its own way."""
@@ -133,6 +136,7 @@ def moments(state):
     return {key: x for key, x in gx.state_dict(state).items() if not key.startswith("report/")}
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("format", FORMATS)
 def test_pure_skipped_and_resumed_steps(backend, format):
     tx = gx.chain(gx.check_finite(), adamw(*format))
