@@ -54,11 +54,13 @@ def _factored_rms(
     decay_rate_fn: Callable[..., Tensor],
 ) -> tuple[Tensor, ...]:  # fmt: skip
     square = g.abs().square()
-    square = square + epsilon.to(square.dtype)
     decay = decay_rate_fn(count - 1 - step_offset, decay_rate)
     axes = _factored_axes(g.shape, factored, min_dim_size_to_factor)
     news = [square.mean(axis, keepdim=True) for axis in axes] or [square[..., None].mean(-1)]
-    news = [average(old, new, decay) for old, new in zip(moments, news, strict=True)]
+    news = [
+        average(old, new + epsilon.to(new.dtype), decay)
+        for old, new in zip(moments, news, strict=True)
+    ]
     if not axes:
         return g * quotient(1, news[0].sqrt()), *news
     # Roots first: the ratio of a tiny row to a large mean can underflow.
