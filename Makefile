@@ -30,9 +30,11 @@ notebooks: $(VENV)/.dev
 
 bench: $(VENV)/.dev
 	$(BIN)/pip install --quiet --no-deps -r requirements/peers.txt
-	set -e; for name in loop paths step small optimizers muon functional costs agreement simulated backward \
-		storage losses rules soap race; do \
+	set -e; for name in paths step small optimizers functional costs agreement simulated backward \
+		storage losses race; do \
 		$(BIN)/python -m benchmarks.$$name; done
+	set -e; for name in loop rules muon; do $(BIN)/python -m benchmarks.$$name --rounds 9; done
+	$(BIN)/python -m benchmarks.soap --rounds 3
 	$(BIN)/python -m benchmarks.norm --rounds 51
 	$(BIN)/python -m benchmarks.ranks --rounds 31
 	$(BIN)/python -m benchmarks.overlap --rounds 41

@@ -37,6 +37,8 @@ plugins:
             show_root_heading: true
             show_source: false
             docstring_section_style: list
+            # A named tuple's fields are in no signature that can be read from its source.
+            docstring_options: {warn_unknown_params: false, warn_missing_types: false}
 
 nav:
   - index.md

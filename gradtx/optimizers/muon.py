@@ -87,6 +87,8 @@ class Orthogonalize(Matrixwise):
     def settings(self) -> dict[str, Any]:
         own = super().settings
         steps, preconditioning, dtype, _ = own.pop("iteration")
+        if (scaling := own.pop("scaling")) is not None:
+            own["consistent_rms"] = None if scaling == "shape" else scaling
         return own | {"steps": steps, "preconditioning": preconditioning, "ns_dtype": dtype}
 
     def on_batch(self, survey: Any, batch: Any, leaves: Sequence[Tensor], *rest: Any) -> Any:

@@ -55,6 +55,7 @@ BRISK = {"learning_rate": 1e-2, "adam_epsilon": 1e-4, "weight_decay": 0.1, "max_
 BRISK |= {"warmup_steps": 2, "gradient_accumulation_steps": 2, "per_device_train_batch_size": 4}
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("options", [{}, BRISK], ids=["defaults", "brisk"])
 def test_it_trains_and_resumes_as_stock(options, tmp_path):
     def make(name):
@@ -117,6 +118,7 @@ def test_a_chain_with_its_own_schedule(attached, tmp_path):
         weights(trainer_for(tmp_path, tx, **options))
 
 
+@pytest.mark.sweep
 def test_a_schedule_free_run_is_saved_at_its_average(tmp_path):
     tx, options = gx.contrib.schedule_free_adamw(1e-2), {"lr_scheduler_type": "constant"}
     plain = trainer_for(tmp_path / "plain", tx, **options)

@@ -59,6 +59,7 @@ def compare(kind, options, dtype):
             assert_close({key: own[key] for key in its}, its, **tolerance)
 
 
+@pytest.mark.sweep
 @each_class
 def test_torchs_own_table_of_inputs(kind):
     info, inputs = torchs_inputs(kind)
@@ -75,7 +76,7 @@ def test_it_is_fused(kind, monkeypatch):
     for given in torchs_inputs(kind)[1][-2:]:
         compare(kind, given.kwargs, torch.float64 if kind is optim.Muon else torch.float32)
     explained = str(gx.explain(gx.from_torch(kind(net(bias=False).parameters()))))
-    assert ("not fused" in explained) == (kind in (optim.Muon, optim.Adafactor))
+    assert ("not fused" in explained) == (kind is optim.Muon)
 
 
 def assert_as_torch(program, make=net):

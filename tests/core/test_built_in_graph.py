@@ -49,6 +49,7 @@ def test_a_chain_is_built_initialised_and_tuned(compiled):
             assert_close((seen(*got[:2]), got[2]), (seen(*expected[:2]), expected[2]))
 
 
+@pytest.mark.sweep
 def test_maml_against_autograd_by_hand(compiled):
     def loss(w, x):
         return (w * x).sin().sum()
@@ -185,6 +186,7 @@ def test_every_transform_is_built_in_a_graph(make):
     assert_close(gx.state_dict(state), gx.state_dict(expected))
 
 
+@pytest.mark.sweep
 def test_numbers_that_change_are_followed():
     def train(w, rate):
         tx = gx.sgd(rate)

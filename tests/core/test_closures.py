@@ -187,6 +187,7 @@ READERS = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("kind", READERS)
 def test_a_traced_schedule_follows_its_settings(kind, fresh_compiler):
     config = READERS[kind][0]()

@@ -121,6 +121,7 @@ def test_inductor_keeps_the_members_of_a_batch_apart():
     assert gx.metrics(state)["applied"].tolist() == [True, True, False]
 
 
+@pytest.mark.sweep
 def test_the_operators_pass_opcheck_and_stay_out_of_cuda_graphs(backend):
     calls = []
 

@@ -37,6 +37,7 @@ def train(over, tx, params, xs):
     return over(body, (params, tx.init(params)), xs)
 
 
+@pytest.mark.sweep
 @torch.set_grad_enabled(SCAN_DIFFERENTIATES)
 def test_a_state_is_the_carry_of_scan(compiled):
     tx = gx.chain(gx.check_finite(), gx.sgd(gx.linear_schedule(0.1, 0.0, 4), momentum=0.9))

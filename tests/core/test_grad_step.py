@@ -99,6 +99,7 @@ def test_it_equals_the_two_in_turn(name, donate):
     assert_close(found, train(tx, in_turn(tx), Net().double()), 1e-12, 1e-14)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("keyword", ["weight", "count"])
 def test_weights_and_flush_on_every_back_end(backend, keyword):
     def extra(call):
@@ -284,6 +285,7 @@ def test_an_optimizer_refuses_what_would_lose_a_gradient():
     assert [p.item() for p in params] == [0, -2]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("bits", [None, 8])
 def test_weights_mapped_at_odd_addresses_stay_on_the_kernels(dtype, bits):

@@ -121,6 +121,7 @@ def test_a_donated_step_takes_few_torch_operations(backend, rate, leaves):
     assert gx.report(loop.state).step == 2
 
 
+@pytest.mark.sweep
 @on_triton
 @pytest.mark.parametrize("optimizer", [gx.adamw, gx.lamb])
 def test_ten_replays_of_one_calls_launches_are_ten_calls(backend, optimizer):
@@ -161,6 +162,7 @@ def test_eager_steps_do_not_disturb_a_captured_one(backend):
     assert_same_bits(mixed.saved(), called.saved())
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "stages",
     [

@@ -45,6 +45,7 @@ def test_the_cache_survives_a_race_and_damage(tmp_path):
     assert "def kernel" in source.read_text()
 
 
+@pytest.mark.sweep
 def test_damage_inside_machine_code_is_not_run(tmp_path):
     assert run_kernel(tmp_path) == 0
     for file in tmp_path.rglob("*.nbc"):

@@ -32,6 +32,7 @@ def test_lengths_around_each_block_size(backend, dtype):
     assert not table[1:].any()
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("ord", [1, 1.5, 3, math.inf])
 def test_orders(backend, dtype, ord):

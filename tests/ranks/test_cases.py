@@ -36,6 +36,7 @@ def test_partial_norms_are_not_rounded_to_bfloat16():
     assert reduced.grad_norm == pytest.approx(report.grad_norm, rel=1e-6)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("ord", "norm"), [(math.inf, 4), (1, 7), (2, 5), (3, 91 ** (1 / 3))])
 @on_ranks(2)
 def test_orders_over_shards(ord, norm):
@@ -107,6 +108,7 @@ def test_a_tie_across_stages():
     assert report.leaf_norms == pytest.approx({"embed": 5, "x": 12})
 
 
+@pytest.mark.sweep
 @on_ranks(4)
 def test_a_stage_with_nothing_to_train_still_takes_part():
     grads = mine({"a": t(1)}, {}, {"f": t(9)}, {"b": t(2), "x": t(4)})
@@ -173,6 +175,7 @@ def test_a_data_ranks_own_norm_spans_its_shards():
     assert (gx.report(state).skipped, gx.report(state).bad_ranks) == (1, (3,))
 
 
+@pytest.mark.sweep
 @on_ranks(4)
 def test_several_meshes_and_partial_gradients_in_one_tree():
     mesh, whole = mesh_of(dp=2, tp=2), torch.randn(5, 3)

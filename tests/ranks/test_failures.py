@@ -102,9 +102,8 @@ def _shorten_timeout():
 
 @pytest.mark.sweep
 def test_a_70b_layout_is_planned_for_1024_ranks():
-    row = json.loads(
-        python("-c", "import json, benchmarks.simulated as s; print(json.dumps(s.plan()))")
-    )
+    script = "import json, gradtx, benchmarks.simulated as s; "
+    row = json.loads(python("-c", script + "print(json.dumps(s.plan('', gradtx.adamw(0.1))))"))
     ranks, parameters, moments = row["ranks"], row["parameters"], row["moment bytes per rank"]
     assert ranks == 1024 and 68e9 < parameters < 72e9
     assert moments <= 1.05 * 8 * parameters / ranks

@@ -30,6 +30,7 @@ def loss_of(run, call):
     return loss * (math.nan if (call, rank) == (2, 1) else 1)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", FRONTS)
 @on_ranks(2, 4)
 def test_ranks_that_differ_stay_in_step(name):
@@ -48,6 +49,7 @@ def test_ranks_that_differ_stay_in_step(name):
     assert_close(runs[:2], runs[1:], 1e-12, 1e-14)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", FRONTS)
 @on_ranks(2)
 def test_an_optimizer_with_reentrant_checkpoints_on_one_rank(name):
@@ -84,6 +86,7 @@ def test_most_is_sent_during_backward_and_nothing_on_a_held_call(scatter):
     assert held == (0, 0) and closing[0] >= 0.8 * closing[1] > 0
 
 
+@pytest.mark.sweep
 @on_ranks(2, 4)
 def test_zero_2_holds_a_slice_and_a_few_buckets():
     model, bucket = Deep(96, 256), 4 * 257 * 256  # Wide, so that activations count for little.

@@ -15,6 +15,9 @@ from tests.ranks.test_sharded_state import collectives
 from tests.transforms.shaped_rules import RULES, SHAPES, STEPS, by_loop, chain_of, drawn
 
 WAYS = "ZeRO", "all-reduce", "FSDP2", "rows", "columns"
+each_way = pytest.mark.parametrize(
+    "way", [pytest.param(x, marks=[pytest.mark.sweep] * (x != "ZeRO")) for x in WAYS]
+)
 
 
 class Way:
@@ -54,7 +57,7 @@ class Way:
         return {k: whole(x) for k, x in params.items()}, state
 
 
-@pytest.mark.parametrize("way", WAYS)
+@each_way
 @pytest.mark.parametrize("name", RULES)
 @on_ranks(3)
 def test_against_a_float64_loop(name, way):
@@ -85,7 +88,7 @@ OPTIMIZERS = {
 }
 
 
-@pytest.mark.parametrize("way", WAYS)
+@each_way
 @pytest.mark.parametrize("name", OPTIMIZERS)
 @on_ranks(3)
 def test_optimizers_and_their_norms_are_those_of_one_process(name, way):

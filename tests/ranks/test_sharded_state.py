@@ -97,6 +97,7 @@ def test_dtensors_equal_one_process(name, executor):
     assert_alike((params, stage_entries(state)), (expected[0], stage_entries(expected[1])))
 
 
+@pytest.mark.sweep
 @on_ranks(2)
 def test_declared_pieces_and_whole_leaf_rules():
     layout = {"mesh": mesh_of(tp=2), "placements": {"w": {"tp": Shard(0)}}}
@@ -171,6 +172,7 @@ def treated_as_large():
         process_group.BULKY = threshold
 
 
+@pytest.mark.sweep
 @on_ranks(2, 4)
 def test_gloos_stand_ins_agree_with_the_native_collectives():
     tx = gx.chain(
@@ -182,6 +184,7 @@ def test_gloos_stand_ins_agree_with_the_native_collectives():
             assert_same_bits(train(tx.step, tx, donate=donate), expected)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("scatter", "large"), [(False, False), (True, False), (True, True)])
 @on_ranks(2)
 def test_data_parallelism_compiles(scatter, large):

@@ -30,6 +30,7 @@ def test_training_equals_one_process(name, experts):
     assert max(largest_differences(name, experts, torch.float64)) < TOLERANCE
 
 
+@pytest.mark.sweep
 @each_split
 def test_so_does_training_through_grad_step(name, experts):
     assert max(largest_differences(name, experts, torch.float64, streams=True)) < TOLERANCE

@@ -32,6 +32,7 @@ def assert_as_alone(state):
     assert_same_bits(*({k: x for k, x in y.items() if ":" in k} for y in (ours, theirs)))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("executor", ["torch", "numba"])
 @on_ranks(2, 4)
 def test_zero_and_replicas(executor, tmp_path):

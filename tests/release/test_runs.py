@@ -17,7 +17,9 @@ def replay(index):
     assert_matches(run.play(), recorded, run.tolerance)
 
 
-@pytest.mark.parametrize("index", range(120))
+@pytest.mark.parametrize(
+    "index", [pytest.param(i, marks=[pytest.mark.sweep] * (i >= 30)) for i in range(120)]
+)
 def test_on_plain_torch(index, monkeypatch):
     monkeypatch.setenv("GRADTX_BACKEND", "torch")
     replay(index)

@@ -122,3 +122,10 @@ def test_one_of_several_averages_is_chosen():
     for which, message in (None, "which=0 or 1"), (2, "must be a place"):
         with pytest.raises(ValueError, match=message):
             gx.ema_params(optimizer, which)
+
+
+def test_it_follows_one_of_torchs_optimizers():
+    w = torch.nn.Parameter(t(0, 0))
+    optimizer, w.grad = gx.from_torch(torch.optim.SGD([w], 0.5), after=gx.track_norms()), t(3, 4)
+    optimizer.step()
+    assert gx.report(optimizer).update_norm == 2.5

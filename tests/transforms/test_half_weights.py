@@ -159,6 +159,7 @@ def mean_move(tx, dtype, size):
     return moves.mean().item(), moves.std().item()
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", [case(name) for name in CATALOGUE])
 def test_every_transform_moves_them_as_float32_ones(name, monkeypatch):
     monkeypatch.setenv("GRADTX_BACKEND", "torch")

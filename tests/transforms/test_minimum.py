@@ -19,6 +19,7 @@ def assert_finite(params, state):
         assert entry.isfinite().all() or any(word in key for word in unbounded), key
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", [case(name) for name in CATALOGUE])
 @pytest.mark.parametrize("nearing", [0, 50])
 def test_every_transform(name, nearing, monkeypatch):

@@ -43,6 +43,7 @@ def test_a_huge_or_tiny_gradient_is_finite(dtype, unit, limit):
     assert_close(updates, t(0.6 * limit, 0.8 * limit, dtype=dtype))
 
 
+@pytest.mark.sweep
 def test_a_long_sum_does_not_drift(backend):
     # The interpreter takes minutes over 1e8 elements; the slow test below has them.
     n = 10**6 if backend == "triton" else 10**8

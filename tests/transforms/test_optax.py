@@ -60,6 +60,7 @@ def compare(source, steps, compile):
     return state, their_state
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("source", CHAINS)
 def test_ten_steps(source, monkeypatch):
     monkeypatch.setenv("GRADTX_BACKEND", "torch")
@@ -128,7 +129,8 @@ SHARED = {
     for name in ours.__all__
     if inspect.isfunction(getattr(ours, name)) and hasattr(theirs, name)
 }
-ONLY_OURS = {"ord", "layout", "matrices"}
+ONLY_OURS = {"ord", "layout", "matrices", "cautious", "expected_batch_size"}
+ONLY_OURS |= {"ns_dtype", "split", "bias_correction"}
 DTYPES = {"dtype_momentum", "param_dtype"}  # Their defaults are JAX's objects.
 
 

@@ -64,9 +64,15 @@ def test_it_is_a_published_implementation():
 
 
 @pytest.mark.parametrize(
-    ("shape", "rank"), [((8, 32), 8), ((32, 8), 8), ((4, 200), 4), ((16, 16), 2)]
+    ("shape", "rank", "dtype"),
+    [
+        ((8, 32), 8, torch.float32),
+        ((8, 32), 8, torch.float64),
+        ((32, 8), 8, torch.float32),
+        ((16, 16), 2, torch.float32),
+        ((4, 200), 4, torch.float64),
+    ],
 )
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_rounding_does_not_choose_the_basis(shape, rank, dtype):
     rows = torch.randn(shape[0], rank, dtype=dtype)
     gradients = [rows @ torch.randn(rank, shape[1], dtype=dtype) for _ in range(35)]

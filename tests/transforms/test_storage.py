@@ -66,6 +66,7 @@ def test_init_saving_and_loading_widen_little_at_a_time(format):
         assert peak(work) * 1e6 < nbytes(state) + 64 * 256 * 256
 
 
+@pytest.mark.sweep
 @pytest.mark.many_steps
 @pytest.mark.parametrize("bits", [16, 8])
 @pytest.mark.parametrize(("unit", "neighbour"), [(1, 0.01), (2.0**-60, 0.01), (1, 1)])
