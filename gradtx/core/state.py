@@ -57,9 +57,18 @@ class State:
 
     def __post_init__(self) -> None:
         if torch.compiler.is_dynamo_compiling():
+            import gradtx.dynamo.operands  # noqa: F401
             from gradtx.dynamo.tracer import make_returnable
 
             make_returnable(self, _leaves(self))
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type[State]:
+        """Dynamo's `isinstance` asks for it, which is all that gradtx sees of a state that goes
+        straight into `torch.cond`."""
+        if torch.compiler.is_compiling():
+            import gradtx.dynamo.operands  # noqa: F401
+        return State
 
     @property
     def _stages(self) -> tuple[Stage, ...]:
@@ -262,11 +271,8 @@ def _leaves(state: State) -> list[Tensor]:
 
 def _flatten(state: State) -> tuple[list[Tensor], _Context]:
     chain: Any = state._chain
-    if torch.compiler.is_dynamo_compiling():
-        import gradtx.dynamo.operands  # noqa: F401
-
-        if isinstance(chain, TracedChain):
-            chain = chain.blank  # Only leaves may leave `vmap` or `scan`.
+    if torch.compiler.is_dynamo_compiling() and isinstance(chain, TracedChain):
+        chain = chain.blank  # Only leaves may leave `vmap` or `scan`.
     return _leaves(state), _Context(state._plan, chain, state._position)
 
 

@@ -1,4 +1,4 @@
-"""Lets a `State` be an operand of `torch.cond`. It is imported when Dynamo first flattens one.
+"""Lets a `State` be an operand of `torch.cond`. It is imported when Dynamo first meets one.
 
 `torch.cond` takes any pytree, but Dynamo's check knows only tuples, lists and dicts.
 """

@@ -69,7 +69,7 @@ def _conditioned(statistic: Tensor) -> tuple[Tensor, Tensor]:
     x = quotient(statistic, statistic.diagonal().real.mean())
     identity = torch.eye(len(x), dtype=x.dtype, device=x.device)
     singular = torch.linalg.cholesky_ex(x.detach() - _SINGULAR * identity).info != 0
-    return x + _SHIFT * singular * identity, singular
+    return x + _SHIFT * identity * singular, singular
 
 
 def _first(statistic: Tensor, empty: Tensor) -> Tensor:

@@ -227,7 +227,8 @@ class Matrixwise(Rule, OnOwners):
             results.append([(args | changed)[name] for name in (names[0], *survey.in_chunks)])
             for name, (key, _) in keys.items():
                 if name in changed or not is_untouched(lent[name]):
-                    x = changed.get(name, lent[name]).reshape(old[key].shape)
+                    # In another order, a pure step's next products would round otherwise.
+                    x = changed.get(name, lent[name]).reshape(old[key].shape).contiguous()
                     new[key] = x.clone() if shares_memory(x, [*leaves, *old.values()]) else x
         joined = (x[0] if len(x) == 1 else torch.cat(x, 1) for x in zip(*results, strict=True))
         return [form.stack.leaves(x, form.shape) for x in joined], new

@@ -54,3 +54,10 @@ def test_eager_code_never_imports_the_compiler():
 )
 def test_compiling_works_in_any_order_of_imports(imports):
     assert python("-c", imports + COMPILED).strip() == "5.0"
+
+
+@pytest.mark.sweep
+def test_a_state_from_outside_goes_straight_into_cond():
+    script = COMPILED.replace("(tx.init(w),))", "(state,))").replace("    tx = gx.sgd(0.5)\n", "")
+    start = "import torch, gradtx as gx; tx = gx.sgd(0.5); state = tx.init(torch.zeros(2))"
+    assert python("-c", start + script).strip() == "5.0"
