@@ -3,7 +3,15 @@
 import torch
 
 from benchmarks import harness
-from tests.ranks.splits import SPLITS, STEPS, WINDOW, Training, largest_differences
+from tests.ranks.splits import (
+    OPTIMIZERS,
+    SPLITS,
+    STEPS,
+    WINDOW,
+    Training,
+    largest_differences,
+    optimizers_difference,
+)
 
 
 def differences(name, experts, dtype, streams):
@@ -27,5 +35,14 @@ def main():
     harness.save("agreement", "cpu", rows)
 
 
+def other_optimizers():
+    names = "DP=2", "ZeRO=2", "TP=2", "PP=2", "FSDP2=2"
+    rows = [
+        {"row": x} | {name: optimizers_difference(name, x) for name in names} for x in OPTIMIZERS
+    ]
+    harness.save("agreement_optimizers", "cpu", list(map(harness.show, rows)))
+
+
 if __name__ == "__main__":
     main()
+    other_optimizers()

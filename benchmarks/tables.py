@@ -9,7 +9,7 @@ import matplotlib.pyplot as plt
 ROOT = Path(__file__).parent.parent
 PLAIN_TABLES = (
     *("loop", "paths", "step", "optimizers", "norm", "muon", "functional", "ranks"),
-    *("overlap", "slow_link", "streaming", "backward", "rules", "soap"),
+    *("overlap", "slow_link", "streaming", "backward", "rules", "soap", "agreement_optimizers"),
 )
 
 

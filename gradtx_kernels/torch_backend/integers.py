@@ -18,6 +18,13 @@ def _unsigned(x: Tensor) -> Tensor:
     return x.long() & 0xFFFFFFFF
 
 
+def _times(x: Tensor, y: Tensor | int) -> Tensor:
+    """Under vmap, Inductor rounds a 0-d tensor's Python factor to float32."""
+    if isinstance(y, int) and not x.ndim:
+        y = torch.full((), y, dtype=x.dtype, device=x.device)
+    return x * y
+
+
 def _shifted_right(x: Tensor, by: int) -> Tensor:
     """torch's shift copies the sign."""
     return (x >> by) & ((1 << (32 - by)) - 1)
@@ -54,7 +61,7 @@ def _upper_half(x: Tensor, unrounded: Tensor) -> Tensor:
 FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "iadd": operator.add,
     "isub": operator.sub,
-    "imul": operator.mul,
+    "imul": _times,
     "idiv": lambda x, y: (_unsigned(x) // _unsigned(y)).int(),
     "and": operator.and_,
     "or": operator.or_,

@@ -35,6 +35,19 @@ SPLITS = {
 CASES = [
     (name, experts) for name in SPLITS for experts in (False, True) if experts or "EP" not in name
 ]
+OPTIMIZERS = {
+    "adafactor": gx.adafactor(1e-2, 4),
+    "muon": gx.muon(1e-2, "polar_express", eps=1e-6, layout="torch"),
+    "normuon": gx.normuon(1e-2, eps=1e-6, layout="torch"),
+    "soap": gx.soap(1e-2, eps=1e-6, precondition_frequency=5, layout="torch"),
+    "cautious": gx.chain(
+        gx.scale_by_adam(eps=1e-6),
+        gx.cautious(),
+        gx.add_decayed_weights(0.1, cautious=True),
+        gx.scale_by_learning_rate(1e-2),
+        gx.track_norms(),
+    ),
+}
 
 
 @functools.cache
@@ -76,7 +89,9 @@ class Sharded(torch.nn.Module):
 class Training:
     """This rank's part of the run."""
 
-    def __init__(self, experts, dtype, sizes, scatter=True, fsdp=False, window_last=False):
+    def __init__(
+        self, experts, dtype, sizes, scatter=True, fsdp=False, window_last=False, optimizer=None
+    ):
         self.experts, self.sizes, self.mesh = experts, sizes, mesh_of(**sizes) if sizes else None
         self.dtype = dtype
         self.data = [dim for dim in sizes if dim in ("dp", "ep")]
@@ -92,7 +107,7 @@ class Training:
             gx.unscale(),
             gx.check_finite(),
             gx.clip_by_global_norm(MAX_NORM),
-            gx.adamw(1e-2, **ADAMW),
+            OPTIMIZERS[optimizer] if optimizer else gx.adamw(1e-2, **ADAMW),
         )
         self.module = (
             fully_shard(Sharded(net.parameters(experts, dtype)), mesh=self.mesh) if fsdp else None
@@ -224,3 +239,19 @@ def largest_differences(name, experts, dtype, streams=False):
     copies = [copy for _, _, found in results for copy in found]
     assert all(copy == copies[0] for copy in copies), "copies of the tied weight differ"
     return tuple(map(max, zip(*(differences for differences, _, _ in results), strict=True)))
+
+
+def _with_optimizer(name, optimizer):
+    sizes, options = SPLITS[name]
+    alone = Training(False, torch.float64, {}, optimizer=optimizer)
+    split = Training(False, torch.float64, sizes, **options, optimizer=optimizer)
+    for training in alone, split:
+        training.train(range(STEPS * WINDOW))
+    found = {k: v.full_tensor() if split.module else v for k, v in split.params.items()}
+    expected = split.local(alone.params)
+    return max((x - expected[k]).abs().max().item() for k, x in found.items())
+
+
+def optimizers_difference(name, optimizer):
+    """In the final parameters, from the same chain in one process."""
+    return max(run(math.prod(SPLITS[name][0].values()), _with_optimizer, name, optimizer))

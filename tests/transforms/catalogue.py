@@ -136,7 +136,7 @@ LONG_TAIL = {
     "muon_spectral": gx.muon(0.1, preconditioning="spectral", adaptive=True),
     "cautious decay": gx.add_decayed_weights(0.1, cautious=True),
     "loss spikes": gx.skip_spikes(loss_factor=1.3, warmup=1),
-    "lbfgs": gx.lbfgs(0.1, 2, linesearch=None),
+    "lbfgs": gx.lbfgs(1.0, 2, linesearch=None),
     "adabelief": gx.adabelief(0.1),
     "adadelta": gx.adadelta(0.1),
     "adamax": gx.adamax(0.1),
