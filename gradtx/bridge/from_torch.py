@@ -22,7 +22,7 @@ def from_torch(
     """A fused `gx.Optimizer` with the groups, the state and the numbers of one of `torch.optim`'s.
 
     The two share their `param_groups`, so a scheduler that was made on the old one goes on working.
-    The old one refuses to step from then on.
+    The old one refuses to step or to load from then on.
 
     Args:
         optimizer: Of any class in `torch.optim` but LBFGS and SparseAdam, fresh or in mid-run.

@@ -28,7 +28,10 @@ def hidden_matrices(
     ['1.weight']
     """
     params, holders = trainable(model), holders_in(model)
-    heads = _heads(model) if head is None else [head] if isinstance(head, nn.Module) else head
+    heads = _heads(model) if head is None else head if isinstance(head, list | tuple) else [head]
+    for stranger in (x for x in heads if not any(x is part for part in model.modules())):
+        what = "another model's" if isinstance(stranger, nn.Module) else repr(stranger)
+        raise ValueError(f"head takes the model's own modules, such as model.head, not {what}")
     others = [*heads, *(part for part in model.modules() if isinstance(part, _NORMS))]
     left_out = {id(p) for part in others for p in part.parameters()}
     return [

@@ -1,6 +1,6 @@
 """Where an optimizer's chain comes from."""
 
-from collections.abc import Container
+from collections.abc import Collection, Container
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -16,6 +16,7 @@ class Source:
 
     chain: Chain
     real: ClassVar[bool] = False  # A complex parameter is trained as its two real parts.
+    optional: ClassVar[Collection[str]] = ()  # The moments that a group's option brings in.
 
     @property
     def places(self) -> Container[int]:

@@ -296,9 +296,8 @@ class Training:
         entries = state_dict(state) if ranks else local_entries(state)
         entries = {key: value for key, value in entries.items() if key not in old._unset}
         entries = renamed(entries, state._plan, fresh._plan, renames)
-        self.state = load(
-            fresh, entries, strict=False, in_place=True, quiet=True, unset=self._unset
-        )
+        options: Any = {"unset": self._unset, "optional": self.source.optional}
+        self.state = load(fresh, entries, strict=False, in_place=True, quiet=True, **options)
         self.fresh = False
 
     def _refuse_repeated_names(self, source: Source) -> None:
@@ -354,7 +353,8 @@ class Training:
     def load(self, entries: Any, then: Callable[[], Any] = lambda: None, **options: Any) -> None:
         """`then` sets the keys whose values hold over the entries' hyperparameters."""
         unset = set(self._unset) if self.state._spent() else self._unset_once_filled()
-        self.state = load(self.state, entries, in_place=True, unset=unset, **options)
+        options |= {"unset": unset, "optional": self.source.optional}
+        self.state = load(self.state, entries, in_place=True, **options)
         self._unset, self.fresh, self.mailbox = unset, False, Mailbox()
         self.groups.advance(self.param_groups, self.steps())
         self._hand_over(then)

@@ -31,6 +31,7 @@ def load(
     new: Collection[str] = (),
     quiet: bool = False,
     unset: set[str] | None = None,
+    optional: Collection[str] = (),
 ) -> State:
     """A state like this one, with the values of a portable checkpoint or of this rank's own.
 
@@ -40,6 +41,8 @@ def load(
         in_place: Take over the memory of `state`, which is used up.
         collective: All ranks make this call, so they can fail together.
         unset: Keys of the state's entries. Those that get a value are taken out of it.
+        optional: Names of moments that may be missing, and then start in mid-run. A leaf that
+            lacks any other moment of a stage starts its count again.
     """
     topology = state._plan.layout.topology
     ranks = topology.process_group if collective else None
@@ -54,9 +57,11 @@ def load(
         found = matched.found
         if own:
             check_slices(state, matched.misfits)
+        spare = {key for key in expected if _slot(key) in optional}
         if strict:
-            matched.require(new)
-        plan, counts = restored_counts(state._plan, found, expected.keys() - found.keys())
+            matched.require(new, spare)
+        fresh = expected.keys() - found.keys() - spare
+        plan, counts = restored_counts(state._plan, found, fresh)
         entries = small | schema.leaf_starts(plan) | found | counts
         tensors, position = schema.small_tensors(state, plan, entries)
     if not strict and not quiet:
@@ -72,6 +77,10 @@ def load(
     if POSITION in found and not own:
         Window(loaded).share_out(loaded._tensors)
     return loaded
+
+
+def _slot(key: str) -> str:
+    return key.partition("/")[2].partition("/")[0]
 
 
 def _outline(state: State, small: Mapping[str, Tensor], own: bool) -> schema.Outline:

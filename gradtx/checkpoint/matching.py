@@ -27,11 +27,11 @@ class Match:
     misfits: dict[str, str]  # For each key, what is wrong with its entry.
     problems: list[str]
 
-    def require(self, new: Collection[str] = ()) -> None:
-        """That all fits. The entries of the `new` leaves may be missing."""
+    def require(self, new: Collection[str], spare: Collection[str]) -> None:
+        """That all fits. The entries of the `new` leaves may be missing, and the `spare` keys."""
         endings = tuple(separator + path for path in new for separator in "./")
         problems = list(self.problems)
-        if missing := [key for key in self.missing if not key.endswith(endings)]:
+        if missing := [key for key in self.missing if not (key.endswith(endings) or key in spare)]:
             problems.append(f"it lacks {listed(missing, 8)}")
         if self.unknown:
             problems.append(f"it has {listed(self.unknown, 8)}, which the state does not")

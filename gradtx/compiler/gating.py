@@ -10,7 +10,7 @@ from gradtx.core import outcomes
 from gradtx.core.grads import Grads
 from gradtx.core.plan import Plan
 from gradtx.core.stage import KEPT, CopyOfParams, Role, Setup, Stage
-from gradtx.core.value import Value, lift, where
+from gradtx.core.value import Operand, Value, lift, where
 from gradtx_kernels import ir
 from gradtx_kernels.ir import Node
 
@@ -99,9 +99,10 @@ class GatedState:
                 key = f"{name}/{slot}"
                 self.new[key] = where(restarts, getattr(kind, "start", 0), self.new[key])
 
-    def finish(self, g: Grads, held: bool) -> None:
+    def finish(self, g: Grads, held: bool, outer_scale: Operand) -> None:
+        """`outer_scale` is GradScaler's, or 0."""
         plan, graph, old, new = self.plan, self.graph, self.old, self.new
-        scales = (old[plan.scale], new[plan.scale]) if plan.scale else (0, 0)
+        scales = (old[plan.scale], new[plan.scale]) if plan.scale else (outer_scale,) * 2
         new |= outcomes.after_call(new, g, held, scales)
         before, after = old[outcomes.STEP], new[outcomes.STEP]
         for key, (runs, restarts) in self._moved.items():

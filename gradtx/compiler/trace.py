@@ -306,5 +306,5 @@ class _Tracer:
             self._require_params(Role.WATCH.value, self.landing)
             gradient = None if self.reported else (self.unchanged or g).values
             state.new |= outcomes.watched(replace(g, ctx=self.ctx), *self.landing, gradient)
-        state.finish(g, self.kind.held)
+        state.finish(g, self.kind.held, _input(GRAD_SCALE) if self.kind.scaled else 0)
         return self.graph

@@ -49,6 +49,7 @@ def muon_momentum(
         _momentum,
         BELOW_ONE.answering("momentum").on(beta=beta),
         {"mu": PerElement(least_bits=16)},  # Orthogonalising magnifies the noise of rounding.
+        power=1,
         storage=stored_as("mu", mu_dtype=mu_dtype),
         nesterov=nesterov,
         bias_correction=bias_correction,

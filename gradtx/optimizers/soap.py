@@ -14,6 +14,7 @@ from torch import Tensor
 from gradtx.core.hyperparams import EPS, Hyperparam, betas, check_count
 from gradtx.layout.selectors import Selector, as_it_is_now
 from gradtx.optimizers.adam import scale_by_adam
+from gradtx.optimizers.triangles import towards_gram, triangle_size, unfolded
 from gradtx.transformation.chain import GradientTransformation, chain, factory
 from gradtx.transforms.axes import Reading
 from gradtx.transforms.masking import partition
@@ -31,78 +32,80 @@ def _soap(
     frequency: int, g: Tensor, mu: Tensor, nu: Tensor, left: Tensor, right: Tensor,
     q_left: Tensor, q_right: Tensor, *, b1: Tensor, b2: Tensor, eps: Tensor, count: int,
 ) -> tuple[Tensor, ...]:  # fmt: skip
-    """`mu` and `nu` are kept rotated. A side that is too long has empty matrices."""
+    """The bases' rows are eigenvectors, and `mu` and `nu` are kept in them.
+
+    A side that is too long has an empty statistic and basis.
+    """
     step, rate = count - 1, (1 - b2).to(g.dtype)
-    left = left.lerp(g @ g.mH, rate) if len(left) else left
-    right = right.lerp(g.mH @ g, rate) if len(right) else right
+    left = towards_gram(left, g, rate) if left.numel() else left
+    right = towards_gram(right, g.mH, rate) if right.numel() else right
     if not step:  # The first gradient only gives the bases, in which it would be diagonal.
-        return (
-            torch.zeros_like(g),
-            mu,
-            nu,
-            left,
-            right,
-            _first(left, q_left),
-            _first(right, q_right),
-        )
-    g = _between(q_left.mH, g, q_right)
+        bases = _first(left, q_left), _first(right, q_right)
+        return torch.zeros_like(g), mu, nu, left, right, *bases
+    g = _between(q_left, g, q_right.mH)
     mu, nu = mu.lerp(g, (1 - b1).to(g.dtype)), nu.lerp(g * g.conj(), rate)
-    size = torch.maximum(nu.real, _NOISE**2 * nu.real.mean()).sqrt() + eps
-    update = _between(q_left, quotient(mu, size), q_right.mH) * (
-        (1 - b2**step).sqrt() / (1 - b1**step)
-    )
+    size = nu.real.clamp_min(_NOISE**2 * nu.real.mean()).sqrt() + eps
+    debias = (1 - b2**step).sqrt() / (1 - b1**step)
+    update = _between(q_left.mH, quotient(mu, size), q_right) * debias
     if step % frequency == 0:
-        mu = _between(q_left, mu, q_right.mH)
+        mu = _between(q_left.mH, mu, q_right)
         q_left, nu = _refreshed(left, q_left, nu)
         q_right, turned = _refreshed(right, q_right, nu.mT)
-        mu, nu = _between(q_left.mH, mu, q_right), turned.mT
+        mu, nu = _between(q_left, mu, q_right.mH), turned.mT
     return update, mu, nu, left, right, q_left, q_right
 
 
 def _between(left: Tensor, x: Tensor, right: Tensor) -> Tensor:
-    x = left @ x if len(left) else x
-    return x @ right if len(right) else x
+    x = left.mm(x) if left.numel() else x
+    return x.mm(right) if right.numel() else x
 
 
-def _conditioned(statistic: Tensor) -> tuple[Tensor, Tensor]:
-    """It with a mean eigenvalue of 1, shifted if it is nearly singular; and whether it is."""
-    x = quotient(statistic, statistic.diagonal().real.mean())
-    identity = torch.eye(len(x), dtype=x.dtype, device=x.device)
-    singular = torch.linalg.cholesky_ex(x.detach() - _SINGULAR * identity).info != 0
-    return x + _SHIFT * identity * singular, singular
+def _conditioned(statistic: Tensor, n: int) -> tuple[Tensor, Tensor]:
+    """As a matrix with a mean eigenvalue of 1, shifted if nearly singular; and whether it is."""
+    x = unfolded(statistic, n)
+    x = quotient(x, x.diagonal().real.mean())
+    lowered = x.detach().diagonal_scatter(x.detach().diagonal() - _SINGULAR)
+    singular = torch.linalg.cholesky_ex(lowered.mH).info != 0
+    x.diagonal().add_(singular * x.new_full((), _SHIFT))
+    return x, singular
 
 
-def _first(statistic: Tensor, empty: Tensor) -> Tensor:
-    if not len(statistic):
-        return empty
-    x, singular = _conditioned(statistic)
+def _first(statistic: Tensor, blank: Tensor) -> Tensor:
+    if not statistic.numel():
+        return blank
+    x, singular = _conditioned(statistic, len(blank))
     distinct = torch.arange(len(x), device=x.device).diag().to(x.dtype)  # `eigh` is safe on it.
     exact = torch.linalg.eigh(torch.where(singular, distinct, x)).eigenvectors.flip(1)
-    return torch.where(singular, torch.linalg.qr(x).Q, exact)
+    return torch.where(singular, torch.linalg.qr(x).Q, exact).mH
 
 
 def _refreshed(statistic: Tensor, basis: Tensor, nu: Tensor) -> tuple[Tensor, Tensor]:
-    """One power iteration, with the columns, and so the rows of `nu`, in falling order."""
-    if not len(statistic):
+    """One power iteration, with the eigenvectors, and so the rows of `nu`, in falling order."""
+    if not statistic.numel():
         return basis, nu
-    x, singular = _conditioned(statistic)
-    product = x @ basis
+    x, singular = _conditioned(statistic, len(basis))
+    product = basis.mm(x)
     # Among the many near ties of a singular one, rounding would choose the order.
-    values = torch.where(singular, 0, (basis.conj() * product).real.sum(0))
+    values = torch.where(singular, 0, torch.linalg.vecdot(basis, product).real)
     order = values.argsort(descending=True, stable=True)
-    return torch.linalg.qr(product[:, order]).Q, nu[order]
+    return torch.linalg.qr(product.index_select(0, order).mH).Q.mH, nu.index_select(0, order)
 
 
-def _square(axis: int, longest: int, matrix: Tensor) -> Tensor:
+def _statistic(axis: int, longest: int, matrix: Tensor) -> Tensor:
+    return matrix.new_zeros(triangle_size(len(_basis(axis, longest, matrix))))
+
+
+def _basis(axis: int, longest: int, matrix: Tensor) -> Tensor:
     n = matrix.shape[axis] if matrix.shape[axis] <= longest else 0
     return matrix.new_zeros(n, n)
 
 
 @cache  # Equal rules share their programs.
 def _rule(frequency: int, longest: int) -> tuple[Any, Any]:
-    left, right = (partial(_square, axis, longest) for axis in range(2))
-    starts = {"mu": 0.0, "nu": 0.0, "left": left, "right": right, "q_left": left, "q_right": right}
-    return partial(_soap, frequency), starts
+    left, right = (partial(_statistic, axis, longest) for axis in range(2))
+    q_left, q_right = (partial(_basis, axis, longest) for axis in range(2))
+    statistics = {"left": left, "right": right, "q_left": q_left, "q_right": q_right}
+    return partial(_soap, frequency), {"mu": 0.0, "nu": 0.0, **statistics}
 
 
 @factory
@@ -139,7 +142,8 @@ def soap(
     every = check_count("soap: precondition_frequency", precondition_frequency)
     rule, starts = _rule(every, check_count("soap: max_precond_dim", max_precond_dim, 0))
     own = matrixwise(rule, starts, layout=layout, split=split, name="soap", b1=b1, b2=b2, eps=eps)
-    own, adam = checked(own, betas(b1, b2) | EPS.on(eps=eps)), scale_by_adam(b1, b2, eps)
+    # Cutting huge elements as if they were cubed leaves room to add up a whole matrix of squares.
+    own, adam = checked(own, betas(b1, b2) | EPS.on(eps=eps), power=3), scale_by_adam(b1, b2, eps)
     return chain(
         partition({"matrices": own, "adam": adam}, Labels(layout, None, as_it_is_now(matrices))),
         add_decayed_weights(weight_decay, weight_decay_mask),

@@ -104,7 +104,8 @@ def _advice(report: Facts, rejection: Rejection) -> str:
         return f"Training is stuck and needs action: {streak}{floor}. {look}"
     if rejection.reason != "nonfinite":
         return f"That is {streak}. Now and then this is normal; if it is frequent, check the data."
-    if report._dynamic:
+    # A scale that is not the chain's own is a GradScaler's.
+    if report._dynamic or (rejection.scale_before and report.loss_scale is None):
         return f"That is {streak}, which is normal while the scale settles: no action is needed."
     return (
         f"That is {streak}. No dynamic scale will cure it, so it needs action if it recurs. {look}"

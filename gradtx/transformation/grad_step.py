@@ -11,7 +11,7 @@ from torch import Tensor
 from gradtx.core.chain import Chain
 from gradtx.core.state import State, usable
 from gradtx.layout.match import match_tree
-from gradtx.layout.paths import Tree
+from gradtx.layout.paths import Tree, listed
 from gradtx.runtime import results
 from gradtx.runtime.backward import obstacle, streamed, survey
 from gradtx.runtime.call import run
@@ -49,7 +49,12 @@ def grad_step(
             tx._chain, state, params, has_aux, objective.may_be_constant, donate, extra
         )
         objective.backward = stream.backward
-    grads, result = objective.differentiate(trained, args, {})
+    try:
+        grads, result = objective.differentiate(trained, args, {})
+    except TypeError as error:
+        if extra:
+            error.add_note(f"grad_step gives {listed(extra)} to the chain, and fn only *args")
+        raise
     if stream and stream.rest:
         return *stream.finish(stream.rest), result
     if state._chain.searches:

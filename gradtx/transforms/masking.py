@@ -16,7 +16,8 @@ def masked(
     """Apply `inner` to the selected leaves, and pass the others on unchanged.
 
     `mask` is a glob over paths, a list of globs, a tree of bools, or a function from the
-    parameters to one. It is resolved once, at `init`. Tied names must be selected alike. With
+    parameters to one. It is resolved once, at `init`. Tied names must be selected alike. For
+    an optimizer use `partition`, or a step would add the other leaves' gradients as they are. With
     `mask_compatible_extra_args`, your own transforms also get those keywords masked that are trees
     like the parameters.
 

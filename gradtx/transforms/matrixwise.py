@@ -26,6 +26,7 @@ from gradtx.transforms.rules import (
     ByLayout,
     Rule,
     as_result,
+    saturated,
     users_rule,
     with_keys,
     without_autocast,
@@ -34,6 +35,10 @@ from gradtx.transforms.stacked import Stacker
 from gradtx.transforms.starts import Moment, Starts, moment_of, named_starts
 from gradtx_kernels.internals import observed, values_of
 from gradtx_kernels.memory import picked, shares_memory
+
+_AS_TENSORS = (
+    "{} gets {} as tensors of floats; let the rule close over a number that must be an int"
+)
 
 
 class _Survey:
@@ -156,7 +161,7 @@ class Matrixwise(Rule, OnOwners):
     def update(self, g: Grads, state: Values, ctx: Context) -> tuple[Grads, Values]:
         survey, numbers = self._survey(ctx.layout, ctx.groups), self.numbers(state)
         inputs = [
-            g.values,
+            saturated(g, self.power) if self.power else g.values,
             *map(state.__getitem__, survey.in_chunks),
             *self.leaf_values(ctx).values(),
         ]
@@ -209,7 +214,12 @@ class Matrixwise(Rule, OnOwners):
         kept, results = list(survey.kept(form)), []
 
         def rule(args: Sequence[Tensor], keywords: Mapping[str, Any]) -> list[Tensor | None]:
-            triples = zip(names, self.call(args, keywords), args, strict=True)
+            try:
+                triples = zip(names, self.call(args, keywords), args, strict=True)
+            except TypeError as error:
+                if self.given:
+                    error.add_note(_AS_TENSORS.format(self.factory, ", ".join(self.given)))
+                raise
             return [
                 None if x is y else as_result(self.factory, path, n, x, y) for n, x, y in triples
             ]

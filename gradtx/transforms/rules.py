@@ -207,13 +207,11 @@ def users_rule(maker: str, rule: Callable[..., Any], name: str | None, words: Se
 
 def as_result(stage: str, path: str, what: str, value: Any, like: Tensor) -> Tensor:
     """What a rule has returned on real tensors, in the form of the argument that it stands for."""
-    value = torch.as_tensor(value, device=like.device)
+    value = torch.as_tensor(value, device=like.device).to(like.dtype)
+    if value.shape == like.shape:
+        return value
     try:
-        return (
-            value.to(like.dtype)
-            .expand(torch.broadcast_shapes(value.shape, like.shape))
-            .reshape(like.shape)
-        )
+        return value.expand(torch.broadcast_shapes(value.shape, like.shape)).reshape(like.shape)
     except RuntimeError:
         raise ValueError(
             f"{stage} returned the shape {tuple(value.shape)} for {what} of {path!r}; return "

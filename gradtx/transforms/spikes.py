@@ -52,6 +52,8 @@ class SkipSpikes(Stage):
         return slots | ({"typical_loss": Number(), "loss": Number()} if self.needs_value else {})
 
     def update(self, g: Grads, state: Values, ctx: Context) -> tuple[Grads, Values]:
+        if g.verdict is None:  # No check has come, and an inf is the worst of spikes.
+            g = g.skip_unless(g.all_finite(), "nonfinite")
         norm, typical, seen = g.norm().detach(), state["typical"], state["seen"]
         counts = g.gate & (norm < math.inf) & (norm > 0)
         high, usable = norm > self.factor * typical, lift(1)
@@ -94,7 +96,7 @@ def skip_spikes(
     patience: int = 3,
     loss_factor: Hyperparam | None = None,
 ) -> GradientTransformation:
-    """Skip a step whose finite norm is more than `factor` times the usual one.
+    """Skip a step whose norm is more than `factor` times the usual one, or is not finite.
 
     That is a geometric mean of recent norms, which forgets at the rate `1 - decay`. Nothing is
     skipped until it holds `warmup` norms. After `patience` skips in a row the next high norm is

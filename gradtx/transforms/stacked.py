@@ -56,14 +56,19 @@ class Stacker:
 def _vmapped(
     rule: OnMatrix, tensors: list[Tensor], named: Mapping[str, Tensor], fixed: Any
 ) -> Results:
-    shared = {name: x for name, x in named.items() if not x.ndim} | fixed
-
-    def changed(args: list[Tensor], own: dict[str, Tensor]) -> dict[int, Tensor]:
-        return {i: x for i, x in enumerate(rule(args, own | shared)) if x is not None}
-
+    """Tensors go in and out as flat tuples, since `vmap` takes long over nested ones."""
     own = {name: x for name, x in named.items() if x.ndim}
-    found = torch.func.vmap(changed, randomness="different")(tensors, own)
-    return [found.get(i) for i in range(len(tensors))]
+    count, places = len(tensors), []
+
+    def changed(*args: Tensor) -> tuple[Tensor, ...]:
+        results = rule(
+            args[:count], {**named, **dict(zip(own, args[count:], strict=True)), **fixed}
+        )
+        places.extend(i for i, x in enumerate(results) if x is not None)
+        return tuple(x for x in results if x is not None)
+
+    results = torch.func.vmap(changed, randomness="different")(*tensors, *own.values())
+    return list(map(dict(zip(places, results, strict=True)).get, range(count)))
 
 
 def _joined(

@@ -540,6 +540,7 @@ def test_an_overflow_under_grad_scaler_reaches_the_report(unscaled, cpu_backend)
         scaler.update()
         optimizer.zero_grad()
         assert gx.report(optimizer).reason == reason
+        assert ("while the scale settles" in str(gx.report(optimizer))) == bool(reason)
     report = gx.report(optimizer)
     assert (report.offenders, report.grad_norm) == ((("b", 0, 1),), 5)
     assert values(model) == [-7.5, -10] and scaler.get_scale() == 2**15

@@ -201,6 +201,8 @@ def test_the_old_optimizer_cannot_be_used_by_mistake():
     ours = gx.from_torch(old)
     with pytest.raises(RuntimeError, match="taken this optimizer over"):
         old.step()
+    with pytest.raises(RuntimeError, match="taken this optimizer over"):
+        old.load_state_dict(old.state_dict())
     train(model, ours, [1])
     assert not old.state
     with pytest.raises(RuntimeError, match="taken this optimizer over"):
@@ -232,3 +234,49 @@ def test_a_refusal_leaves_the_optimizer_as_it_was():
     assert_as_torch(program)
     with pytest.raises(ValueError, match="differentiable"):
         gx.from_torch(optim.Adam(net().parameters(), differentiable=True))
+
+
+LATE = [
+    (optim.AdamW, {"amsgrad": True}),
+    (optim.RMSprop, {"momentum": 0.9}),
+    (optim.RMSprop, {"centered": True}),
+]
+
+
+@pytest.mark.parametrize(("kind", "options"), LATE)
+def test_a_group_with_more_moments_restarts_no_count(kind, options):
+    def program(model, take):
+        optimizer = take(kind(model.a.parameters(), 0.1))
+        train(model, optimizer, range(5))
+        optimizer.add_param_group({"params": model.b.parameters(), **options})
+        train(model, optimizer, range(5, 8))
+        assert [int(optimizer.state[x.bias]["step"]) for x in (model.a, model.b)] == [8, 3]
+
+    assert_as_torch(program)
+
+
+@pytest.mark.parametrize(("kind", "options"), LATE)
+@pytest.mark.parametrize("saved_by_torch", [False, True])
+@pytest.mark.parametrize("saved_with", [False, True])
+def test_a_checkpoint_with_other_moments_goes_on(kind, options, saved_by_torch, saved_with):
+    def program(model, take):
+        first, second = (options, {}) if saved_with else ({}, options)
+        optimizer = kind(model.parameters(), 0.1, **first)
+        train(model, optimizer := optimizer if saved_by_torch else take(optimizer), range(5))
+        saved, optimizer = optimizer.state_dict(), take(kind(model.parameters(), 0.1, **second))
+        optimizer.load_state_dict(through_a_file(saved))
+        train(model, optimizer, range(5, 8))
+        assert optimizer.state[model.a.bias]["step"] == 8
+
+    assert_as_torch(program)
+
+
+@pytest.mark.parametrize(
+    "stages",
+    [{"before": gx.adam(0.1)}, {"after": gx.sgd(0.1)}, {"after": gx.add_decayed_weights(0.1)}],
+)
+def test_what_would_climb_the_loss_is_refused(stages):
+    old = optim.Adam(net().parameters())
+    with pytest.raises(ValueError, match=f"{next(iter(stages))}="):
+        gx.from_torch(old, **stages)
+    old.step()

@@ -305,3 +305,9 @@ def test_weights_mapped_at_odd_addresses_stay_on_the_kernels(dtype, bits):
     found = train(mapped.copy_(w))
     assert mapped.data_ptr() % 2 and found[3] == [None] * 4
     assert_same_bits(found[:3], train(w.to(dtype))[:3])
+
+
+def test_a_keyword_that_was_meant_for_the_loss_is_named():
+    tx, w = gx.sgd(0.1), t(1)
+    with pytest.raises(TypeError, match="gives 'x' to the chain"):
+        tx.grad_step(lambda w, x: (w * x).sum(), tx.init(w), w, x=2.0)

@@ -34,6 +34,8 @@ def resume(release, spread, form):
     [(r, spread, form) for r in RELEASES for spread in FORMS for form in forms.forms_of(r, spread)],
 )
 def test_it_resumes(release, spread, form):
+    if (spread, form) == ("fsdp2", "optimizer.pt") and torch.__version__ < "2.13":
+        pytest.skip("it holds DTensors that torch 2.13 pickled")
     resume(release, spread, form) if spread == "alone" else run(2, resume, release, spread, form)
 
 

@@ -39,6 +39,14 @@ def skipped(norms):
     return [i for i, update in enumerate(updates) if update == 0]
 
 
+@pytest.mark.parametrize("fault", [math.inf, math.nan])
+def test_skip_spikes_needs_no_check_for_an_inf(fault):
+    tx = gx.chain(gx.skip_spikes(), gx.adam(0.1))
+    (first, second), state = feed(tx, [t(1), t(fault)])
+    assert (gx.report(state).reason, gx.report(state).step) == ("nonfinite", 1)
+    assert first != 0 and second == 0
+
+
 @pytest.mark.parametrize("calm", [1, 5, 60])
 def test_a_burst_does_not_become_the_usual_level(calm):
     assert skipped([1] * 20 + [1000] * 4 + [1] * calm + [50]) == [20, 21, 22, 24 + calm]

@@ -380,3 +380,19 @@ def test_hidden_matrices_of_other_models():
     config = transformers.GPT2Config(n_layer=1, n_embd=8, n_head=2, tie_word_embeddings=False)
     names = gx.hidden_matrices(transformers.GPT2LMHeadModel(config))
     assert len(names) == 4 and all(".h.0." in name for name in names)
+
+
+@pytest.mark.parametrize("head", ["1", nn.Linear(2, 2), [nn.Linear(2, 2)]])
+def test_a_head_must_be_the_models_own(head):
+    with pytest.raises(ValueError, match="own modules"):
+        gx.hidden_matrices(nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)), head)
+
+
+@pytest.mark.parametrize("factory", [gx.muon, gx.normuon, gx.soap, gx.adafactor, gx.sm3])
+@pytest.mark.parametrize("huge", [1e19, 1e20, 3e38])
+@pytest.mark.parametrize("when", [0, 3])
+def test_a_huge_matrix_leaves_the_state_finite(factory, huge, when):
+    gradients = list(torch.randn(13, 6, 4))
+    gradients[when] = gradients[when].sign() * huge
+    updates, state = feed(factory(0.1), gradients)
+    assert all(x.isfinite().all() for x in (*updates, *gx.state_dict(state).values()))

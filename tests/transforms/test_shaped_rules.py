@@ -159,3 +159,9 @@ def test_a_users_untouched_state_is_not_copied():
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True, acc_events=True) as seen:
         loop.step()
     assert max(x.cpu_memory_usage for x in seen.events()) < 1 << 16
+
+
+def test_a_hyperparameter_is_no_index():
+    tx, g = gx.matrixwise(lambda g, *, rank: g[:, :rank] @ g[:rank], rank=1), torch.ones(2, 2)
+    with pytest.raises(TypeError, match="gets rank as tensors"):
+        tx.update(g, tx.init(g))

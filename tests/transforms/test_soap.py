@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import gradtx as gx
+from gradtx.optimizers.triangles import towards_gram, triangle_size, unfolded
 from tests.checks import assert_close, feed
 
 
@@ -17,7 +18,7 @@ def well_conditioned(steps, n=6):
     return list(turns[0] * torch.linspace(1, 3, n, dtype=torch.float64) @ turns[1])
 
 
-def by_formula(gradients, frequency, sides, b=0.95, eps=1e-8):
+def by_formula(gradients, frequency, sides, b=0.95, eps=1e-8, floor=0.0):
     """With the momentum in the weight's own basis."""
     m = v = torch.zeros_like(gradients[0])
     sums, bases = [0, 0], [torch.eye(n, dtype=m.dtype) for n in m.shape]
@@ -26,7 +27,7 @@ def by_formula(gradients, frequency, sides, b=0.95, eps=1e-8):
         if step:
             m, v = b * m + (1 - b) * g, b * v + (1 - b) * (p.T @ g @ q) ** 2
         size = (1 - b**step) ** -0.5 if step else 0
-        yield -size * p @ (p.T @ m @ q / (v.sqrt() + eps)) @ q.T
+        yield -size * p @ (p.T @ m @ q / (v.maximum(floor * v.mean()).sqrt() + eps)) @ q.T
         for i in sides:
             sums[i] = b * sums[i] + (1 - b) * (g.T @ g if i else g @ g.T)
             if not step:
@@ -79,3 +80,21 @@ def test_rounding_does_not_choose_the_basis(shape, rank, dtype):
     noisy = [g * (1 + 1e-7 * torch.randn_like(g)) for g in gradients]
     a, b = (sum(feed(gx.soap(1.0), x)[0]) for x in (gradients, noisy))
     assert (a - b).norm() < 1e-3 * a.norm()
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
+@pytest.mark.parametrize("n", [1, 5, 257, 1100])
+def test_a_triangle_holds_the_whole_average(n, dtype):
+    a, b = torch.randn(2, n, 3, dtype=dtype)
+    triangle, rate = torch.zeros(triangle_size(n), dtype=dtype), torch.tensor(0.25, dtype=dtype)
+    triangle = towards_gram(towards_gram(triangle, a, rate), b, rate)
+    assert_close(unfolded(triangle, n), 0.1875 * a @ a.mH + 0.25 * b @ b.mH, 0, 1e-13)
+    assert n < 1000 or len(triangle) < 0.6 * n * n
+
+
+def test_a_batch_of_large_matrices_is_its_formula():
+    gradients = list(zip(well_conditioned(5, 260), well_conditioned(5, 260), strict=True))
+    found = feed(gx.soap(1.0, precondition_frequency=2), gradients)[0]
+    for i in range(2):
+        wanted = by_formula([g[i] for g in gradients], 2, [0, 1], floor=1e-8)
+        assert_close([u[i] for u in found], list(wanted), 0, 1e-6)

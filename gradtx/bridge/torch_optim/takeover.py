@@ -9,14 +9,18 @@ import torch
 
 from gradtx.bridge.parameters import ParamGroups
 from gradtx.bridge.source import Source, after_guards
-from gradtx.bridge.torch_optim.table import TABLE, Build, kind_of, needs_of
+from gradtx.bridge.torch_optim.table import OPTIONAL, TABLE, Build, kind_of, needs_of, rule_of
 from gradtx.core.chain import Chain
 from gradtx.core.stage import Stage
+from gradtx.transforms.scaling import add_decayed_weights, scale_by_learning_rate
 
 _REFUSED = {
     torch.optim.LBFGS: "use gx.Optimizer(model, gx.lbfgs()), whose step takes the same closure",
     torch.optim.SparseAdam: "it moves only the rows that have a gradient, and gradtx moves all",
 }
+_DESCENT, _DECAY = (
+    rule_of(tx._stages[0]) for tx in (scale_by_learning_rate(1.0), add_decayed_weights())
+)
 _TAKEN_OVER = (
     "gx.from_torch has taken this optimizer over; use the one that it returned, or go back with "
     "that one's copy_to(optimizer)"
@@ -34,7 +38,7 @@ class Takeover(Source):
     before: tuple[Stage, ...]
     after: tuple[Stage, ...]
     old: "_Old" = field(compare=False)
-    real = True
+    real, optional = True, tuple(OPTIONAL)
 
     @staticmethod
     def of(optimizer: Any, before: tuple[Stage, ...], after: tuple[Stage, ...]) -> "Takeover":
@@ -78,8 +82,23 @@ def _built(
     after: tuple[Stage, ...],
     old: "_Old",
 ) -> Takeover:
+    _refuse_climbing(before, after)
     stages = kind_of(defaults).exact(Build(defaults, needs))
     return Takeover(Chain([*before, *stages, *after]), dict(defaults), needs, before, after, old)
+
+
+def _refuse_climbing(before: tuple[Stage, ...], after: tuple[Stage, ...]) -> None:
+    """torch's optimizer has turned the sign of its updates, as a transform's own rate does."""
+    if any(rule_of(stage) is _DESCENT for stage in (*before, *after)):
+        raise ValueError(
+            "before= or after= has a learning rate, which would turn the step round a second "
+            "time; leave it out, as in scale_by_adam for adam, or scale with scale_by_schedule"
+        )
+    if any(rule_of(stage) is _DECAY for stage in after):
+        raise ValueError(
+            "add_decayed_weights in after= would make the weights grow, as the step's sign has "
+            "been turned by then; set the weight_decay of torch's optimizer"
+        )
 
 
 class _Old:
@@ -93,7 +112,10 @@ class _Old:
 
     def guard(self, optimizer: torch.optim.Optimizer) -> None:
         self._optimizer = weakref.ref(optimizer)
-        _guards[optimizer] = [optimizer.register_step_pre_hook(_refuse)]
+        _guards[optimizer] = [
+            optimizer.register_step_pre_hook(_refuse),
+            optimizer.register_load_state_dict_pre_hook(_refuse),
+        ]
 
     def free(self) -> None:
         """Its moments are out of date from the first step on."""
