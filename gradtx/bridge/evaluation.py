@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,6 +11,8 @@ from gradtx.bridge.training import Training
 from gradtx.checkpoint.averages import ema_params
 from gradtx.contrib.schedule_free import ScheduleFree, schedule_free_eval_params
 from gradtx.core.state import State
+from gradtx.distributed.drift import fingerprint
+from gradtx.distributed.dtensors import local
 from gradtx.internals import version_of
 from gradtx.transformation.tuning import current
 
@@ -39,7 +42,7 @@ class ScheduleFreeMode:
 
     def __init__(self) -> None:
         self.evaluating = False
-        self._kept: dict[Tensor, tuple[Tensor, int | None]] = {}  # To go back to the bit.
+        self._kept: dict[Tensor, tuple[Tensor, Any]] = {}  # To go back to the bit.
 
     def loaded(self, state: State) -> None:
         self._kept = {}
@@ -57,13 +60,13 @@ class ScheduleFreeMode:
         _move(training)
         for name in _stages(training.state):
             training.state._read(f"{name}/b1").fill_(1)
-        self.evaluating, self._kept = True, {p: (kept[p], version_of(p)) for p in params}
+        self.evaluating, self._kept = True, {p: (kept[p], _mark(p)) for p in params}
 
     def train(self, training: Training) -> None:
         state = training.filled()
         slots = [(state._read(f"{x}/b1"), current(state, "b1", True)[x]) for x in _stages(state)]
         # A weight that was loaded meanwhile must stay.
-        kept = {p: value for p, (value, version) in self._kept.items() if version_of(p) == version}
+        kept = {p: value for p, (value, mark) in self._kept.items() if _mark(p) == mark}
         for slot, b1 in slots:
             slot.copy_(1 / b1)  # So the way from the parameters to x leads back.
         _move(training)
@@ -72,6 +75,11 @@ class ScheduleFreeMode:
         for p, value in kept.items():
             p.detach().copy_(value)
         self.evaluating, self._kept = False, {}
+
+
+def _mark(param: Tensor) -> tuple[int | None, int]:
+    """It changes with any write. One through `.data` leaves the version as it is."""
+    return version_of(param), int(fingerprint([local(param).detach().reshape(-1)]))
 
 
 def has_two_modes(state: State) -> bool:

@@ -11,6 +11,8 @@ _TORCHS_OWN = "take torch's optimizer over with gx.from_torch"
 # Each key that asks for something, with the way to get that.
 CURES = {
     "lr": "add gx.scale_by_learning_rate, or use a constant scheduler",
+    "learning_rate": "call it lr",
+    **dict.fromkeys(("b1", "b2"), "give both as betas"),
     "betas": "add gx.scale_by_adam",
     "eps": "add gx.scale_by_adam",
     "weight_decay": "add gx.add_decayed_weights before the learning rate",

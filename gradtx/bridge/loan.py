@@ -1,15 +1,18 @@
 """`optimizer.state`, whose entries a caller may change, remove or replace until the next call."""
 
 from collections import defaultdict
-from typing import Any
+from typing import Any, NoReturn
 
+import torch
 from torch import Tensor
 
 from gradtx.bridge.entries import WINDOW, paths_of, split
 from gradtx.bridge.state_dicts import entries_in, nested
 from gradtx.bridge.training import Training
 from gradtx.checkpoint.local import local_entries, rank_entry
+from gradtx.distributed.dtensors import local
 from gradtx.internals import version_of
+from gradtx.layout.paths import listed
 
 
 class _Entries(dict[str, Any]):
@@ -22,6 +25,12 @@ class _Entries(dict[str, Any]):
         super().__setitem__(key, value)
         if old is not value:
             self.loan.replaced(old)
+
+    def __missing__(self, key: str) -> NoReturn:
+        raise KeyError(
+            f"{key}: this parameter has {listed(list(self))}. A moment in 8 bits has no view; to "
+            "reset it, remove the parameter's entry from optimizer.state"
+        )
 
     def __reduce__(self) -> Any:
         return dict, (dict(self),)
@@ -69,9 +78,15 @@ class Loan:
         training.load(entries, collective=False, new=list(paths_of(state._plan).values()))
 
 
-def _marks(state: dict[Tensor, Any]) -> dict[tuple[int, str], tuple[int, int | None]]:
+def _marks(state: dict[Tensor, Any]) -> dict[tuple[int, str], tuple[Any, ...]]:
+    """They change when an entry is replaced, written to, or given other `.data`."""
     return {
-        (id(p), key): (id(value), version_of(value))
+        (id(p), key): (id(value), version_of(value), _address(value))
         for p, own in state.items()
         for key, value in own.items()
     }
+
+
+def _address(value: Any) -> int:
+    dense = isinstance(value, Tensor) and value.layout == torch.strided
+    return local(value).data_ptr() if dense else 0

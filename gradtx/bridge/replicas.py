@@ -13,6 +13,7 @@ from gradtx.bridge.parameters import Parameters
 from gradtx.core.chain import Chain
 from gradtx.core.hyperparams import NON_NEGATIVE, as_scalar, check_value
 from gradtx.core.plan import Plan
+from gradtx.core.stage import Role
 from gradtx.distributed.ddp import Lookout
 from gradtx.distributed.drift import refuse_unknown_peers
 from gradtx.distributed.process_group import ProcessGroup, has_peers
@@ -64,11 +65,13 @@ class Replicas:
             raise ValueError(
                 "DDP would not average what value_fn= and grad_fn= compute; pass step() a closure"
             )
-        elif plan.windowed and not topology.data and not wrapper.require_forward_param_sync:
-            raise RuntimeError(
-                "DDP did not average this gradient, as the last forward was under no_sync, and "
-                "accumulate takes each call's as it is; drop no_sync, or DDP for gx.shard_reduce"
-            )
+        elif not (topology.data or wrapper.require_forward_param_sync):
+            for stage in (x for x in chain.stages if x.holds_back or x.role is Role.WINDOW):
+                raise RuntimeError(
+                    "DDP did not average this gradient, as the last forward was under no_sync, "
+                    f"and {stage.factory} takes each call's as it is; drop no_sync, or DDP for "
+                    "gx.shard_reduce"
+                )
         if not (ranks := self._ranks(plan)) or not given:
             return extra
         row = torch.stack([as_scalar(extra[key], plan.layout.home).detach() for key in given])

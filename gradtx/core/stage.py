@@ -139,6 +139,7 @@ class Stage:
     measures: ClassVar[bool] = False  # It takes the norm of the whole gradient.
     needs_value: ClassVar[bool] = False  # It reads `Grads.mean_value()`.
     has_moments: ClassVar[bool] = False
+    holds_back: ClassVar[bool] = False  # It adds up the gradients of several calls.
     every_leaf: ClassVar[bool] = False  # Its state moves even for a leaf without a gradient.
     rate_factor: ClassVar[str | None] = None  # The slot or hyperparameter that it multiplies by.
     before_rate: ClassVar[bool] = False  # It needs an update that points along the gradient.

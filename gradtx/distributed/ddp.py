@@ -17,18 +17,19 @@ def wrappers_in(module: nn.Module) -> list[DistributedDataParallel]:
 
 class Lookout:
     """An optimizer is seldom given the wrapper, and parameters do not point to it. So it watches
-    modules being called, until it sees the wrapper or is told to `stop`."""
+    for modules being wrapped. For a wrapper that is older than itself it also watches modules being
+    called, which slows each call, until it sees the wrapper or is told to `stop`."""
 
     def __init__(self, params: Callable[[], Collection[Tensor]], module: nn.Module | None) -> None:
         self.params, self.saw_forward = params, False
         self._wrapper: Callable[[], DistributedDataParallel | None] = lambda: None
         self._hook: Callable[[], Any] | None = None
-        if not (module is not None and self._found_in(module)) and has_peers():
-            look = weakref.WeakMethod(self._look)
-            hook = nn.modules.module.register_module_forward_pre_hook(
-                lambda *call: (method := look()) and method(*call)
-            )
-            self._hook = weakref.finalize(self, hook.remove)
+        found = module is not None and self._found_in(module)
+        if has_peers():
+            _while_alive(self._wrapped, nn.modules.module.register_module_module_registration_hook)
+            if not found:
+                register = nn.modules.module.register_module_forward_pre_hook
+                self._hook = _while_alive(self._look, register)
 
     @property
     def wrapper(self) -> DistributedDataParallel | None:
@@ -45,8 +46,21 @@ class Lookout:
             if self._found_in(module):
                 self.stop()
 
+    def _wrapped(self, parent: nn.Module, _: str, child: nn.Module | None) -> None:
+        if not isinstance(parent, DistributedDataParallel) or child is None:
+            return
+        if not set(self.params()).isdisjoint(child.parameters()):
+            self._wrapper = weakref.ref(parent)
+
     def _found_in(self, module: nn.Module) -> bool:
         for wrapper in wrappers_in(module):
             if not set(self.params()).isdisjoint(wrapper.parameters()):
                 self._wrapper = weakref.ref(wrapper)
         return self.wrapper is not None
+
+
+def _while_alive(method: Any, register: Callable[..., Any]) -> Callable[[], Any]:
+    """Register a global hook that does not keep the method's object alive. Returns its remover."""
+    weak = weakref.WeakMethod(method)
+    handle = register(lambda *args: (alive := weak()) and alive(*args))
+    return weakref.finalize(method.__self__, handle.remove)

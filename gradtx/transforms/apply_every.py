@@ -31,6 +31,5 @@ def apply_every(k: int = 1) -> GradientTransformation:
     tensor([ 6., -8.])
     """
     slots = {"count": Count(), "grad_acc": PerElement(least_bits=32)}
-    return rule_stage(
-        "apply_every", _every, {}, slots, role=Role.OTHER, k=check_count("apply_every: k", k)
-    )
+    k = check_count("apply_every: k", k)
+    return rule_stage("apply_every", _every, {}, slots, role=Role.OTHER, holds_back=True, k=k)

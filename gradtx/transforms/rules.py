@@ -45,6 +45,7 @@ class Rule(Stage):
     power: float = field(default=0, kw_only=True)
     rate_factor: str | None = field(default=None, kw_only=True)  # type: ignore[misc]
     before_rate: bool = field(default=False, kw_only=True)  # type: ignore[misc]
+    holds_back: bool = field(default=False, kw_only=True)  # type: ignore[misc]
     hides: tuple[Role, ...] = field(default=(), kw_only=True)  # type: ignore[misc]
 
     @cached_property
@@ -260,6 +261,7 @@ def rule_stage(
     storage: tuple[Storage, ...] = (),
     rate_factor: str | None = None,
     hides: tuple[Role, ...] = (),
+    holds_back: bool = False,
     **options: Any,
 ) -> GradientTransformation:
     """One of gradtx's own rules. One that takes `ctx` can reduce over leaves."""
@@ -276,5 +278,6 @@ def rule_stage(
             storage=storage,
             rate_factor=rate_factor,
             hides=hides,
+            holds_back=holds_back,
         )
     )

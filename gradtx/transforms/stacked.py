@@ -58,7 +58,8 @@ def _vmapped(
 ) -> Results:
     """Tensors go in and out as flat tuples, since `vmap` takes long over nested ones."""
     own = {name: x for name, x in named.items() if x.ndim}
-    count, places = len(tensors), []
+    count = len(tensors)
+    places: list[int] = []
 
     def changed(*args: Tensor) -> tuple[Tensor, ...]:
         results = rule(

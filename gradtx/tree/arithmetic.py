@@ -131,7 +131,8 @@ def add_scale(tree_x: Tree, scalar: Scalar, tree_y: Tree) -> Tree:
     >>> gx.tree.add_scale(x, 2.0, x)
     {'w': tensor([  9., -12.])}
     """
-    return _map(lambda x, y: x + scalar * y, tree_x, tree_y)
+    # A narrower y is widened first, or the product would be rounded in y's dtype.
+    return _map(lambda x, y: x + scalar * y.to(torch.result_type(x, y)), tree_x, tree_y)
 
 
 def conj(tree: Tree) -> Tree:

@@ -4,19 +4,29 @@ import torch
 from torch import Tensor
 
 from gradtx.core.hyperparams import check_count
-from gradtx.layout.paths import Tree
+from gradtx.layout.paths import Tree, flatten
 from gradtx.tree.arithmetic import add_scale, scale, where
+
+# With a smaller share, in units of the last place, a target stops over 6% short of its aim.
+_FEWEST_PLACES = 8
 
 
 def incremental_update(new_tensors: Tree, old_tensors: Tree, step_size: float | Tensor) -> Tree:
     """`step_size * new + (1 - step_size) * old`, leaf by leaf: Polyak averaging.
 
     Args:
-        step_size: The share of the new values.
+        step_size: The share of the new values. A small one needs old values in float32.
 
     >>> gx.incremental_update({"w": torch.ones(1)}, {"w": torch.zeros(1)}, 0.25)
     {'w': tensor([0.2500])}
     """
+    for old in flatten(old_tensors)[0] if isinstance(step_size, float) else ():
+        is_half = getattr(old, "dtype", None) in (torch.float16, torch.bfloat16)
+        if is_half and 0 < step_size < _FEWEST_PLACES * torch.finfo(old.dtype).eps:
+            raise ValueError(
+                f"a step_size of {step_size} would be rounded away in {old.dtype}, and the target "
+                "would not move; keep it in float32, as gx.tree.cast(target, torch.float32) does"
+            )
     return add_scale(scale(1 - step_size, old_tensors), step_size, new_tensors)
 
 

@@ -59,7 +59,7 @@ def skip_large_updates(
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Steps(Wrapper):
-    factory, has_moments, every_leaf = "MultiSteps", True, True
+    factory, has_moments, every_leaf, holds_back = "MultiSteps", True, True, True
 
     every_k_schedule: Any = hyperparam(POSITIVE)
     use_grad_mean: bool = True

@@ -544,3 +544,36 @@ def test_an_overflow_under_grad_scaler_reaches_the_report(unscaled, cpu_backend)
     report = gx.report(optimizer)
     assert (report.offenders, report.grad_norm) == ((("b", 0, 1),), 5)
     assert values(model) == [-7.5, -10] and scaler.get_scale() == 2**15
+
+
+def test_a_moment_that_is_given_other_data_is_reset():
+    def program(model, build):
+        train(model, optimizer := build(model), range(3))
+        optimizer.state[model.a.bias]["exp_avg"].data = torch.zeros_like(model.a.bias)
+        train(model, optimizer, range(3, 5))
+
+    assert_like_torch(program)
+
+
+def test_a_moment_in_8_bits_says_how_to_reset_it():
+    model = scalars(torch.float32, w=0.0)
+    step_all(model, optimizer := gx.Optimizer(model, gx.store_moments(gx.adam(0.1), 8)))
+    with pytest.raises(KeyError, match="remove the parameter's entry"):
+        optimizer.state[model.w]["exp_avg"]
+
+
+def test_a_weight_that_is_set_through_data_outlasts_train():
+    model = scalars(w=0.0)
+    optimizer = gx.Optimizer(model, gx.contrib.schedule_free_sgd(1.0))
+    for _ in range(3):
+        step_all(model, optimizer)
+    optimizer.eval()
+    model.w.data.fill_(100)
+    optimizer.train()
+    optimizer.eval()
+    assert values(model) == [100]
+
+
+def test_a_group_with_optaxs_name_for_the_rate_is_refused():
+    with pytest.raises(ValueError, match="call it lr"):
+        gx.Optimizer([{"params": scalars(w=0.0).parameters(), "learning_rate": 0.5}], gx.sgd(1.0))

@@ -1,11 +1,13 @@
 """`gx.Optimizer` on gradients that DDP or FSDP2 has already averaged."""
 
+import gc
 import os
 from unittest import mock
 
 import pytest
 import torch
 from torch import nn
+from torch.distributed._composable import replicate
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 import gradtx as gx
@@ -63,13 +65,15 @@ def test_uneven_weights_are_right_in_backward_and_refused_in_step():
     optimizer.step(weight=3)
 
 
+@pytest.mark.parametrize("kind", ["accumulate", "apply_every", "MultiSteps"])
 @on_ranks(2)
-def test_no_sync_with_a_window_is_refused():
+def test_no_sync_with_a_window_is_refused(kind):
+    window = gx.MultiSteps(gx.identity(), 2) if kind == "MultiSteps" else getattr(gx, kind)(2)
     ddp = DDP(line())
-    optimizer = optimizer_for(ddp.parameters(), gx.chain(gx.accumulate(2), gx.sgd(1.0)))
+    optimizer = optimizer_for(ddp.parameters(), gx.chain(window, gx.sgd(1.0)))
     with ddp.no_sync():
         ddp(torch.ones(1)).sum().backward()
-    with pytest.raises(RuntimeError, match="no_sync"):
+    with pytest.raises(RuntimeError, match=f"no_sync, and {kind}"):
         optimizer.step()
 
 
@@ -116,3 +120,19 @@ def test_every_transform_takes_the_steps_of_one_big_batch(name):
             optimizer.step()
         by_itself = gx.Optimizer(alone, tx, own_loop=True, mesh=mesh_of(others=2, me=1)["me"])
         assert_same(gx.params(ddp.module), train(alone, by_itself, tx))
+
+
+@pytest.mark.parametrize("how", ["late", "again", "composable"])
+@on_ranks(2)
+def test_a_wrapper_that_comes_after_the_optimizer_is_seen(how):
+    model = line()
+    optimizer = gx.Optimizer(model, gx.sgd(1.0))
+    if how != "composable":
+        (DDP(model) if how == "again" else model)(torch.zeros(1)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        gc.collect()
+    wrapped, items = replicate(model) if how == "composable" else DDP(model), mine(1, 3)
+    wrapped(torch.ones(items, 1)).sum().backward()
+    optimizer.step(count=items)
+    assert model.weight.item() == -1

@@ -168,3 +168,14 @@ def test_every_transform_moves_them_as_float32_ones(name, monkeypatch):
     size = 100 * abs(mean_move(tx, torch.float32, 1.0)[0]) + 1
     (wide, _), (narrow, spread) = (mean_move(tx, x, size) for x in (torch.float32, torch.bfloat16))
     assert narrow == pytest.approx(wide, rel=0.02, abs=5 * spread / 8192**0.5)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_target_that_could_not_move_is_refused(dtype):
+    aim, target = torch.full((2,), 1.5, dtype=dtype), torch.ones(2, dtype=dtype)
+    with pytest.raises(ValueError, match="keep it in float32"):
+        gx.incremental_update(aim, target, 0.005)
+    target = gx.tree.cast(target, torch.float32)
+    for _ in range(500):
+        target = gx.incremental_update(aim, target, 0.005)
+    assert target.tolist() == pytest.approx([1.5 - 0.5 * 0.995**500] * 2, rel=1e-4)

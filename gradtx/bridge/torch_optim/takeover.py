@@ -46,7 +46,9 @@ class Takeover(Source):
         if kind not in known:
             names = ", ".join(sorted(x.__name__ for x in known))
             why = _REFUSED.get(
-                kind, f"it knows the formulas of torch.optim's {names}, and no others"
+                kind,
+                f"it is {kind.__module__}'s, and gradtx knows only the formulas of torch.optim's "
+                f"{names}; use one of those, or give gx.Optimizer a chain",
             )
             raise TypeError(f"gx.from_torch cannot take over {kind.__name__}: {why}")
         if any(group.get("differentiable") for group in optimizer.param_groups):
