@@ -30,36 +30,41 @@ from gradtx.core.wrapper import lag_keys
 from gradtx.layout.selectors import Scope
 from gradtx.layout.walk import mapped
 
-# The inputs that each call brings. Those of the chain count from 0, and rules' tensors follow them.
+# Indices of the inputs that each call brings. The chain's own inputs count from 0, and the tensors
+# that users' rules refer to follow those.
 GRAD_SCALE, FOUND_INF, VALUE, WEIGHT, PRESENT, FLUSHED, FINGERPRINT = range(-7, 0)
 _OPTIONAL = ("value", "grad", "value_fn")  # Code written for optax passes these to any chain.
 PARAMS = "params"  # The keyword under which a line search gets the caller's whole tree.
 
 
-# By the key of the transform that holds each, since a compiled graph can hold only such a name.
+# Every live chain, by its transform's key: a compiled graph can hold a name, but not an object.
 chains: "WeakValueDictionary[str, Chain]" = WeakValueDictionary()
 
 
 class Form(NamedTuple):
     """How a program computes a hyperparameter from the inputs that start at `first`.
 
-    A tree's first input has each leaf's number. Where some entries are schedules or tensors, its
-    second says which of these `parts` each leaf takes instead, from 1.
+    If the hyperparameter is a tree, input `first` has each leaf's number. If some entries are
+    schedules or tensors, the next input says which of `parts` each leaf takes instead, from 1.
     """
 
     first: int
     form: Any  # As from `split`.
-    parts: tuple["Form", ...] | None = None  # Only a tree has them.
+    parts: tuple["Form", ...] | None = None  # None unless the hyperparameter is a tree.
 
 
 class Chain:
-    """Chains that differ only in their inputs have one `key`, and share their programs."""
+    """A flat sequence of stages, with their hyperparameters split into forms and inputs.
+
+    Chains that differ only in their inputs have one `key`, and share their programs.
+    """
 
     def __init__(self, stages: Iterable[Stage]) -> None:
         self.stages = tuple(stages)
         self.declared: dict[str, tuple[Any, Limit]] = {}  # By "stage.name", in the chain's order.
         self.forms: dict[str, Form] = {}
-        self.schedules: dict[int, tuple[str, Schedule, Limit]] = {}  # Those that the host calls.
+        # The schedules that are not compiled in, by input index. The host calls them on each step.
+        self.schedules: dict[int, tuple[str, Schedule, Limit]] = {}
         inputs: list[Any] = []
         names = stage_names(self.stages)
         self.lags = lag_keys(self.stages, names)
@@ -72,7 +77,7 @@ class Chain:
         self.numbers = tuple(0.0 if isinstance(x, Tensor) else float(x) for x in inputs)
         self.retraced = {i: x for i, x in enumerate(self.stages) if isinstance(x, Retraced)}
         self.adapters = tuple(stage for stage in self.stages if isinstance(stage, Adapter))
-        # The first stage that needs the loss, if any does.
+        # The name of the first stage that needs the loss, or None.
         self.needs_value = next((s.factory for s in self.stages if s.needs_value), None)
         self.searches = any(isinstance(stage, Search) for stage in self.stages)
         self.ignored = tuple(k for k in _OPTIONAL if not any(s.takes(k) for s in self.stages))
@@ -88,7 +93,7 @@ class Chain:
             return Form(first, ..., tuple(self._add(name, x, limit, inputs) for x in parts))
         if callable(value) and not compilable(value, limit):
             self.schedules[first] = name, value, limit
-            inputs += [0.0, *tensors_in(value)]  # Its value, and then its arguments.
+            inputs += [0.0, *tensors_in(value)]  # The schedule's value, then its tensor arguments.
             return Form(first, ...)
         return Form(first, split(value, inputs))
 
@@ -99,19 +104,22 @@ class Chain:
         return self
 
     def step_for(self, name: str, read: Callable[[str], Any]) -> Any:
-        """The step at which a stage's or hyperparameter's schedule stands. `read` gives entries."""
+        """The step for a stage's or hyperparameter's schedule. `read` gives the state's entries."""
         lag = self.lags.get(name.partition(".")[0])
         return read(STEP) - read(lag) if lag else read(STEP)
 
     def with_values(self, change: Callable[[Any], Any]) -> "Chain":
-        """With `change(value)` for the value of each hyperparameter, in order."""
+        """A chain in which each hyperparameter is `change(value)`, called in the chain's order."""
         return Chain(
             stage.bound({key: change(value) for key, (value, _) in stage.hyperparams.items()})
             for stage in self.stages
         )
 
     def numbers_for(self, plan: Plan, made_it: bool = False) -> tuple[Any, ...]:
-        """Its inputs, with an array over a stage's leaves for a tree. Refuses another's plan."""
+        """The chain's inputs, with an array over a stage's leaves for each tree of values.
+
+        Refuses a plan that does not fit this chain, unless `made_it` says that the chain made it.
+        """
         if (numbers := self._bound.get(plan)) is None:
             if not made_it:
                 self._check(plan)
@@ -163,10 +171,13 @@ def _parts(tree: Any) -> list[Any]:
 
 @dataclass(frozen=True)
 class _Choice:
-    """A tree's entry: a number, or else one of its parts. Tied names must have the same."""
+    """One entry of a tree of hyperparameters: a number, or a schedule or tensor in `Form.parts`.
+
+    Tied names must have equal choices.
+    """
 
     number: float
-    entry: int = 0  # Its id.
+    entry: int = 0  # The id of the schedule or tensor.
     part: int = field(default=0, compare=False)
 
 
@@ -177,9 +188,9 @@ def _choice(places: Iterator[int], _: str, entry: Any) -> _Choice | None:
 
 
 class TracedChain:
-    """What a state holds of a chain that a compiled function built from its tensors.
+    """Stands in a state for a chain that a compiled function built from its own tensors.
 
-    `blank` is that chain with NaN for each of them.
+    `blank` is that chain with NaN in the place of each tensor.
     """
 
     def __init__(self, blank: Chain, tensors: Sequence[Tensor]) -> None:

@@ -17,20 +17,22 @@ from gradtx_kernels import ir
 from gradtx_kernels.ir import Elements, Node
 from gradtx_kernels.kernel import IN_PASSING
 
-_ANSWERS = -100  # Their inputs count down from here, below those that a call brings.
+# The answers of `Context.decide` are inputs whose indices count down from here, below those that a
+# call brings.
+_ANSWERS = -100
 
 
 class Arguments(NamedTuple):
     """What a callback gets when it runs."""
 
-    leaves: list[list[Tensor]]  # For each of its inputs, this rank's piece of every leaf.
+    leaves: list[list[Tensor]]  # For each input, this rank's piece of every leaf.
     numbers: list[Tensor]  # 0-d, or with an entry for each of those leaves.
     state: dict[str, Tensor]  # The stage's own tensors. They must not be written to.
-    structure: Any  # Of the pytree that they came in, and its leaves' keys.
+    structure: Any  # The structure of the pytree that held `state`, and its leaves' keys.
     keywords: Mapping[str, Any]
 
 
-# It returns the leaves of each output, and the stage's new tensors.
+# A callback. It returns the leaves of each output, and the stage's new tensors.
 Function = Callable[[Arguments], tuple[Sequence[Sequence[Any]], Mapping[str, Tensor]]]
 
 
@@ -44,60 +46,66 @@ class Hook:
     groups: tuple[int, ...]
     inputs: int
     outputs: int
-    whole: bool  # It needs leaves in their shapes. Otherwise it gets flat pieces.
-    answer: int | None = None  # The input of the program that it gives, in place of outputs.
-    when_due: bool = False  # Its last number says whether the wrappers around it run it.
-    # For each group, an order of its leaves. They then come end to end, as one flat tensor.
+    whole: bool  # Whether the function needs leaves in their shapes, rather than flat pieces.
+    answer: int | None = None  # The program's input that the function sets, in place of outputs.
+    # If set, the last number says whether the enclosing wrappers run the stage.
+    when_due: bool = False
+    # For each group, an order of its leaves. If given, they come end to end in one flat tensor.
     stacking: tuple[tuple[int, ...], ...] | None = None
 
 
 class Kept(NamedTuple):
-    """A summary that lasts from step to step, as a part of one of each leaf's state tensors."""
+    """Where a summary that lasts from step to step lies: in one state tensor for each leaf."""
 
-    keys: tuple[str | None, ...]  # For each of the group's leaves.
+    keys: tuple[str | None, ...]  # That tensor's key for each of the group's leaves, or None.
     offsets: tuple[int, ...]
 
 
 class Inner(Protocol):
-    """One of a wrapper's chains."""
+    """One of a wrapper's inner chains, as a function of the gradient."""
 
     def __call__(
         self, g: Any, when: Operand = 1, params: Value | None = None, restarts: Value | None = None
     ) -> Any:
-        """Its result where `when` holds. Elsewhere that is zeros, and its state stays.
+        """Run the chain where `when` holds. Elsewhere the result is zeros and its state is kept.
 
-        It sees `params` as the parameters, and its state starts afresh where it `restarts`.
+        The chain sees `params` as the parameters, and its state is reset where `restarts` holds.
         """
 
 
 class Reduction(NamedTuple):
+    """Which norm a reduction takes, and whether the values have been summed over data ranks."""
+
     ord: float
-    reduced: bool  # All data ranks have the same values, or a slice of them each.
+    reduced: bool  # If so, all data ranks have the same values, or a slice of them each.
 
 
 @dataclass(frozen=True)
 class Context:
+    """What a stage sees while it is traced, and its way to ask for reductions and callbacks."""
+
     layout: Layout
-    effects: list[Node]  # What must happen on every rank in this order, used here or not.
+    # Operations that every rank runs in this order, even if it has no use for their results.
+    effects: list[Node]
     stored: Value  # The parameters as the caller holds them.
-    params: Value  # The same, or master weights for them.
+    params: Value  # The parameters that stages see: `stored`, or master weights.
     has_params: bool
     closes: bool  # Whether this call closes the window.
-    step: Value  # The updates applied so far.
+    step: Value  # The number of steps applied so far.
     scale: Value  # What the caller's gradients are scaled by.
-    digest: Value  # Of the numbers that all data ranks must have alike.
+    digest: Value  # A digest of the numbers that must be equal on all data ranks.
     streams: bool = False  # The gradients arrive one by one.
-    reduced: bool = False  # Whether `shard_reduce` has come.
+    reduced: bool = False  # Whether `shard_reduce` comes earlier in the chain.
     name: str = ""
-    place: int | None = None  # In the chain, for a stage that is masked.
-    variant: Any = None  # What `Stage.variant` gave, with its tensors as values.
+    place: int | None = None  # The stage's place in the chain, or None if it is not masked.
+    variant: Any = None  # What `Retraced.variant` gave, with its tensors as values.
     grad: Value | None = None  # The gradient as it was before the optimizer's first stage.
     runs: Value | None = None  # Whether the wrappers around the stage run it.
-    inner: Sequence[Inner] = ()  # Of a wrapper.
+    inner: Sequence[Inner] = ()  # The inner chains, if the stage is a wrapper.
 
     @cached_property
     def groups(self) -> dict[int, Group]:
-        """Those that reach the stage."""
+        """The leaf groups that reach the stage, by index."""
         everything = dict(enumerate(self.layout.groups))
         return everything if self.place is None else self.layout.selected(self.place)
 
@@ -113,7 +121,7 @@ class Context:
         return Value(ir.vector(map(function, leaves), tuple(leaf.number for leaf in leaves)))
 
     def joined(self, value: Value) -> Value:
-        """A number that differs from group to group as one node."""
+        """A number that differs from group to group, as one vector over the leaves."""
         members: dict[Node, set[int]] = defaultdict(set)
         for i, n in value.on(self.groups).items():
             members[n].update(self.groups[i].numbers)
@@ -126,17 +134,21 @@ class Context:
 
     @cached_property
     def _extent(self) -> tuple[int, ...]:
-        """The leaves of a reduction. Ranks exchange rows of one length, whatever they hold."""
+        """The leaves that a reduction has entries for.
+
+        With several ranks these are all leaves, as ranks must exchange vectors of one length.
+        """
         if self.layout.topology.process_group:
             return self.layout.everywhere
         return tuple(sorted(leaf.number for leaf in self.leaves))
 
     def effect(self, op: str, *args: Node, attr: Hashable, extent: ir.Extent = None) -> Node:
+        """Record an operation in `effects`, and return its node."""
         self.effects.append(ir.node(op, *args, attr=attr, extent=extent))
         return self.effects[-1]
 
     def written(self, new: Value, slot: Value) -> Value:
-        """`new`. Where gradients arrive one by one it goes into the slot at once, to free them."""
+        """Return `new`. If gradients arrive one by one, store it in `slot` at once to free them."""
 
         def store(i: int, _: Group) -> Value:
             return Value(self.effect("store", new.at(i), attr=slot.at(i).attr, extent=Elements(i)))
@@ -153,10 +165,10 @@ class Context:
     def combine(
         self, norms: Value, sums: Sequence[Value], flag: Value, ord: float, tag: Hashable
     ) -> list[Value]:
-        """Over all ranks: leaves' norms, sums of the rest, and then each rank's `flag`.
+        """Combine over all ranks. Returns the leaves' norms, each of `sums`, and every rank's flag.
 
-        Equal nodes are merged, and ranks that hold other leaves must merge alike: they do so only
-        where `tag` is equal.
+        Equal nodes are merged, and ranks that hold different leaves must merge the same ones. So
+        two of these operations merge only if their `tag` is equal.
         """
         args = [value.node for value in (norms, *sums, flag)]
         extents = [
@@ -189,22 +201,25 @@ class Context:
         return self.sum_over_ranks(*map(share, values))
 
     def summarise(self, how: str, value: Node, elements: Elements, summary: Elements) -> Node:
-        """Reduce these elements, wherever their pieces lie. `how` is as `Kernel.reduces`."""
+        """Reduce `elements` into a summary, over all pieces. `how` is as in `Kernel.reduces`."""
         return self.effect("reduce", value, attr=(how, elements), extent=summary)
 
     def spread(self, value: Node, summary: Elements, elements: Elements) -> Node:
-        """A summary's entry for each of these elements, which may be those of a finer summary."""
+        """Broadcast a summary to `elements`, which may be the entries of a finer summary."""
         stored = self.effect("summary", value, attr=self.layout.dtype_of(elements), extent=summary)
         return ir.node("spread", stored, extent=elements)
 
     def sum_over_data_ranks(self, *numbers: Value) -> list[Value]:
-        """The ranks also compare their `digest` on the way."""
+        """Each number's sum over data ranks. The same collective compares the ranks' `digest`."""
         total = self.effect("number_sum", *(x.node for x in (self.digest, *numbers)), attr=None)
         extents = enumerate(number.node.extent for number in numbers)
         return [Value(ir.node("result", total, attr=i, extent=extent)) for i, extent in extents]
 
     def send_to_data_ranks(self, value: Value, dtype: torch.dtype | None) -> tuple[Value, Value]:
-        """What this rank sends as `dtype`, in the groups that it does; and every group's sum."""
+        """Sum elements over data ranks, sending them as `dtype`.
+
+        Returns what this rank sends, for the groups that need a sum, and every group's total.
+        """
         sent, total = {}, value.on(self.groups)
         for i, group in self.groups.items():
             if group.sharding.reduce:
@@ -227,7 +242,8 @@ class Context:
     ) -> list[Value]:
         """Run Python on real tensors. `why` finishes the sentence "It is not fused, as ...".
 
-        Inside a wrapper it runs on every step, unless `when_due`, for which the host has to wait.
+        Inside a wrapper the function runs on every step. With `when_due` it runs only when the
+        wrapper runs the stage, and the host has to wait to learn that.
         """
         groups, due = tuple(self.groups), [self.runs] if when_due and self.runs is not None else []
         hook = Hook(
@@ -248,7 +264,7 @@ class Context:
         inputs: Sequence[Value],
         numbers: Sequence[Value],
     ) -> Value:
-        """Whether a user's function, called `what`, says yes on any rank."""
+        """Whether a user's function returns true on any rank. `what` names it in messages."""
 
         def run(given: Arguments) -> Any:
             answer = torch.as_tensor(function(given))
@@ -264,5 +280,5 @@ class Context:
 
 
 def as_stored(value: Value, group: Group) -> Value:
-    """What the group's parameters would hold."""
+    """The value, rounded to the dtype of the group's parameters."""
     return value if group.dtype == group.compute else value.rounded(group.dtype)

@@ -1,4 +1,4 @@
-"""Calling a user's schedule on a Python number, where the step is at hand.
+"""Calling a user's schedule on a Python number, when the host can read the step at no cost.
 
 Arithmetic on a tensor would cost as much as the rest of a small step.
 """
@@ -13,14 +13,14 @@ _need_tensors: WeakSet[Any] = WeakSet()  # The code of schedules that use torch'
 
 
 def at_count(schedule: Callable[[Any], Any], count: int) -> float | None:
-    """Its value, or None if it has to be given a tensor."""
+    """The schedule's value at `count`, or None if it has to be given a tensor."""
     if (code := getattr(schedule, "__code__", type(schedule))) in _need_tensors:
         return None
     try:
         value = schedule(_Number(count))
-    except ArithmeticError:  # A tensor gives inf there.
+    except ArithmeticError:  # Python raises where a tensor would give inf.
         return None
-    except Exception:  # A real fault shows again on the tensor.
+    except Exception:  # A real bug raises again when the schedule is given a tensor.
         value = None
     value = value.value if type(value) is _Number else value
     if isinstance(value, int | float):
@@ -30,7 +30,7 @@ def at_count(schedule: Callable[[Any], Any], count: int) -> float | None:
 
 
 class _Number:
-    """It differs from a plain one only in that `~` of a condition is its opposite, as in torch."""
+    """A Python number, except that `~` of a bool is its logical opposite, as in torch."""
 
     __slots__ = ("value",)
     __array_ufunc__ = None

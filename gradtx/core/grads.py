@@ -14,7 +14,7 @@ _ONE = lift(1)
 
 
 class Statistics(NamedTuple):
-    """Of the whole gradient, over all ranks."""
+    """The norms and the counts of NaNs and infs of the whole gradient, over all ranks."""
 
     norm: Value
     leaf_norms: Value
@@ -26,52 +26,56 @@ class Statistics(NamedTuple):
 
 
 class Verdict(NamedTuple):
-    """Of the stages that may skip a step."""
+    """The joint decision of the stages that may skip a step."""
 
     finite: Value
     spike: Value
     judged: Value
-    # Of the first check to reject:
+    # What the first check that rejected the gradient found:
     nans: Value
     infs: Value
     bad_ranks: Value
-    declined: Value = lift(0)  # By a function of the user's.
+    declined: Value = lift(0)  # Whether a user's function dropped the gradient.
 
 
 @dataclass(frozen=True)
 class Grads:
-    """`base * local * factor`: a mean over `weight` items, which counts if it is `ok`.
+    """A gradient, `base * local * factor`: a mean over `weight` items, which counts if it is `ok`.
 
     The factors stay apart, so that the norm of a multiple needs no second pass.
     """
 
     ctx: Context = field(repr=False)
     base: Value
-    ord: float  # That of the reported norm. Faults are counted while it is measured.
+    ord: float  # The order of the reported norm. The pass that takes it also counts NaNs and infs.
     local: Value = field(default_factory=lambda: _ONE)  # May differ by group and by rank.
     factor: Value = field(default_factory=lambda: _ONE)
     weight: Value = field(default_factory=lambda: _ONE)
     ok: Value = field(default_factory=lambda: _ONE)
-    moves: Value = field(default_factory=lambda: _ONE)  # 0 for the zeros of a wrapper that waits.
-    present: Value = field(default_factory=lambda: _ONE)  # For each leaf: whether it has one.
-    scale: Value = field(default_factory=lambda: _ONE)  # The loss scale that is still on it.
+    # 0 if the values are the zeros of a wrapper that did not run its inner chain.
+    moves: Value = field(default_factory=lambda: _ONE)
+    present: Value = field(default_factory=lambda: _ONE)  # Whether each leaf has a gradient.
+    scale: Value = field(default_factory=lambda: _ONE)  # The loss scale not yet divided out.
     value: Value = field(default_factory=lambda: lift(0))  # The loss, a mean over the same items.
-    rate: Value = field(default_factory=lambda: _ONE)  # Estimated by one stage for a later one.
-    clipped: Value = field(default_factory=lambda: lift(0))  # By its global norm.
+    # A learning rate that one stage has estimated for a later one.
+    rate: Value = field(default_factory=lambda: _ONE)
+    # Whether the gradient was clipped by its global norm.
+    clipped: Value = field(default_factory=lambda: lift(0))
     verdict: Verdict | None = None
-    # For groups that have been summed over ranks: what this rank sent, to tell whose was bad.
+    # For groups that have been summed over ranks: what this rank sent, to find who sent a NaN.
     sent: dict[int, ir.Node] = field(default_factory=dict)
-    earlier_fault: Value = field(default_factory=lambda: lift(0))  # In what it sent before that.
+    # Whether this rank sent a NaN or an inf on any call of the window.
+    earlier_fault: Value = field(default_factory=lambda: lift(0))
     version: int = 0  # Counts the changes to `base` and `local`, alike on all ranks.
 
     @property
     def gate(self) -> Value:
-        """Whether it counts."""
+        """Whether the gradient counts: it is `ok`, and is over any items."""
         return self.ok & (self.weight != 0)
 
     @property
     def values(self) -> Value:
-        """Its elements. Those of a gradient that does not count are zeros, never NaN."""
+        """The gradient's elements. If it does not count they are zeros, never NaN."""
         gate = self.ok & self._live
         # Clipping a huge gradient takes the multiplier below float32's range, so it is split.
         multiplier = self.local * self.factor
@@ -83,27 +87,31 @@ class Grads:
 
     @property
     def _live(self) -> Value:
-        """Pre-reduced leaves hold other ranks' work, which this rank's weight says nothing of."""
+        """For each group, whether its gradient is over any items.
+
+        Before `shard_reduce` a pre-reduced group always is: it holds other ranks' work, even if
+        this rank's weight is 0.
+        """
         return self.items(self.weight) != 0
 
     @property
     def brought(self) -> Value:
-        """For each leaf: whether it has a gradient over any items. Always 1 where none can miss."""
+        """Whether each leaf has a gradient over any items. Always 1 if none can be missing."""
         return (
             self.present if self.present.node.known else self.present & self.ctx.joined(self._live)
         )
 
     def items(self, weight: Value) -> Value:
-        """What turns each group's mean into a sum, if this rank has seen `weight` items."""
+        """The factor that turns each group's mean into a sum, if this rank saw `weight` items."""
         ctx = self.ctx
         return ctx.per_group(lambda _, g: (not ctx.reduced and g.sharding.prereduced) or weight)
 
     def __mul__(self, factor: Operand) -> Grads:
-        """Times a number that is not negative."""
+        """The gradient times a number that is not negative."""
         return replace(self, factor=self.factor * factor)
 
     def times(self, local: Value) -> Grads:
-        """The same, for a number that may differ by group or by rank."""
+        """The gradient times a number that is not negative, and may differ by group or by rank."""
         return replace(self, local=self.local * local, version=self.version + 1)
 
     def with_values(self, values: Operand) -> Grads:
@@ -113,7 +121,7 @@ class Grads:
         )
 
     def summed(self, sent: Value, total: Value) -> Grads:
-        """After the groups in `sent` have been added up over ranks."""
+        """The gradient with the values `total`, a sum over ranks to which this rank gave `sent`."""
         assert not isinstance(sent.nodes, ir.Node)
         return replace(self.with_values(total), sent={**sent.nodes, **self.sent})
 
@@ -124,7 +132,7 @@ class Grads:
         return self.value if none else where(self.gate, self.value * self.weight, 0)
 
     def mean_value(self) -> Value:
-        """The loss, alike on all ranks. Under FSDP2 each comes with its own."""
+        """The loss, equal on all ranks. Under FSDP2 each rank brings its own, so it is averaged."""
         topology = self.ctx.layout.topology
         if not topology.process_group or topology.ranks == topology.size(topology.data):
             return self.value
@@ -149,12 +157,12 @@ class Grads:
         norms, nans, infs = (
             where(live, row, 0) for row in ctx.measure(self.base, ord, ctx.reduced)
         )
-        # A factor that is not finite spoils a gradient that is. Times zero, it is NaN.
+        # A non-finite `local` spoils a finite gradient. Multiplying it by 0 shows that as a NaN.
         sums = [nans, infs, _total(local.detach() * 0), self.weight != 0]
         norms, nans, infs, spoiled, voters, bad_ranks = ctx.combine(
             norms * local, sums, self.own_fault(ord), ord, self.version
         )
-        # Shares of a third do not add up exactly.
+        # Each of n copies counts 1/n, which may not add up exactly, so round up to whole counts.
         nans, infs = (abs((1e-6 - row).floor()) for row in (nans, infs))
         finite = (_total(nans + infs) + spoiled == 0) & (self.factor < math.inf)
         norm = Value(ir.node("norm", norms.node, attr=ord)) * self.factor
@@ -164,7 +172,7 @@ class Grads:
         )
 
     def checked_again(self) -> Grads:
-        """After a sum of gradients that passed a check, since that can overflow."""
+        """Check a sum of gradients that each passed a check, since the sum can overflow."""
         assert self.verdict is not None
         again = self.skip_unless(self.all_finite(), "nonfinite")
         assert again.verdict is not None
@@ -190,8 +198,9 @@ class Grads:
         return replace(self, ok=self.ok & passes, verdict=verdict)
 
     def reporting(self, given: Grads, passes: Value) -> Grads:
-        """For the report alone: a wrapper has dropped the gradient `given` where `passes` is 0."""
-        if given.ctx.place is not None:  # The leaves outside its mask have gone on.
+        """Note, for the report only, that a wrapper dropped `given` where `passes` is 0."""
+        # A masked wrapper does not drop the leaves outside its mask.
+        if given.ctx.place is not None:
             return self
         passes, earlier = passes | ~given.gate, self.verdict
         checked = replace(given, verdict=earlier)
@@ -209,5 +218,5 @@ def _total(row: Value) -> Value:
 
 
 def inverse(items: Value) -> Value:
-    """One over a number of items, where there are any."""
+    """One over a number of items, or 1 if there are none."""
     return 1 / where(items == 0, 1, items)

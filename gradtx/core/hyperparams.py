@@ -37,10 +37,11 @@ class Key(NamedTuple):
     """The key of torch's param groups that sets a hyperparameter."""
 
     name: str
-    part: int | None = None  # Its place in a tuple, such as `betas`.
-    follows: bool = False  # Another hyperparameter stands for the key, and this one moves with it.
+    part: int | None = None  # The index, if the key holds a tuple such as `betas`.
+    # This hyperparameter moves with the key, but the group shows another one's value.
+    follows: bool = False
     per_rate: bool = False  # The hyperparameter is the key times the group's `lr`.
-    words: tuple[Any, ...] = ()  # The key's values that are not numbers. They come as -1, -2, ...
+    words: tuple[Any, ...] = ()  # The key's non-numeric values, encoded as -1, -2, ...
 
     def number(self, value: Any) -> Any:
         return -1 - self.words.index(value) if value in self.words else value
@@ -50,7 +51,7 @@ class Key(NamedTuple):
 
 
 class Limit(NamedTuple):
-    """The values that a hyperparameter may take, and the key that it answers to."""
+    """The values that a hyperparameter may take, and the param group's key that sets it."""
 
     words: str
     holds: Callable[[float], bool]
@@ -60,9 +61,11 @@ class Limit(NamedTuple):
         return _limit, (self.words, None, self.key)
 
     def answering(self, name: str, part: int | None = None, **how: Any) -> "Limit":
+        """This limit, for a hyperparameter that the key `name` of torch's param groups sets."""
         return self._replace(key=Key(name, part, **how))
 
     def on(self, **hyperparams: Hyperparam) -> dict[str, tuple[Hyperparam, "Limit"]]:
+        """Pair each of these hyperparameters with this limit."""
         return {name: (value, self) for name, value in hyperparams.items()}
 
 
@@ -90,13 +93,13 @@ RATE, EPS, WEIGHT_DECAY = map(NON_NEGATIVE.answering, ("lr", "eps", "weight_deca
 def betas(
     b1: Hyperparam, b2: Hyperparam, first: Limit = BELOW_ONE, second: Limit | None = None
 ) -> dict[str, tuple[Hyperparam, Limit]]:
-    """Two decays that answer to torch's `betas`. The second has the first's limit by default."""
+    """Two decays that torch's `betas` sets. The second has the first's limit by default."""
     return first.answering("betas", 0).on(b1=b1) | (second or first).answering("betas", 1).on(b2=b2)
 
 
 def check_value(what: str, value: Any, limit: Limit) -> None:
-    """Refuse anything but a number or a 0-d tensor, and a wrong value where it is at hand."""
-    if type(value) in (int, float):  # The tests below would cost a small step a twentieth.
+    """Refuse anything but a number or a 0-d tensor, and a value out of range if the host has it."""
+    if type(value) in (int, float):  # The tests below would slow a small step by 5%.
         pass
     elif isinstance(value, Tensor) and value.ndim == 0 and not value.is_complex():
         if observed() or not value.is_cpu or not visible(value):
@@ -141,7 +144,7 @@ def is_number(value: Any) -> bool:
 
 
 def entries_of(value: Any) -> list[Any]:
-    """Those of a tree, or else the hyperparameter itself."""
+    """The entries of a tree that are not None, or the hyperparameter itself if it is no tree."""
     return [x for x in by_path(value).values() if x is not None] if is_tree(value) else [value]
 
 
@@ -163,7 +166,10 @@ def check_count(what: str, value: Any, least: int = 1) -> int:
 
 
 def as_scalar(value: Any, device: torch.device) -> Tensor:
-    """A wide 0-d tensor. Filling one on the device, unlike copying it there, does not wait."""
+    """A 0-d tensor of the device's widest float.
+
+    A number is filled in on the device, as copying it there would make the host wait.
+    """
     if isinstance(value, Tensor):
         return value.to(device, widest(device), non_blocking=device.type == "cuda")
     return torch.full((), float(value), dtype=widest(device), device=device)
@@ -215,7 +221,7 @@ def split(value: Any, inputs: list[Any]) -> Hashable:
 
 
 def join(form: Any, inputs: Iterator[Any]) -> Any:
-    """The way back from `split`."""
+    """Undo `split`: the hyperparameter with this form, whose numbers come from `inputs`."""
     if isinstance(form, Curve):
         return Curve(form.formula, join(form.args, inputs))
     if isinstance(form, tuple):
@@ -230,7 +236,7 @@ def tensors_in(value: Any) -> list[Tensor]:
 
 
 def with_tensors(value: Any, tensors: Iterator[Any]) -> Any:
-    """A hyperparameter with the next of these in the place of each of its tensors."""
+    """The hyperparameter with each of its tensors replaced by the next of `tensors`."""
     if isinstance(value, Curve):
         return Curve(value.formula, with_tensors(value.args, tensors), value.knots)
     if is_tree(value):
@@ -239,7 +245,10 @@ def with_tensors(value: Any, tensors: Iterator[Any]) -> Any:
 
 
 def compilable(schedule: Schedule, limit: Limit) -> bool:
-    """Whether a schedule is all numbers and stays within its limit, and so needs no checking."""
+    """Whether a schedule is a `Curve` of plain numbers that always stays within its limit.
+
+    Such a schedule needs no check on each step, and so can be compiled in.
+    """
     inputs: list[Any] = []
     split(schedule, inputs)
     if (
@@ -253,7 +262,7 @@ def compilable(schedule: Schedule, limit: Limit) -> bool:
 
 
 def scheduled(name: str, schedule: Schedule, limit: Limit, step: Tensor | float) -> Any:
-    """A schedule's value at a `step`, which is a float64 tensor, or a number if it is at hand."""
+    """A schedule's checked value at `step`: a float64 tensor, or a number if the host has it."""
     if not isinstance(step, Tensor):
         if not isinstance(schedule, Curve) and (value := at_count(schedule, int(step))) is not None:
             if not limit.holds(value):
@@ -266,6 +275,6 @@ def scheduled(name: str, schedule: Schedule, limit: Limit, step: Tensor | float)
         raise TypeError(
             f"the schedule of {name} failed on the step, a 0-d integer tensor: {error}. {_BY_LEAF}"
         ) from error
-    if step.ndim == 0:  # Not so in the metrics of a batch of states.
+    if step.ndim == 0:  # The metrics of a batch of states pass a step for each member.
         check_value(f"the schedule of {name}", value, limit)
     return value

@@ -12,7 +12,8 @@ from gradtx.core.value import Operand, Value
 from gradtx.layout.layout import Layout
 from gradtx.layout.paths import Tree
 
-# What a program is compiled for, and the inputs that a user's code has read from outside itself.
+# A user's code on one call: the part that is compiled in, and the tensors and numbers that it
+# reads from outside itself, which are inputs.
 Variant = tuple[Hashable, Sequence[Tensor | float]]
 
 
@@ -20,60 +21,60 @@ class Outcome(NamedTuple):
     """How a call ends."""
 
     verdict: Verdict | None
-    params: Value | None  # As the next call will see them. None if the gradient is held back.
+    params: Value | None  # The parameters as the next call will see them. None on a held call.
 
 
 class How(NamedTuple):
     """What a call asks for, beside its trees."""
 
-    steps: bool  # New parameters, not updates.
+    steps: bool  # Whether to return new parameters, rather than updates.
     donate: bool
     extra: dict[str, Any]
 
 
 class Surrounding(Stage):
-    """It acts before and after all other stages, and so means the same wherever it stands."""
+    """A stage that acts before and after all others, and so means the same wherever it stands."""
 
     def prepare(self, state: Values, ctx: Context) -> Context:
-        """What all stages are to take for the parameters and for the loss scale."""
+        """The context with the parameters and the loss scale that all stages are to see."""
         return ctx
 
     def rounded(self, params: Value, ctx: Context) -> Value:
-        """What the parameters are to hold of their new values, if that is not the nearest."""
+        """The new parameters as they are to be stored, for a stage that rounds them itself."""
         return params
 
     def finish(self, outcome: Outcome, state: Values, ctx: Context) -> Mapping[str, Operand]:
-        """The state, once all stages have run."""
+        """The stage's new state, once all stages have run."""
         return state
 
 
 class Retraced(Stage):
-    """It holds a user's code, which may mean something else from one call to the next."""
+    """A stage that holds a user's code, whose meaning may change from one call to the next."""
 
     def variant(self, layout: Layout, place: int) -> Variant:
         raise NotImplementedError
 
 
 class Injecting(Stage):
-    """It keeps the arguments of a factory, which can be read and set by their names."""
+    """A stage that keeps the arguments of a factory, so that they can be read and set by name."""
 
     given: Mapping[str, Any]
 
     def write(self, state: Any, place: int, name: str, value: Any) -> Any:
-        """A state in which one has this value."""
+        """A state in which the argument `name` has this value."""
         raise NotImplementedError
 
 
 class OnOwners(Stage):
-    """It gives each leaf to one rank, and so must know which piece of it each rank holds."""
+    """A stage that gives each leaf to one owner, and so must know which piece each rank holds."""
 
 
 class Search(Stage):
-    """Its callback evaluates the loss, and branches on that."""
+    """A stage whose callback evaluates the loss and branches on it, such as a line search."""
 
 
 class Adapter(Stage):
-    """The caller's trees have another form than those that the program steps."""
+    """A stage that converts between the caller's trees and those that the program steps."""
 
     def trained(self, params: Tree) -> Tree:
         """The part of the caller's parameters that the program steps."""
@@ -86,4 +87,4 @@ class Adapter(Stage):
         raise NotImplementedError
 
     def check_place(self, before: Sequence[Stage], after: Sequence[Stage]) -> None:
-        """Refuse neighbours that the order rules do not know to be wrong."""
+        """Refuse wrong neighbours that the general order rules do not catch."""

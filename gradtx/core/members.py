@@ -12,7 +12,7 @@ from gradtx.display.numbers import number
 
 
 def batch_shape(plan: Plan, tensors: Mapping[str, Any]) -> tuple[int, ...]:
-    """Those dims. A single state has none, and neither has a damaged one."""
+    """The leading dims of a batch of states, or () for a single state or a damaged one."""
     dims = tuple(getattr(tensors[NUMBERS], "shape", ())[:-1])
     shapes = ((getattr(tensors[key], "shape", None), x[0]) for key, x in plan.tensors.items())
     return dims if dims and all(found == (*dims, *own) for found, own in shapes) else ()

@@ -14,7 +14,10 @@ _WHOLE, _SINGLE = (*FRONT, Role.WATCH), (*FRONT[:4], Role.WATCH)
 
 
 def check_order(stages: Sequence[Stage], *, prereduced: bool = False) -> None:
-    """`prereduced` says that some gradients hold other ranks' work: experts, or FSDP2."""
+    """Refuse a chain whose stages are in a wrong order.
+
+    `prereduced` says that some gradients hold other ranks' work: those of experts, or of FSDP2.
+    """
     other = first_with(Role.WINDOW, stages) or first_with(Role.UNSCALE, stages)
     for search in (stage for stage in stages if isinstance(stage, Search) and other):
         raise ValueError(
@@ -41,7 +44,7 @@ def check_order(stages: Sequence[Stage], *, prereduced: bool = False) -> None:
 
 
 def _turns(early: Stage, late: Stage) -> bool:
-    """Whether it is a rate or a negative factor, for leaves that may reach the later stage."""
+    """Whether `early` may flip the signs that `late` sees, as a rate or a negative factor does."""
     factor: Any = early.hyperparams.get(early.rate_factor or "", [1])[0]
     is_rate = "learning_rate" in early.hyperparams or (is_number(factor) and factor < 0)
     labels = {id(x.labels): x.label for x in early.masks if isinstance(x, Labelled)}
@@ -52,6 +55,8 @@ def _turns(early: Stage, late: Stage) -> bool:
 
 
 def _faults(stages: Sequence[Stage], prereduced: bool) -> Iterator[str]:
+    """A message for each order rule that the stages break."""
+
     def places(*roles: Role) -> list[int]:
         return [i for i, stage in enumerate(stages) if stage.role in roles]
 
@@ -97,6 +102,7 @@ def _faults(stages: Sequence[Stage], prereduced: bool) -> Iterator[str]:
 
 
 def _mended(stages: Sequence[Stage]) -> list[str]:
+    """The stages' names in a right order, with those that a loss scale needs added."""
     present = {stage.role for stage in stages}
     if scale := first_with(Role.SCALE, stages):
         present |= {Role.UNSCALE, Role.CHECK} if scale.dynamic else {Role.UNSCALE}

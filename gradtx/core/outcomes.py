@@ -7,16 +7,18 @@ from gradtx.core.value import Operand, Value, where
 from gradtx_kernels import ir
 
 STEP, SKIPPED, IN_A_ROW = "report/step", "report/skipped", "report/skipped_in_a_row"
-OUTCOME = "report/outcome"  # Of the last call: an index into OUTCOMES.
+OUTCOME = "report/outcome"  # What the last call did: an index into OUTCOMES.
 NORM, LEAF_NORMS = "report/norm", "report/leaf_norms"  # -1 until measured.
-# Of the latest rejection: its outcome, the step before it, and the scale before and after.
+# The latest rejection: its outcome, the step before it, and the loss scale before and after.
 REJECTION = ("report/cause", "report/rejected_step", "report/scale_before", "report/scale_after")
 NANS, INFS, BAD_RANKS = "report/nans", "report/infs", "report/bad_ranks"
-# Of `track_norms`: each leaf's norms, or -1, and whether the gradient was clipped.
+# The entries of `track_norms`: each leaf's norms, or -1, and whether the gradient was clipped.
 UPDATE_NORMS, PARAM_NORMS = "track_norms/update_norms", "track_norms/param_norms"
 CLIPPED = "track_norms/clipped"
-OWN_FAULT = "own_fault"  # A slot of a window after `shard_reduce`. Ranks differ in it.
-# What no checkpoint holds, with the value that it starts from.
+# A slot of an `accumulate` after `shard_reduce`: whether this rank has sent a NaN or an inf. Its
+# value differs from rank to rank.
+OWN_FAULT = "own_fault"
+# The entries that checkpoints leave out, each with the value that it starts from.
 UNSAVED = {f"accumulate/{OWN_FAULT}": 0, UPDATE_NORMS: -1, PARAM_NORMS: -1, CLIPPED: 0}
 
 OUTCOMES = ("new", "applied", "accumulating", "empty", "nonfinite", "spike", "declined")
@@ -25,13 +27,14 @@ SKIPS = OUTCOMES[NONFINITE:]
 
 
 def with_norms(old: Mapping[str, Value], g: Grads, found: Statistics) -> dict[str, Value]:
+    """The report's unscaled norms. They keep their old values if the gradient does not count."""
     pairs = {NORM: found.norm, LEAF_NORMS: found.leaf_norms}.items()
     return {key: where(g.gate, (norm / g.scale).detach(), old[key]) for key, norm in pairs}
 
 
 def watched(g: Grads, update: Value, params: Value, gradient: Value | None) -> dict[str, Value]:
-    """The entries of `track_norms`. It also measures the `gradient`, if no other stage has."""
-    g.ctx.effect("writes", attr=None)  # What follows is not needed for them.
+    """The new entries of `track_norms`. Pass `gradient` if no other stage has measured it."""
+    g.ctx.effect("writes", attr=None)  # The writes do not depend on the effects after this mark.
     values = {UPDATE_NORMS: update, PARAM_NORMS: params, LEAF_NORMS: gradient}
     found = {
         key: g.ctx.leaf_norms(value, in_passing=True).detach()

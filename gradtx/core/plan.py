@@ -26,7 +26,7 @@ _recent: deque[Plan] = deque(maxlen=16)  # So that a loop that calls `init` does
 
 
 def stage_names(stages: Sequence[Stage]) -> list[str]:
-    """Each stage's factory; repeats get `_1`, `_2`."""
+    """Each stage's name, which is that of its factory. Repeats get `_1`, `_2`."""
     names, repeats = dict.fromkeys(("report", OVERRIDES)), Counter[str]()
     for stage in stages:
         name = stage.factory
@@ -41,11 +41,11 @@ class Entry(NamedTuple):
     """A number or a vector in the state's `NUMBERS`, and the form in which it is saved."""
 
     offset: int
-    extent: tuple[int, ...] | None  # The leaves or ranks of a vector.
+    extent: tuple[int, ...] | None  # The leaves or ranks that a vector is over. None for a number.
     dtype: torch.dtype
     shape: tuple[int, ...]
-    counts: bool = False  # It is a stage's `Count`.
-    start: float | None = None  # Only a `PerLeaf` has one.
+    counts: bool = False  # Whether the entry is a stage's `Count`.
+    start: float | None = None  # The initial value of a `PerLeaf`. None for other slots.
 
     @property
     def place(self) -> int | slice:
@@ -57,7 +57,7 @@ class Entry(NamedTuple):
 class Column:
     """The flat tensors that hold one part of a format, for one group's leaves."""
 
-    keys: tuple[str, ...]  # Of those tensors in the state.
+    keys: tuple[str, ...]  # The tensors' keys in the state.
     group: int
     sliced: bool
     part: Part
@@ -71,9 +71,9 @@ class Chunks:
     name: str  # "stage/slot"
     group: int
     sliced: bool
-    start: float | None  # None for a copy of the parameters.
+    start: float | None  # The initial value, or None for a copy of the parameters.
     format: Format
-    seed: int  # Of its rounding.
+    seed: int  # For stochastic rounding.
     columns: tuple[Column, ...]
 
     @property
@@ -83,41 +83,46 @@ class Chunks:
 
 @dataclass(eq=False)  # Not frozen, or Dynamo would walk all of it.
 class Plan:
+    """The static half of a state: its layout, what its tensors hold, and its cached programs."""
+
     layout: Layout
-    names: tuple[str, ...]  # Of the stages.
+    names: tuple[str, ...]  # The stages' names.
     structure: tuple[Any, ...]
     tensors: dict[str, tuple[torch.Size, torch.dtype, torch.device]]
     entries: dict[str, Entry]
     chunks: tuple[Chunks, ...]
-    trees: dict[str, dict[str, DTensorForm | None]]  # By stage, the tensors of its callback.
-    specs: dict[str, Any]  # By stage, the structure that holds those.
-    owners: dict[str, int]  # For those that belong to one leaf, its number.
-    rows: dict[str, Row]  # By a checkpoint's key, the parts of those that are batches.
+    # By stage, the keys of the tensors in its `Tensors` slot, each with its DTensor form.
+    trees: dict[str, dict[str, DTensorForm | None]]
+    specs: dict[str, Any]  # By stage, the pytree structure of those tensors.
+    owners: dict[str, int]  # By key, the leaf's number for each such tensor that belongs to one.
+    rows: dict[str, Row]  # By a checkpoint's key, where one leaf's part lies in a batched tensor.
     whole: tuple[str, ...]  # The stages whose own tensors are about whole leaves.
     skips_missing: bool  # A leaf without a gradient is left alone, not given zeros.
-    every: int | None  # The window, if calls close it.
+    every: int | None  # The calls in a window. None without a window, or if only `flush` closes it.
     windowed: bool
     scale: str | None  # The key of the loss scale.
     key: str = field(default="", repr=False)
 
     def __post_init__(self) -> None:
         self.programs: dict[Any, Any] = {}
-        self.calls: dict[Any, Any] = {}  # Those that are prepared.
+        self.calls: dict[Any, Any] = {}  # The prepared calls.
         self._backend = dispatch.forced()
-        self.turns: list[int] | None = None  # The order of the leaves that ranks have agreed on.
-        self.batches: dict[str, tuple[int, ...]] = {}  # The numbers of each one's leaves.
+        # The order of the leaves' gradients in backward, once the data ranks have agreed on it.
+        self.turns: list[int] | None = None
+        self.batches: dict[str, tuple[int, ...]] = {}  # The numbers of each batch's leaves.
         for row in (row for row in self.rows.values() if row.batch):
             self.batches[str(row.batch)] = (*self.batches.get(str(row.batch), ()), row.leaf)
-        # The tensors that donation marks. States share all of a stage's tensors, or none.
+        # The keys of the tensors that donation marks as used up. One for each stage is enough, as
+        # two states share either all of a stage's tensors or none.
         stages = {key.partition("/")[0]: key for key in self.tensors if "/" in key}
         self.marked = [NUMBERS, *stages.values()]
-        # The stages that round what they keep, which leaves nothing to differentiate.
+        # The stages whose state is rounded to a narrow format, and so cannot be differentiated.
         self.narrow = [
             x.name.partition("/")[0] for x in self.chunks if type(x.format) is not Format
         ]
 
     def follow_backend(self) -> None:
-        """At `init`. Calls that were prepared for another back end are forgotten."""
+        """Forget the prepared calls if the forced back end has changed. `init` calls this."""
         if (backend := dispatch.forced()) != self._backend:
             self._backend, self.calls = backend, {}
 
@@ -144,13 +149,14 @@ class Plan:
 
 
 def make_plan(*parts: Any) -> Plan:
-    """Equal plans are one object, so a state from a second `init` does not recompile."""
+    """The plan of these parts. Equal plans are one object, so a second `init` compiles nothing."""
     topology = parts[0].topology
     mesh = topology.mesh is not None and id(topology.mesh)
     key = hashlib.sha256(repr((parts, mesh)).encode()).hexdigest()
     plan = plans.setdefault(key, Plan(*parts, key=key))  # type: ignore[misc]
     plan.turns = None
     plan.follow_backend()
-    if not topology.process_group and plan not in list(_recent):  # A group must be free to end.
+    # Keeping a distributed plan would keep its process group alive.
+    if not topology.process_group and plan not in list(_recent):
         _recent.append(plan)
     return plan

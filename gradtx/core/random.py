@@ -50,10 +50,10 @@ def normal(ctx: Context, key: int, member: Value, count: Operand) -> Value:
 
 
 def rounding_bits(layout: Layout, i: int, seed: int, stream: str, count: Value) -> Word:
-    """Uniform bits for each element of a group.
+    """Uniform bits for each element of a group, for stochastic rounding.
 
-    Rounding needs an element's bits to be uniform and new for every step and stream, which one
-    random offset for the whole leaf gives. So the streams share the hash that sets elements apart.
+    An element's bits need only be uniform and new for every step and stream, and one random offset
+    for the whole leaf gives that. So all streams share the hash of the element's index.
     """
 
     def offset(seed: int, stream: str) -> Word:
@@ -83,7 +83,10 @@ def _keys(layout: Layout, i: int, seed: int, stream: str) -> tuple[Word, Word]:
 
 
 def _index(group: Group, i: int, times: int = 1, plus: Word | int = 0) -> Word:
-    """Each element's index in its whole leaf. What is alike for a leaf is multiplied only once."""
+    """Each element's index in its whole leaf, multiplied by `times`, plus `plus`.
+
+    The terms that are the same for a whole leaf are multiplied once, not for each element.
+    """
     starts = _by_leaf(group.starts, group, i).node
     position = Word(ir.node("position", attr=starts, extent=Elements(i)))
     firsts, jumps = zip(*map(_geometry, group.leaves), strict=True)
@@ -95,8 +98,11 @@ def _index(group: Group, i: int, times: int = 1, plus: Word | int = 0) -> Word:
 
 
 def _geometry(leaf: Leaf) -> tuple[int, list[tuple[int, int]]]:
-    """The index of the piece's first element; and every how many places in memory it jumps, and
-    how far. A row-major leaf, or some of its rows, has no jumps."""
+    """The index of the piece's first element in the whole leaf, and the jumps of that index.
+
+    A jump is (period, distance): after every `period` places in memory, the index moves by an extra
+    `distance`. A row-major leaf, or some of its rows, has no jumps.
+    """
     strides = [math.prod(leaf.whole[dim + 1 :]) for dim in range(len(leaf.whole))]
     origin = leaf.form.origin() if leaf.form else leaf.origin
     jumps, period, expected = [], 1, 1
@@ -121,7 +127,10 @@ def _threefry(k0: Word, k1: Word, x: Word, y: Word) -> tuple[Word, Word]:
 
 
 def _box_muller(x: Word, y: Word) -> Value:
-    """In series that are good to float32, since a call of `log` or `cos` would not vectorise."""
+    """A standard normal value from two random words, by the Box-Muller transform.
+
+    It uses series that are good to float32, since a call of `log` or `cos` would not vectorise.
+    """
     uniform = (Value((x >> 1).number()) + 0.5) * 2.0**-31
     angle = (Value(y.number()) + 0.5) * (math.pi / 2**32)
     sine = angle * _series(angle * angle, [(-1) ** n / math.factorial(2 * n + 1) for n in range(6)])
@@ -129,7 +138,7 @@ def _box_muller(x: Word, y: Word) -> Value:
 
 
 def _log(x: Node, elements: ir.Extent) -> Value:
-    """`x` is `m * 2**k` with `m` within a factor of sqrt(2) of 1."""
+    """The natural logarithm, from `x = m * 2**k` with `m` within a factor of sqrt(2) of 1."""
     root_half = 0x3F3504F3
     shifted = Word.bits(x, elements) + (0x3F800000 - root_half)
     k, m = Value(((shifted >> 23) - 127).number()), (shifted & 0x7FFFFF) + root_half

@@ -19,7 +19,8 @@ from gradtx.layout.layout import Group, Layout
 from gradtx.layout.selectors import Selector, as_it_is_now
 
 Values = Mapping[str, Any]  # A stage's state, by the names of its slots.
-KEPT = "kept summaries"  # In a new state: by the node of each old one, its new one.
+# The key under which a stage's new state maps the node of each old summary to its new one.
+KEPT = "kept summaries"
 
 
 class Role(enum.Enum):
@@ -32,7 +33,7 @@ class Role(enum.Enum):
     CHECK = "check_finite"
     SPIKE = "skip_spikes"
     CLIP = "clip"
-    OPTIMIZER = "optimizer"  # Needs true gradients.
+    OPTIMIZER = "optimizer"  # Needs unscaled gradients.
     WATCH = "track_norms"
     OTHER = "other"
 
@@ -53,21 +54,24 @@ class PerLeaf(NamedTuple):
 
 
 class Count(NamedTuple):
-    """A slot that counts updates: for the tree, or for each leaf where leaves can miss one."""
+    """A slot that counts updates: one count, or one for each leaf if gradients can be missing."""
 
 
 class PerElement(NamedTuple):
     """A slot with a value for each element that reaches the stage, such as a moment."""
 
     start: float = 0.0
-    least_bits: int = 8  # 16 for a slow signed average or a difference, and 32 for a sum.
+    # The narrowest storage that will do: 16 for a slow signed average or a difference, 32 for a
+    # sum.
+    least_bits: int = 8
 
 
 class CopyOfParams(NamedTuple):
-    """A slot for a wide copy of those parameters of these groups that this rank updates."""
+    """A slot for a full-precision copy of the parameters in `groups` that this rank updates."""
 
     groups: Sequence[int]
-    extra_bits: int | None = None  # To keep only these, as a word to add to bfloat16's pattern.
+    # If set, keep only this many bits, as an integer to add to the bfloat16 weight's bit pattern.
+    extra_bits: int | None = None
 
 
 class Row(NamedTuple):
@@ -77,7 +81,7 @@ class Row(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
     owner: int | None  # Among the ranks of this pipeline stage. None if each has its own.
-    batch: str | None  # The key of that tensor, if this rank has it.
+    batch: str | None  # The key of the batch's tensor, if this rank has it.
     place: int
 
 
@@ -85,8 +89,9 @@ class Tensors(NamedTuple):
     """A slot for a pytree of tensors that only the stage itself looks into."""
 
     tree: Any
-    whole: bool = False  # Each is about a whole leaf, even where this rank holds a piece of that.
-    rows: Mapping[str, Row] | None = None  # If they are batches: where each leaf's part lies.
+    whole: bool = False  # Each tensor is about a whole leaf, even if this rank holds only a piece.
+    # If the tensors are batches: where each leaf's part lies.
+    rows: Mapping[str, Row] | None = None
 
 
 Slot = Number | PerLeaf | Count | PerElement | CopyOfParams | Tensors
@@ -110,13 +115,13 @@ class Setup(NamedTuple):
 
     name: str
     layout: Layout
-    groups: dict[int, Group]  # Those that its masks select.
-    params: list[Tensor]  # This rank's piece of each of their leaves.
+    groups: dict[int, Group]  # The leaf groups that the stage's masks select.
+    params: list[Tensor]  # This rank's piece of each leaf in those groups.
     skips_missing: bool
 
 
 def refuse_pieces(setup: Setup) -> None:
-    """For a stage that gathers DTensors by itself, and knows nothing of declared pieces."""
+    """Refuse leaves declared as pieces, for a stage that can gather only DTensors."""
     for leaf in (leaf for group in setup.groups.values() for leaf in group.leaves if leaf.cuts):
         raise ValueError(
             f"{setup.name} needs whole leaves, and {leaf.path!r} is declared as a piece of one; "
@@ -131,11 +136,14 @@ def hyperparam(limit: Limit, default: Any = MISSING) -> Any:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Stage:
-    """It knows nothing of kernels, ranks, donation, masks or other stages."""
+    """One link of a chain: `init` names its state's slots, and `update` maps symbolic values.
+
+    A stage knows nothing of kernels, ranks, donation, masks or other stages.
+    """
 
     factory: ClassVar[str]
     role: ClassVar[Role] = Role.OTHER
-    linear: ClassVar[bool] = False  # So it may run before partial sums are added up.
+    linear: ClassVar[bool] = False  # A linear stage may run before partial sums are added up.
     measures: ClassVar[bool] = False  # It takes the norm of the whole gradient.
     needs_value: ClassVar[bool] = False  # It reads `Grads.mean_value()`.
     has_moments: ClassVar[bool] = False
@@ -143,10 +151,11 @@ class Stage:
     every_leaf: ClassVar[bool] = False  # Its state moves even for a leaf without a gradient.
     rate_factor: ClassVar[str | None] = None  # The slot or hyperparameter that it multiplies by.
     before_rate: ClassVar[bool] = False  # It needs an update that points along the gradient.
-    hides: ClassVar[tuple[Role, ...]] = ()  # The guards that could not see a fault after it.
+    hides: ClassVar[tuple[Role, ...]] = ()  # The checks that would miss a fault if they came later.
 
     masks: tuple[Selector, ...] = field(default=(), kw_only=True)
-    storage: tuple[Storage, ...] = field(default=(), kw_only=True)  # The first that fits holds.
+    # A slot takes the first format that matches it.
+    storage: tuple[Storage, ...] = field(default=(), kw_only=True)
 
     def __post_init__(self) -> None:
         for name, (value, limit) in self.hyperparams.items():
@@ -157,17 +166,18 @@ class Stage:
 
     @property
     def whole(self) -> bool:
-        """Whether it acts on all its leaves as one, and so cannot take a value for each."""
+        """Whether the stage acts on all its leaves as one, and so cannot take a value for each."""
         return self.measures or self.role is Role.UNSCALE
 
     def init(self, setup: Setup) -> Mapping[str, Slot]:
-        """The stage's state."""
+        """The slots of the stage's state, by name."""
         return {}
 
     def update(self, g: Grads, state: Values, ctx: Context) -> tuple[Grads, Values]:
         return g, state
 
     def takes(self, keyword: str) -> bool:
+        """Whether the stage uses this extra keyword of a call."""
         return self.needs_value and keyword == "value"
 
     @property
@@ -177,11 +187,11 @@ class Stage:
 
     @property
     def settings(self) -> dict[str, Any]:
-        """The other arguments, which are compiled in."""
+        """The arguments that are not hyperparameters, and so are compiled in."""
         return {f.name: getattr(self, f.name) for f in fields(self)[2:] if not f.metadata}
 
     def bound(self, values: Mapping[str, Any]) -> Stage:
-        """With these values for its hyperparameters."""
+        """A copy of the stage with these values for its hyperparameters."""
         stage = copy.copy(self)
         vars(stage).update(values)
         return stage
@@ -204,5 +214,5 @@ def first_with(role: Role, stages: Sequence[Stage]) -> Any:
 
 
 def summing_place(stages: Sequence[Stage]) -> int:
-    """Where partial sums are added up: as late as can be, so that held calls send nothing."""
+    """The place where partial sums are added up: the latest one, so held calls send nothing."""
     return next((i for i, stage in enumerate(stages) if not stage.linear), len(stages))

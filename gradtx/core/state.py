@@ -25,13 +25,14 @@ SPENT = "_gradtx_spent"
 
 
 class Lineage:
-    """What a state shares with those that donation makes of it. It is also the mark of `SPENT`.
+    """The link from a donated state to its successors. A used-up tensor holds it under `SPENT`.
 
-    It holds only the newest of them, so that those in between are freed.
+    It keeps only the newest successor, so that those in between are freed.
     """
 
-    newest: tuple[Chain, dict[str, Tensor]] | None = None  # None while it is being written.
-    window_lost = False  # Backward has added some gradients to the newest's window, but not all.
+    newest: tuple[Chain, dict[str, Tensor]] | None = None  # None while a call writes it.
+    # Whether backward has added only some of its gradients to the window of `newest`.
+    window_lost = False
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Lineage, ()
@@ -49,7 +50,7 @@ class State:
     {'w': tensor([0., 0.])}
     """
 
-    _chain: Chain  # The one that made it.
+    _chain: Chain  # The chain that made this state.
     _plan: Plan
     _tensors: dict[str, Tensor]
     _position: int  # Calls in the open window. It decides what runs, so the host keeps it.
@@ -64,8 +65,11 @@ class State:
 
     @property  # type: ignore[misc]
     def __class__(self) -> type[State]:
-        """Dynamo's `isinstance` asks for it, which is all that gradtx sees of a state that goes
-        straight into `torch.cond`."""
+        """`State`, after loading gradtx's Dynamo support if torch is compiling.
+
+        Dynamo's `isinstance` reads this property, and no other code of gradtx runs for a state that
+        goes straight into `torch.cond`.
+        """
         if torch.compiler.is_compiling():
             import gradtx.dynamo.operands  # noqa: F401
         return State
@@ -75,7 +79,7 @@ class State:
         return self._chain.stages
 
     def _read(self, key: str) -> Tensor:
-        """A float64 view of a number or vector, behind the dims of a batch of states."""
+        """A float64 view of a number or vector. A batch of states has its own dims in front."""
         return self._tensors[NUMBERS][..., self._plan.entries[key].place]
 
     def _with(self, tensors: Mapping[str, Tensor]) -> State:
@@ -83,14 +87,17 @@ class State:
         return State(self._chain, self._plan, tensors, self._position, self._lineage)
 
     def _use_up(self) -> None:
-        """Before the first write to its memory."""
+        """Mark the state as donated. Call this before the first write to its memory."""
         lineage = self._lineage
         lineage.newest = None
         for key in self._plan.marked:
             setattr(self._tensors[key], SPENT, lineage)
 
     def _use_up_window(self) -> None:
-        """Before backward adds to its window. Should backward fail, all else is still good."""
+        """Mark the state as donated, before backward adds to its window.
+
+        If backward fails, `latest` can still recover everything but the window.
+        """
         self._use_up()
         unmarked = self._tensors | {key: self._tensors[key].data for key in self._plan.marked}
         self._lineage.newest, self._lineage.window_lost = (self._chain, unmarked), True
@@ -98,7 +105,7 @@ class State:
     def _followed_by(
         self, chain: Chain, tensors: dict[str, Tensor], position: int, donated: bool
     ) -> State:
-        """The state that an eager call has made. It is built directly, as a small step notices."""
+        """The state that an eager call has made. It skips `__init__`, which slows a small step."""
         lineage, new = self._lineage if donated else Lineage(), object.__new__(State)
         if donated:
             lineage.newest, lineage.window_lost = (chain, tensors), False
@@ -108,14 +115,14 @@ class State:
         return new
 
     def _next(self, flush: Any) -> tuple[bool, bool, int]:
-        """Whether the next call is held or closes its window early, and the position after it."""
+        """Whether the next call is held, whether it closes early, and the position after it."""
         plan, position = self._plan, self._position + 1
         if position < 1:
             raise ValueError(
                 "this state was mixed from states at different places in their windows; choose "
                 "whole states, and the same one for all members of a batch"
             )
-        # Branches, for the compiler to guard.
+        # Written as branches, so that torch.compile guards on the outcome.
         if flush and plan.every and plan.layout.topology.data and position != plan.every:
             return False, True, 0
         if flush or position == plan.every or not plan.windowed:
@@ -123,13 +130,13 @@ class State:
         return True, False, position if plan.every else 0
 
     def _spent(self) -> bool:
-        for key in self._plan.marked:  # noqa: SIM110  # A small step would notice a generator.
+        for key in self._plan.marked:  # noqa: SIM110  # A generator would slow a small step.
             if hasattr(self._tensors[key], SPENT):
                 return True
         return False
 
     def __getattr__(self, name: str) -> Any:
-        """As on optax's states: `hyperparams`, and numbers such as `gradient_step`."""
+        """The fields that optax's states have: `hyperparams`, and numbers like `gradient_step`."""
         if name in ("inner_state", "inner_opt_state"):
             return self
         places = () if name.startswith("_") else range(len(self._stages))
@@ -143,14 +150,14 @@ class State:
         return found[0]
 
     def _attribute(self, place: int, name: str) -> Any:
-        """What optax's state for a stage has under the name, if that is a number. Else None."""
+        """The field `name` of optax's state for one stage, if that is a number. Otherwise None."""
         if own := getattr(self._stages[place], "attribute", None):
             return own(self, place, name)
         entry = self._plan.entries.get(key := f"{self._plan.names[place]}/{name}")
         return entry and self._read(key).to(entry.dtype, copy=True)
 
     def _replace(self, *, hyperparams: Mapping[str, Any]) -> State:
-        """As optax's state of `inject_hyperparams` has it."""
+        """A state with these hyperparameters, as `_replace` on optax's `inject_hyperparams`."""
         copy = self._with({})
         copy.hyperparams.update(hyperparams)
         return copy
@@ -167,14 +174,17 @@ class State:
 
 
 def optimizer_of(source: Any) -> Any:
-    """The `gx.Optimizer` that this is, or that a framework has wrapped in it. Otherwise None."""
+    """The `gx.Optimizer` that `source` is, or that a framework has wrapped in it. Else None."""
     while not isinstance(source, State) and hasattr(source, "optimizer"):
         source = source.optimizer
     return source if not isinstance(source, State) and hasattr(source, "_as_state") else None
 
 
 def state_of(source: Any, moments: bool = True) -> State:
-    """A state, or that of a `gx.Optimizer`, which makes its moments only if they are asked for."""
+    """`source` if it is a state, or else its `gx.Optimizer`'s state.
+
+    An optimizer that has not made its moments yet makes them only if `moments` is set.
+    """
     optimizer = optimizer_of(source)
     return usable(source if optimizer is None else optimizer._as_state(moments))
 
@@ -214,6 +224,7 @@ def latest(state: State) -> State:
 
 
 def successor(state: State) -> State | None:
+    """The newest state that donation has made of this one, or None if a write failed midway."""
     plan = state._plan
     while state._spent():
         marks = (getattr(state._tensors[key], SPENT, None) for key in plan.marked)
@@ -255,14 +266,15 @@ def check_tensors(plan: Plan, tensors: Mapping[str, Tensor]) -> None:
 
 @dataclass(frozen=True)
 class _Context:
-    """States with one plan have one structure, wherever their windows stand."""
+    """A state's pytree context. States with one plan match, whatever their window's position."""
 
     plan: Plan
     chain: Chain = field(compare=False)
     position: int = field(compare=False)
 
     def __repr__(self) -> str:
-        return self.plan.key  # Part of the key of a plan whose stage keeps this state in its own.
+        # If a stage keeps this state inside its own, this text goes into the outer plan's key.
+        return self.plan.key
 
 
 def _leaves(state: State) -> list[Tensor]:
@@ -288,9 +300,10 @@ def _unflatten(leaves: Iterable[Tensor], context: _Context) -> State:
 
 
 def _position(numbers: Any, context: _Context) -> int:
-    """`tree_map` takes the context from its first state, and the numbers perhaps from another.
+    """The window's position in an unflattened state, or -1 for a mixture of positions.
 
-    So they decide, wherever they can be read. -1 stands for a mixture.
+    `tree_map` takes the context from its first state, but the numbers perhaps from another. So the
+    numbers decide, wherever they can be read.
     """
     plan = context.plan
     if plan.every in (None, 1) or observed() or not isinstance(numbers, Tensor):

@@ -20,7 +20,7 @@ _COUNTING = ("add", "radd", "sub", "rsub", "neg", "floordiv", "rfloordiv", "mod"
 
 
 class Hashed(Tensor):
-    """It hashes by its value, so that sets and dicts find it. torch's own hash by identity."""
+    """A tensor that hashes by value, not by identity, so that sets and dicts can look it up."""
 
     def __hash__(self) -> int:
         return hash(self.item())
@@ -39,7 +39,7 @@ class Hashed(Tensor):
 
 
 def hashed(x: Tensor) -> Tensor:
-    """A traced tensor has no value to hash."""
+    """The tensor as a `Hashed`, unless it is being traced and so has no value to hash."""
     return x if observed() else x.as_subclass(Hashed)
 
 
@@ -48,9 +48,10 @@ def unhashed(x: Any) -> Any:
 
 
 class _AsPython(TorchFunctionMode):
-    """True is 1, and where integers give a fraction or a power, it is a float64.
+    """Makes integer tensors compute as Python's ints do.
 
-    torch would add bools as `or`, give the default dtype, and overflow or give 0 for a power.
+    True is 1, and a fraction or a power of integers is a float64. torch would add bools as `or`,
+    give the default dtype, and overflow or give 0 for a power.
     """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -66,7 +67,7 @@ class _AsPython(TorchFunctionMode):
             result = func(*args, **kwargs)
             if not (isinstance(result, Tensor) and result.is_floating_point()) or name in _CASTS:
                 return result
-        device, kept = tensors[0].device, int(name == "where")  # Its condition stays a bool.
+        device, kept = tensors[0].device, int(name == "where")  # `where` needs a bool first.
         wide = [x.to(widest(x.device)) if isinstance(x, Tensor) else x for x in args[kept:]]
         if kept and wide and not isinstance(wide[0], Tensor):
             wide[0] = torch.full((), wide[0], dtype=widest(device), device=device)
@@ -74,7 +75,7 @@ class _AsPython(TorchFunctionMode):
 
 
 def at_step(function: Callable[..., Any], step: Tensor, /, **keywords: Any) -> Any:
-    """`function` of a whole number that `step` holds as a float."""
+    """Call `function` on `step`, a whole number in a float tensor, as an integer tensor."""
     count = step.detach().long()
     if not observed():
         with _AsPython():
@@ -88,7 +89,10 @@ def at_step(function: Callable[..., Any], step: Tensor, /, **keywords: Any) -> A
 
 
 def _refuse_lookups(function: Callable[..., Any], keywords: dict[str, Any]) -> None:
-    """A traced step has no value to hash, and no set or dict would ever hold it."""
+    """Refuse a function that looks the step up in a set or a dict.
+
+    A traced step has no value to hash, so the lookup would never find it.
+    """
     lookups = []
 
     class Watched(Tensor):
@@ -96,7 +100,7 @@ def _refuse_lookups(function: Callable[..., Any], keywords: dict[str, Any]) -> N
             lookups.append(self)
             return 0
 
-    with suppress(Exception), untraced():  # Any fault shows again on the traced step.
+    with suppress(Exception), untraced():  # A real bug raises again on the traced step.
         function(torch.zeros((), dtype=torch.int64).as_subclass(Watched), **keywords)
     if lookups:
         raise TypeError(

@@ -9,17 +9,18 @@ from gradtx.core.value import Value, lift, where
 
 
 def tally(g: Grads) -> dict[str, Value]:
-    """This gradient's share of each. A stage keeps only those that its chain has a use for."""
+    """This gradient's share of each total. A stage keeps only those that its chain needs."""
     return {
         "weight": where(g.ok, g.weight, 0),
         "seen": g.brought & g.ok,  # For each leaf, whether it has a gradient.
         "value": g.summed_value,
-        OWN_FAULT: g.ok & g.own_fault(g.ord),  # A sum over ranks no longer shows whose was bad.
+        # After a sum over ranks, nothing else shows which rank had the NaN or inf.
+        OWN_FAULT: g.ok & g.own_fault(g.ord),
     }
 
 
 def with_totals(g: Grads, totals: Mapping[str, Value]) -> Grads:
-    """The gradient, as the mean of all that these totals are about."""
+    """The gradient with the weight, presence, loss and fault that these sums of `tally` give."""
     weight = totals["weight"]
     return replace(
         g,

@@ -115,7 +115,7 @@ class Value:
         return where(condition, self, other)
 
     def rounded(self, dtype: torch.dtype) -> Value:
-        """What a tensor of `dtype` would hold."""
+        """The value, rounded to what a tensor of `dtype` would hold."""
         op = f"round_{name_of(dtype)}"
         return apply(op, self) if op in ir.POINTWISE else self
 
@@ -131,6 +131,7 @@ class Captured:
 
 
 def lift(operand: Operand) -> Value:
+    """The operand as a `Value`."""
     if isinstance(operand, Value):
         return operand
     if isinstance(operand, Real):
@@ -144,6 +145,7 @@ def lift(operand: Operand) -> Value:
 
 
 def apply(op: str, *operands: Operand, attr: Any = None) -> Value:
+    """Record a pointwise operation, on the groups that all its operands have."""
     values = list(map(lift, operands))
     grouped = [value.nodes for value in values if not isinstance(value.nodes, Node)]
     if not grouped:
@@ -184,7 +186,10 @@ def _clamp(input: Any, min: Operand | None = None, max: Operand | None = None) -
 
 
 def function_name(function: Any) -> str:
-    """Its key in `FUSED`. The method `where` takes its condition second."""
+    """A torch function's key in `FUSED`.
+
+    `Tensor.where` has its own, since it takes its condition second.
+    """
     return "method_where" if function is Tensor.where else function.__name__.strip("_")
 
 
@@ -192,7 +197,7 @@ def _primitive(op: str) -> Callable[..., Value]:
     return lambda input, *other, **named: apply(op, input, *other, *named.values())
 
 
-# torch's functions, as far as kernels have them.
+# The torch functions that kernels can compute, by name.
 FUSED: dict[str, Callable[..., Value]] = {
     **{op: _primitive(op) for op in ir.POINTWISE},
     **dict.fromkeys(("div", "truediv", "true_divide"), _primitive("div")),

@@ -9,10 +9,10 @@ from gradtx.core.stage import Number, Setup, Slot, Stage
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Wrapper(Stage):
-    """Its inner chains follow it in the flat list of stages, and `ctx.inner` calls them.
+    """A stage that runs inner chains, which follow it in the flat list. `ctx.inner` calls them.
 
-    Each counts its own steps, which its schedules follow. That count is kept as its lag behind the
-    whole chain's, so a wrapper that joins a running job does not restart a schedule.
+    Each inner chain counts its own steps, which its schedules follow. That count is kept as its lag
+    behind the whole chain's, so a wrapper that joins a running job does not restart a schedule.
     """
 
     spans: tuple[int, ...] = field(kw_only=True)  # The number of stages in each inner chain.
@@ -59,7 +59,10 @@ def enclosing(stages: Sequence[Stage]) -> list[list[tuple[int, int]]]:
 
 
 def lag_keys(stages: Sequence[Stage], names: Sequence[str]) -> dict[str, str]:
-    """By stage, the entry that its schedules' steps lag by. A wrapper's is its first chain's."""
+    """By stage, the key of the lag that its schedules subtract from the step.
+
+    A wrapper takes the lag of its own first inner chain.
+    """
     keys = {}
     for place, around in enumerate(enclosing(stages)):
         for wrapper, i in [(place, 0)] if isinstance(stages[place], Wrapper) else around[-1:]:
