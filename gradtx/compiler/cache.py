@@ -8,13 +8,13 @@ from gradtx.compiler.trace import trace
 from gradtx.core.chain import Chain
 from gradtx.core.plan import Plan
 
-PROGRAMS_KEPT = 32  # For each plan.
+PROGRAMS_KEPT = 32  # The most programs that one plan caches.
 
 
 def program_for(chain: Chain, plan: Plan, kind: Kind) -> Program:
     if (known := plan.programs.get((chain.key, kind))) is None:
         program = schedule(shard(trace(chain, plan, kind), plan.layout), plan, kind)
-        known = program, chain  # The key holds the ids of the chain's functions.
+        known = program, chain  # Keep the chain alive, as the key holds the ids of its functions.
         kept = list(plan.programs.items())[1 - PROGRAMS_KEPT :]
         plan.programs = {**dict(kept), (chain.key, kind): known}
     return known[0]

@@ -8,7 +8,10 @@ from gradtx_kernels import ir
 
 
 def digest_of(numbers: Sequence[Value]) -> Value:
-    """A weighted sum of logarithms: a relative change shows alike in an epsilon and in a bound."""
+    """A weighted sum of the numbers' logarithms.
+
+    With logarithms, a relative change shows as much in a tiny epsilon as in a huge bound.
+    """
     digest = lift(0)
     for i, x in enumerate(numbers):
         size = x.sign() * (minimum(abs(x), 1e30) * 1e30 + 1).log()

@@ -14,12 +14,12 @@ from gradtx.core.value import Operand, Value, lift, where
 from gradtx_kernels import ir
 from gradtx_kernels.ir import Node
 
-# These keep track of skipped steps too.
+# The state of these stages changes on skipped steps too.
 _UNGATED = (Role.SCALE, Role.WINDOW, Role.SPIKE)
 
 
 class Scope(NamedTuple):
-    """What the wrappers around a stage have decided."""
+    """What the wrappers around a stage have decided: whether it runs, and whether it is reset."""
 
     runs: Value = lift(1)
     restarts: Value | None = None
@@ -36,7 +36,10 @@ class _Proposal(NamedTuple):
 
 
 class GatedState:
-    """`old` and `new` hold every slot, by its key. `finish` puts the new ones in the graph."""
+    """The state under trace: `old` and `new` hold every slot, by its key.
+
+    `finish` puts the new values in the graph.
+    """
 
     def __init__(self, plan: Plan, graph: Graph) -> None:
         self.plan, self.graph = plan, graph
@@ -53,14 +56,15 @@ class GatedState:
         for key, value in self.old.items():
             name, _, slot = key.partition("/")
             self.of_stage[name][slot] = value
-        self.scopes: dict[str, Scope] = {}  # Of the wrappers' chains that have run, by their lag.
-        self._moved: dict[str, Scope] = {}  # The same, once the verdict is in them.
-        self._proposed: dict[int, _Proposal] = {}  # Stages whose gate is still to come.
+        # The scopes of the inner chains traced since the last `commit`, by the keys of their lags.
+        self.scopes: dict[str, Scope] = {}
+        self._moved: dict[str, Scope] = {}  # Those scopes after `commit` has gated them.
+        self._proposed: dict[int, _Proposal] = {}  # By place, the stages that await `commit`.
 
     def propose(
         self, place: int, stage: Stage, state: Mapping[str, Any], g: Grads, scope: Scope
     ) -> None:
-        """The new state that a stage has made of `g`."""
+        """Record the new state that a stage has made of `g`, for `commit` to gate."""
         name = self.plan.names[place]
         self.new |= {f"{name}/{slot}": lift(x) for slot, x in state.items() if slot != KEPT}
         if stage.role not in _UNGATED:
@@ -89,7 +93,10 @@ class GatedState:
         self.scopes.clear()
 
     def _restart(self, place: int, stage: Stage, restarts: Value) -> None:
-        """Copies of the parameters are left, as their stages take them anew on a first step."""
+        """Reset a stage's slots where `restarts` holds.
+
+        Copies of the parameters are left alone, as their stages take them anew on a first step.
+        """
         plan, name = self.plan, self.plan.names[place]
         if plan.trees.get(name):
             raise ValueError(f"the state of {name} cannot be reset; pass reset_state=False")
@@ -100,7 +107,7 @@ class GatedState:
                 self.new[key] = where(restarts, getattr(kind, "start", 0), self.new[key])
 
     def finish(self, g: Grads, held: bool, outer_scale: Operand) -> None:
-        """`outer_scale` is GradScaler's, or 0."""
+        """Put the new state in the graph. `outer_scale` is GradScaler's scale, or 0."""
         plan, graph, old, new = self.plan, self.graph, self.old, self.new
         scales = (old[plan.scale], new[plan.scale]) if plan.scale else (outer_scale,) * 2
         new |= outcomes.after_call(new, g, held, scales)

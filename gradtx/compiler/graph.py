@@ -18,19 +18,20 @@ class Kind(NamedTuple):
     donates: bool
     has_params: bool
     weighting: str | None  # The keyword that gives the number of items.
-    dtypes: tuple[torch.dtype, ...] = ()  # Of each group's gradients.
-    variants: tuple[
-        tuple[Hashable, int], ...
-    ] = ()  # Of users' rules, each with its tensors' count.
+    dtypes: tuple[torch.dtype, ...] = ()  # The dtype of each group's gradients.
+    # For each user's rule: what is compiled in, and the number of tensors that it takes as inputs.
+    variants: tuple[tuple[Hashable, int], ...] = ()
     streams: bool = False  # The gradients arrive one by one.
-    scaled: bool = False  # They come from torch's GradScaler, with its scale and its verdict.
+    scaled: bool = False  # The gradients come from torch's GradScaler, with its scale and verdict.
 
 
 @dataclass
 class Graph:
+    """One traced call: its effects, and the nodes of its results and of the new state."""
+
     effects: list[Node] = field(default_factory=list)  # They run in this order.
     entries: dict[str, Node] = field(default_factory=dict)  # The new small state, all of it.
-    chunks: dict[Column, Node] = field(default_factory=dict)  # Those that change.
+    chunks: dict[Column, Node] = field(default_factory=dict)  # Only the columns that change.
     kept: dict[Node, Node] = field(default_factory=dict)  # New summaries, by the old ones.
     results: dict[int, Node] = field(default_factory=dict)  # By group. A held call has none.
     # By stage: whether its callback's new tensors are kept, for the tree and for each leaf.

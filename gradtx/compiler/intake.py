@@ -12,7 +12,10 @@ def intake_length(
     gradients: Collection[p.Buffer],
     windows: Collection[p.Buffer],
 ) -> int:
-    """0 unless it sends a gradient or adds it to the window, as that gradient's last use."""
+    """The number of instructions at the start of `code` that form the intake.
+
+    It is 0 unless they send gradients or add them to the window, and are some gradient's last use.
+    """
     start = list(takewhile(_is_piecewise, code[:checking]))
     while start and isinstance(start[-1], p.Allocate | p.Scalars):
         start.pop()
@@ -21,6 +24,7 @@ def intake_length(
 
 
 def _is_piecewise(instruction: p.Instruction) -> bool:
+    """Whether the instruction can run on some leaves before the other gradients exist."""
     if isinstance(instruction, p.Collective):
         return instruction.exchange.data_sum
     if isinstance(instruction, p.Pass):

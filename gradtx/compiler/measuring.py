@@ -6,7 +6,7 @@ from gradtx.core.stage import Role, Stage
 
 
 def recheck_place(stages: Sequence[Stage]) -> int | None:
-    """Where a window is checked, if only its micro-batches were: their sum can overflow."""
+    """The place to check a window's sum, which can overflow, if only its calls were checked."""
     roles = [stage.role for stage in stages]
     if (
         Role.WINDOW not in roles
@@ -21,7 +21,7 @@ def recheck_place(stages: Sequence[Stage]) -> int | None:
 
 
 def report_places(stages: Sequence[Stage], has_data_ranks: bool) -> set[int]:
-    """Where norms are reported: at the first stage that measures, and again after each sum.
+    """The places that report norms: the first stage that measures, and again after each sum.
 
     A masked stage counts as the first only if a later one measures the whole gradient.
     """

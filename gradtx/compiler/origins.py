@@ -17,7 +17,10 @@ def nodes_of(values: Iterable[Any]) -> list[Node]:
 def note_origin(
     graph: Graph, stage: str, values: Iterable[Any], effects: Sequence[Node] = ()
 ) -> None:
-    """A node belongs to the first stage that made it, and a measure to all that asked for it."""
+    """Record the nodes that a stage has made in `graph.origins`.
+
+    A node belongs to the first stage that made it, but a measure to all that asked for it.
+    """
     origins = graph.origins
     for n in ir.walk([*effects, *nodes_of(values)], origins.__contains__):
         origins.setdefault(n, [stage] if n.args else [])

@@ -20,11 +20,12 @@ class Lowered(NamedTuple):
 
 
 def is_operand(n: Node) -> bool:
-    """Whether a kernel loads it. All else is computed anew in each pass that needs it."""
+    """Whether a kernel loads the node. Any other is computed anew in each pass that needs it."""
     return not n.per_element or not (n.op in ir.POINTWISE or n.op in ir.INTEGER)
 
 
 def columns_of(roots: Sequence[Node]) -> set[Node]:
+    """The per-element operands that a kernel has to read to compute these nodes."""
     return {n for n in ir.walk(roots, is_operand) if n.per_element and is_operand(n)}
 
 
@@ -35,13 +36,14 @@ def lower_pass(
     places: Places,
     reduces: str | None = None,
 ) -> Lowered:
+    """The kernel that makes these stores and takes these measures, with its operands."""
     one = ir.constant(1)
     values, gates = (
         [n for n, _ in stores],
         [] if reduces or measures else _gates(stores, places.view),
     )
     gate = reduce(lambda a, b: ir.pointwise("where", a, one, b), gates) if gates else None
-    if len(gates) == 1:  # The kernel is skipped where it is closed, so inside it is open.
+    if len(gates) == 1:  # The kernel runs only where the gate is open, so inside it the gate is 1.
         opened = ir.rewrite(
             values,
             lambda n, args: one if n is gate else n if is_operand(n) else ir.rebuilt(n, args),
@@ -76,7 +78,10 @@ def lower_pass(
 
 
 def _gates(stores: Stores, view: Callable[[Node], View | None]) -> list[Node]:
-    """Numbers that, where all are 0, leave every store with what its place already holds."""
+    """The conditions of the stores, if every store changes nothing where its condition is 0.
+
+    Empty if some store has no such condition, or one that differs from element to element.
+    """
     gates = [n.args[0] for n, to in stores if n.op == "where" and view(n.args[2]) == to]
     if len(gates) < len(stores) or any(gate.per_element for gate in gates):
         return []

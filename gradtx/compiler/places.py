@@ -20,18 +20,21 @@ def length_of(extent: Extent) -> int | None:
 
 
 def update_dtype(dtype: torch.dtype) -> torch.dtype:
-    """float16 cannot hold an unscaled gradient."""
+    """The dtype of a parameter's updates. float16 is widened: it cannot hold unscaled gradients."""
     return torch.float32 if dtype == torch.float16 else dtype
 
 
 class Places:
+    """The cells and buffers of one program, which are handed out while it is scheduled."""
+
     def __init__(self, plan: Plan, kind: Kind, inputs: Sequence[Node]) -> None:
         self.plan, self.groups, self.words = plan, plan.layout.groups, 0
         self.donates = kind.donates
         self.cells = {n: self.new_cell(n.extent) for n in sorted(inputs, key=lambda n: n.attr)}
         self.inputs = {n.attr: cell for n, cell in self.cells.items()}
         self.constants: dict[tuple[float, ...], Cell] = {}
-        self.buffers: dict[Node, Buffer] = {}  # Of the results of collectives and callbacks.
+        # For nodes that are stored, such as the results of collectives and callbacks.
+        self.buffers: dict[Node, Buffer] = {}
         self.gradients = self._leaves(kind.dtypes)
         self.parameters = self._leaves([group.dtype for group in self.groups])
         self.state = {c: self._column(c) for chunks in plan.chunks for c in chunks.columns}
@@ -82,7 +85,7 @@ class Places:
         return Buffer(elements.group, dtype or group.compute, packing, shaped)
 
     def view(self, n: Node) -> View | None:
-        """Where elements lie, if they are in memory."""
+        """Where a node's elements lie, or None if they are not in memory."""
         if not isinstance(n.extent, Elements):
             return None
         if n.op == "spread":
@@ -123,7 +126,7 @@ class Places:
         return self.constant(n.attr) if n.op == "vector" else None
 
     def positions(self, extent: Extent, numbers: Sequence[int]) -> tuple[int, ...]:
-        """Of these leaves in a vector."""
+        """The indices of these leaves in a vector over `extent`."""
         return tuple(map(self._index(extent).__getitem__, numbers))
 
     def scalar(self, n: Node, numbers: Sequence[int]) -> Scalar:

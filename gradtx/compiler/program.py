@@ -14,7 +14,7 @@ from gradtx_kernels.ir import Elements, Extent
 from gradtx_kernels.kernel import Cell, Kernel, ScalarKernel
 from gradtx_kernels.packing import Packing
 
-# The buffers of cells. The first two entries of an address table are the back end's.
+# The buffers that cells lie in, as indices into the address table. 0 and 1 are the back end's.
 WORKSPACE, OVERRIDDEN, OLD_NUMBERS, NEW_NUMBERS = range(2, 6)
 
 
@@ -25,25 +25,27 @@ class Buffer:
     group: int
     dtype: torch.dtype
     packing: Packing
-    shaped: bool = False  # They are the leaves in their shapes. Otherwise they are flat.
-    pool: ProcessGroup | None = None  # That keeps its memory from call to call.
-    span: int = 1  # The elements that share a value.
-    shapes: tuple[tuple[int, ...], ...] | None = None  # Of its tensors, if they are a stage's own.
+    shaped: bool = False  # Whether the tensors are the leaves in their shapes, rather than flat.
+    pool: ProcessGroup | None = None  # The process group that keeps the memory between calls.
+    span: int = 1  # The number of elements that share a value.
+    # The tensors' shapes, if they are a stage's own.
+    shapes: tuple[tuple[int, ...], ...] | None = None
 
 
 class View(NamedTuple):
+    """A buffer, or this rank's slice of it, as a kernel's operand."""
+
     buffer: Buffer
-    packing: Packing  # The buffer's, or that of this rank's slice within it.
-    summary: Elements | None = (
-        None  # What it holds, if several of a pass's elements share an entry.
-    )
+    packing: Packing  # The buffer's packing, or that of this rank's slice within it.
+    # The summary that the buffer holds, if several of a pass's elements share an entry.
+    summary: Elements | None = None
 
 
 class Scalar(NamedTuple):
     """A kernel's operand that is a number for the tree or for each leaf."""
 
     cell: Cell
-    positions: tuple[int, ...] | None  # Of a group's leaves in the vector.
+    positions: tuple[int, ...] | None  # Where a group's leaves are in the vector, if it is one.
 
 
 class Part(NamedTuple):
@@ -64,18 +66,22 @@ class Pass(NamedTuple):
 
 
 class Row(NamedTuple):
+    """One reduction of a `Fold`: the cells that it writes, and the measures that it reads."""
+
     cells: tuple[Cell, ...]  # Norms, NaN counts and inf counts.
     measures: tuple[tuple[int, tuple[int, ...]], ...]  # Each with the positions of its leaves.
 
 
 class Fold(NamedTuple):
-    """From what passes have measured to statistics for each leaf."""
+    """The instruction that reduces what passes have measured to statistics for each leaf."""
 
     ord: float
     rows: tuple[Row, ...]
 
 
 class Scalars(NamedTuple):
+    """One launch that computes numbers and vectors."""
+
     kernel: ScalarKernel
 
 
@@ -87,17 +93,19 @@ class Exchange:
     run: Callable[[list[list[torch.Tensor]]], Any]
     sent: tuple[Extent, ...]
     received: tuple[Extent, ...]
-    dtype: torch.dtype | None = None  # If not that of the arithmetic.
+    dtype: torch.dtype | None = None  # The dtype that is sent, if not that of the arithmetic.
     pool: ProcessGroup | None = None
     data_sum: bool = False  # It adds up over data ranks, which all run the same program.
-    only_starts: bool = False  # It also returns what waits for its end, which a `Wait` calls.
+    # `run` also returns a function that waits for the end, which a `Wait` calls.
+    only_starts: bool = False
 
 
 class Collective(NamedTuple):
     exchange: Exchange
     sent: tuple[Buffer, ...] = ()
     received: tuple[Buffer, ...] = ()
-    cells: tuple[Cell, ...] = ()  # Or else it works in place on these, which lie end to end.
+    # Without buffers, the exchange works in place on these cells, which lie end to end.
+    cells: tuple[Cell, ...] = ()
 
 
 class Wait(NamedTuple):
@@ -145,6 +153,8 @@ def buffers_of(instruction: Instruction) -> list[Buffer]:
 
 @dataclass(eq=False)
 class Program:
+    """The instructions of one kind of call, in three phases, and the memory that they use."""
+
     kind: Kind
     intake: list[Instruction]  # These run while backward does, if gradients arrive one by one.
     checking: list[Instruction]  # These may fail, and write nothing that the caller holds.
@@ -154,11 +164,11 @@ class Program:
     results: list[Buffer]
     state: dict[tuple[str, ...], Buffer]  # By the keys of their tensors.
     new_state: dict[tuple[str, ...], Buffer]
-    inputs: dict[int, Cell]  # They open the workspace.
+    inputs: dict[int, Cell]  # By input index. These cells come first in the workspace.
     constants: dict[Cell, tuple[float, ...]]
-    words: int  # Of the workspace.
+    words: int  # The size of the workspace.
     written: list[str]  # The keys of the state's tensors that change.
-    # Those that are idle, by back end and stream.
+    # The replays that are idle, by back end and stream.
     replays: dict[Any, list[Any]] = field(default_factory=lambda: defaultdict(list))
     on_torch: dict[Any, Any] = field(default_factory=dict)  # Kept by the reference executor.
 

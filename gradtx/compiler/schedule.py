@@ -34,6 +34,7 @@ def schedule(graph: Graph, plan: Plan, kind: Kind) -> p.Program:
 
 
 def _cuts_behind(roots: Iterable[Node]) -> list[Node]:
+    """The nearest nodes that these depend on and at which the graph is cut."""
     return [n for n in ir.walk(roots, lambda n: n.op in _CUTS) if n.op in _CUTS]
 
 
@@ -87,13 +88,13 @@ class _Scheduler:
         fresh = {view.buffer: None for pairs in stores.values() for _, view in pairs}
         fresh |= dict.fromkeys(places.results[i] for i in graph.results)
         if made := tuple(buffer for buffer in fresh if buffer not in given):
-            # First, if it costs no memory, so that the addresses are uploaded once.
+            # Allocate at the start, if that costs no memory, so that addresses are uploaded once.
             self.code.insert(len(self.code) if first else 0, p.Allocate(made))
         checking = len(self.code)
         gates = [gate for pair in graph.commits.values() for gate in pair]
         self.last_passes(stores, [m for m in passing if m not in self.measured], gates, later)
         self.code += [p.Commit(k, *map(places.cells.get, v)) for k, v in graph.commits.items()]  # type: ignore[arg-type]
-        # Each group's exchange starts before the last group's is waited for and unpacked.
+        # Each group's exchange starts before the previous group's is waited for and unpacked.
         for this, last in zip([*gathers, []], [[], *gathers], strict=True):
             self.code += [*this[:1], *last[1:]]
         results = [places.results[i] for i in graph.results]
@@ -132,7 +133,7 @@ class _Scheduler:
         gates: Sequence[Node],
         later: Sequence[Node],
     ) -> None:
-        """The writes, and the small state, which has to wait for them if they take measures."""
+        """Emit the writes and the small state, which comes last if the writes take measures."""
         # Slices first: they may read parameters that a pass over whole leaves writes.
         stores = dict(sorted(stores.items(), key=lambda x: not x[0].sliced))
         if not any(n.op == "writes" for n in self.graph.effects):
@@ -145,7 +146,7 @@ class _Scheduler:
         self.scalars((), last=True)
 
     def require(self, roots: Iterable[Node]) -> None:
-        """Make the reductions that these values need, as many as can be in one pass."""
+        """Emit the reductions that these values need, with as many as possible in one pass."""
         folds = [n for n in _cuts_behind(roots) if n not in self.done]
         if not folds:
             return
@@ -173,17 +174,18 @@ class _Scheduler:
         last: bool = False,
         reduces: str | None = None,
     ) -> None:
-        """These stores and measures, after the numbers that they and the caller need."""
+        """Emit passes for these stores and measures, after their scalars and `numbers`."""
         work: dict[Any, list[Node]] = {elements: [] for elements in stores}
         for m in measures:
             work.setdefault(m.extent, []).append(m)
         lowered, stages = {}, {}
         for elements, own in work.items():
             roots = [*(n for n, _ in stores.get(elements, ())), *(m.args[0] for m in own)]
+            # A measure may read an element twice, so none joins a pass that overwrites the state.
             if not reduces and not any(
                 view.buffer in self.places.state.values() for _, view in stores.get(elements, ())
             ):
-                own += self._free_measures(elements, roots, own)  # A measure may read twice.
+                own += self._free_measures(elements, roots, own)
             self.measured |= {m: len(self.measured) + i for i, m in enumerate(own)}
             lowered[elements] = lower_pass(
                 elements, stores.get(elements, ()), own, self.places, reduces
@@ -216,7 +218,7 @@ class _Scheduler:
     def scalars(
         self, needed: Iterable[Node], copies: Sequence[tuple[Node, Cell]] = (), last: bool = False
     ) -> None:
-        """One launch that puts numbers in the workspace. The last also writes the small state."""
+        """Emit one launch that puts numbers in the workspace, and with `last` the small state."""
         places = self.places
         new = {n: places.new_cell(n.extent) for n in dict.fromkeys(needed) if n not in places.cells}
         stores = [*new.items(), *copies]
@@ -309,14 +311,17 @@ class _Scheduler:
         self.store([(n.args[0], n.extent, target)])
 
     def _gather(self, i: int, code: list[list[p.Instruction]]) -> p.View:
-        """Where this rank puts its slice of a group's results. `code` gets what completes them."""
+        """The view for this rank's slice of a group's results.
+
+        The instructions that gather the other ranks' slices are appended to `code`.
+        """
         group, places, target = self.groups[i], self.places, self.places.results[i]
         ranks = self.plan.layout.topology.along(group.sharding.reduce)
         assert ranks is not None
         if ranks.spells_out(
             group.device, sum(group.packing.sizes) * target.dtype.itemsize // len(group.leaves)
         ):
-            # Large leaves on gloo: sending each piece where it lies saves two passes.
+            # For large leaves on gloo, sending each slice in place saves two passes.
             send = p.Exchange("broadcast", lambda b: slices.complete(group, b[0], ranks), (), ())
             code.append([p.Collective(send, (target,))])
             return places.slice_of(target)
@@ -336,6 +341,7 @@ def _begin_gather(ranks: ProcessGroup, buffers: list[list[Tensor]]) -> Any:
 
 
 def _with_frees(code: Sequence[p.Instruction], kept: set[p.Buffer]) -> Iterator[p.Instruction]:
+    """The code, with a `Free` after the last use of each buffer that is not in `kept`."""
     last = {buffer: i for i, x in enumerate(code) for buffer in p.buffers_of(x)}
     for i, instruction in enumerate(code):
         yield instruction

@@ -25,7 +25,7 @@ from gradtx.layout.partial_sums import add_up_parts
 from gradtx_kernels import ir
 from gradtx_kernels.ir import Elements, Node
 
-Results = Callable[[Node], Node]  # From a "result" of an operation to what stands for it.
+Results = Callable[[Node], Node]  # Maps an operation's "result" node to the node that replaces it.
 
 
 def shard(graph: Graph, layout: Layout) -> Graph:
@@ -70,6 +70,8 @@ def sliced(root: Node) -> Node:
 
 
 class _Sharder:
+    """Rewrites a graph node by node. The method `_<op>` handles the nodes of that op."""
+
     def __init__(self, layout: Layout) -> None:
         self.layout, self.topology = layout, layout.topology
         self.effects: list[Node] = []
@@ -89,7 +91,7 @@ class _Sharder:
     def exchange(
         self, name: str, value: Node, before: Elements, after: Elements, dtype: Any
     ) -> Node:
-        """One of a process group's collectives, over a group's data ranks."""
+        """Record the process group's collective `name`, over a leaf group's data ranks."""
         ranks = self.topology.along(self.layout.groups[before.group].sharding.reduce)
 
         def run(buffers: list[list[Tensor]]) -> list[list[Tensor]]:
@@ -108,7 +110,7 @@ class _Sharder:
     def exchange_numbers(
         self, name: str, run: Any, pairs: Sequence[tuple[Node, Any]], data_sum: bool = False
     ) -> list[Node]:
-        """`run` works in place on these numbers and vectors, laid end to end."""
+        """Record a collective whose `run` works in place on numbers and vectors laid end to end."""
         extents = tuple(extent for _, extent in pairs)
         exchange = Exchange(
             name, lambda buffers: run(buffers[0][0]), extents, extents, data_sum=data_sum
@@ -125,7 +127,7 @@ class _Sharder:
         return self.effect(n.op, value, attr=column, extent=Elements(column.group, column.sliced))
 
     def _fold(self, n: Node, measures: list[Node]) -> Node:
-        """Each copy of a value counts by one over the number of ranks that hold it.
+        """Weight each leaf's statistics by one over the number of ranks that hold the same values.
 
         So each element counts once in a sum over all ranks, and yet a NaN in any copy is seen.
         """
@@ -151,7 +153,10 @@ class _Sharder:
         return fold
 
     def share_of(self, group: Group) -> float:
-        """Data ranks hold different values: their own gradients, or slices of the reduced one."""
+        """One over the number of ranks that hold the same values of this group.
+
+        Data ranks are not copies: they hold their own gradients, or slices of the reduced one.
+        """
         topology, sharding = self.topology, group.sharding
         holders = topology.ranks // topology.stages * len(sharding.stages)
         return sharding.pieces * topology.size(sharding.reduce) / holders
@@ -162,7 +167,8 @@ class _Sharder:
         mine = ir.vector((r == topology.process_group.rank for r in ranks), ranks)  # type: ignore[union-attr]
         rows = [*args[:-1], ir.pointwise("mul", args[-1], mine) if ranks else mine]
         pairs = list(zip(rows, extents, strict=True))[: len(rows) - (args[-1].known == 0)]
-        own = bool(topology.data) and not reduced  # Then norms stay within each data rank.
+        # Before `shard_reduce`, each data rank has its own norms.
+        own = bool(topology.data) and not reduced
         all_reduce = partial(_all_reduce, topology.process_group)
         if not ranks or (own and topology.size(topology.data) == len(ranks)):
             if ranks and pairs[1:]:
@@ -243,7 +249,7 @@ class _Sharder:
         return self.effect(n.op, *args, attr=n.attr, extent=n.extent)
 
     def _reduce(self, n: Any, args: list[Node]) -> Node:
-        """Each rank reduces its own elements. The ranks that hold the others then join theirs."""
+        """Reduce this rank's elements, then join the result with those of the other pieces."""
         (how, elements), group = n.attr, self.layout.groups[n.extent.group]
         elements = replace(elements, sliced=is_sliced(args[0]))
         own = self.effect(n.op, *args, attr=(how, elements), extent=n.extent)

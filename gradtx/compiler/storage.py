@@ -1,4 +1,4 @@
-"""Between a slot's values, which stages see, and the columns in which its format holds them."""
+"""Converting between a slot's values, which stages see, and the columns of its storage format."""
 
 from gradtx.core.plan import Chunks, Column
 from gradtx.core.random import rounding_bits
@@ -14,7 +14,10 @@ def decoded(chunks: Chunks) -> Node:
 
 
 def encoded(chunks: Chunks, new: Node, layout: Layout, step: Value) -> dict[Column, Node]:
-    """A gate moves outside the coding, where it lets a skipped step leave memory alone."""
+    """Each column's new contents, for the slot's new value.
+
+    A gate on the value is moved outside the encoding, so that a skipped step leaves memory alone.
+    """
     if type(chunks.format) is Format:
         return {chunks.columns[0]: new}
     gated = new.op == "where" and new.args[2] is decoded(chunks)

@@ -75,12 +75,13 @@ class _Tracer:
         self.scope = Scope()
         self.landing: tuple[Value, Value] | None = None  # The update, and the new parameters.
         self.unchanged: Grads | None = None  # The gradient, before any clip or optimizer.
-        self.grad: dict[int, ir.Node] = {}  # By group, what its first stage of an optimizer got.
+        self.grad: dict[int, ir.Node] = {}  # By group, what its first optimizer stage got.
 
     def _elements(self, op: str) -> Value:
         return Value({g: ir.node(op, extent=Elements(g)) for g in self.groups})
 
     def _bound(self) -> Iterator[Stage]:
+        """The stages, with a symbolic value for each hyperparameter."""
         chain, overrides = self.chain, count()
         for place, (name, stage) in enumerate(zip(self.plan.names, chain.stages, strict=True)):
             values, step = {}, chain.step_for(name, self.state.old.__getitem__)
@@ -101,7 +102,7 @@ class _Tracer:
         return value
 
     def _digest(self) -> Value:
-        """Of the step, and of the numbers of the stages that come after `shard_reduce`."""
+        """A digest of the step and of the stages' inputs from `shard_reduce` on."""
         if self.kind.held or not self.plan.layout.topology.data:
             return lift(0)
         roles = [stage.role for stage in self.stages]
@@ -150,7 +151,7 @@ class _Tracer:
         return self._finish(g, self._land(g))
 
     def _outermost(self, places: range) -> Iterator[int]:
-        """Those that no wrapper among them encloses."""
+        """The places in the range that no wrapper in the range encloses."""
         place = places.start
         while place < places.stop:
             yield place
@@ -165,6 +166,7 @@ class _Tracer:
         params: Value | None = None,
         restarts: Value | None = None,
     ) -> Grads:
+        """Trace a wrapper's inner chain. With `lag` and `places` bound, this is an `Inner`."""
         outer, ctx, given = self.scope, self.ctx, g
         if restarts is not None:
             restarts = (outer.runs & restarts) | (0 if outer.restarts is None else outer.restarts)
@@ -210,19 +212,25 @@ class _Tracer:
         return g
 
     def _unscaled(self, g: Grads) -> Grads:
-        """GradScaler says that there was an overflow. Checking again finds the leaf."""
+        """Divide out GradScaler's scale, and reject an overflow.
+
+        GradScaler says only that there was one, so the gradient is checked again to find the leaf.
+        """
         g, (overflows,) = g * (1 / _input(GRAD_SCALE)), self.ctx.sum_over_ranks(_input(FOUND_INF))
         return g.skip_unless(g.all_finite() & (overflows == 0), "nonfinite")
 
     def _present(self) -> Value:
-        """A leaf whose gradient lies in parts always counts, as another rank may hold one."""
+        """Whether each leaf has a gradient.
+
+        A leaf whose gradient lies in parts always has one, as another rank may hold a part.
+        """
         layout = self.plan.layout
         parts = {n for group in layout.groups if group.sharding.in_parts for n in group.numbers}
         always = ir.vector((n in parts for n in layout.everywhere), layout.everywhere)
         return Value(always) | _input(PRESENT, layout.everywhere)
 
     def _add_up_parts(self, g: Grads) -> Grads:
-        """`Partial` gradients, and the copies of weights tied across pipeline stages."""
+        """Sum `Partial` gradients, and those of weights tied across pipeline stages."""
         layout = self.plan.layout
         if not layout.topology.process_group:
             return g
@@ -257,7 +265,7 @@ class _Tracer:
             raise ValueError(f"{stage} needs the parameters: call update(grads, state, params)")
 
     def _merged(self, g: Grads, part: Grads, groups: Iterable[int]) -> Grads:
-        """`part` in these groups, and `g` in the others."""
+        """The gradient that is `part` in these groups, and `g` in the others."""
         groups = list(groups)
         base = g.base.on(self.groups) | part.base.on(groups)
         local = (g.local * g.factor).on(self.groups) | (part.local * part.factor).on(groups)
@@ -276,7 +284,10 @@ class _Tracer:
         own = mastered | {i for i in self.groups if held.at(i) is not updated.at(i)}
 
         def landed(i: int, group: Group) -> Value:
-            """Rounding to the nearest would lose every step below half of a weight's last place."""
+            """The group's new weights. Half-precision ones are rounded stochastically.
+
+            Rounding to the nearest would lose every step below half of a weight's last place.
+            """
             if i in own or group.dtype == group.compute or not self.kind.steps:
                 return Value(held.at(i))
             return Value(rounded_at_random(held.at(i), group.dtype, weight_bits(ctx, i)))
