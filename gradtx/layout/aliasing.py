@@ -23,7 +23,10 @@ def visible(tensor: Tensor) -> bool:
 
 
 def identity(tensor: Tensor) -> Hashable:
-    """Equal for the same view of the same memory; where that cannot be seen, the same object."""
+    """A key that is equal for the same view of the same memory.
+
+    Where the memory cannot be seen, it is equal only for the same object.
+    """
     if torch.compiler.is_dynamo_compiling():
         return tensor  # Tensors hash by identity.
     if is_dtensor(tensor):
@@ -33,7 +36,7 @@ def identity(tensor: Tensor) -> Hashable:
     if tensor.numel() == 0:
         return object()
     seen_as, tensor = tensor.shape, torch.func.debug_unwrap(tensor)
-    if is_fake(tensor) and tensor.layout == torch.strided:  # It has no address, but a storage.
+    if is_fake(tensor) and tensor.layout == torch.strided:  # A fake tensor has only a storage.
         view = tensor.storage_offset(), tensor.shape, tensor.stride()
         return id(tensor.untyped_storage()), str(view)
     if type(tensor) not in PLAIN or tensor.layout != torch.strided or tensor.is_meta:
@@ -43,7 +46,7 @@ def identity(tensor: Tensor) -> Hashable:
 
 
 def first_overlap(written: Sequence[Tensor], read: Sequence[Tensor] = ()) -> tuple[int, int] | None:
-    """The places, in the two lists together, of a written tensor and one that shares its memory."""
+    """The indices in `[*written, *read]` of a written tensor and one that overlaps it, or None."""
     tensors = [*written, *read]
     starts = np.array(list(map(Tensor.data_ptr, tensors)), dtype=np.int64)
     ends = starts + np.array(list(map(_extent, tensors)), dtype=np.int64)
@@ -61,7 +64,7 @@ def first_overlap(written: Sequence[Tensor], read: Sequence[Tensor] = ()) -> tup
 def _first_meeting(
     starts: np.ndarray, ends: np.ndarray, owners: np.ndarray, written: int
 ) -> tuple[int, int] | None:
-    """The owners of two ranges that meet, of which one is among the first `written`."""
+    """The owners of two ranges that overlap, of which one is among the first `written` owners."""
     order = np.argsort(starts, kind="stable")
     starts, ends, owners = starts[order], ends[order], owners[order]
     writes = owners < written
@@ -74,6 +77,7 @@ def _first_meeting(
 
 
 def _extent(tensor: Tensor) -> int:
+    """The bytes from a view's first element to the end of its last."""
     if tensor.is_contiguous():
         return tensor.nbytes
     last = sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
@@ -81,13 +85,14 @@ def _extent(tensor: Tensor) -> int:
 
 
 def _runs(tensor: Tensor) -> tuple[np.ndarray, int]:
-    """The addresses of the stretches of memory that a view takes up, and their one length."""
+    """The addresses of the contiguous runs of memory in a view, and the bytes in each run."""
     starts, length = np.array([0]), 1
     for stride, n in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
         if stride <= length:
             length += (n - 1) * stride
         else:
             starts = np.add.outer(np.arange(n) * stride, starts).ravel()
-    if (np.diff(starts) < length).any():  # A view that overlaps itself is not two that overlap.
+    # Count each address once, or a view that overlaps itself would be taken for two views.
+    if (np.diff(starts) < length).any():
         starts, length = np.unique(np.add.outer(starts, np.arange(length))), 1
     return tensor.data_ptr() + starts * tensor.itemsize, length * tensor.itemsize

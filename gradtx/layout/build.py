@@ -54,8 +54,8 @@ class Request:
     options: Options
     masks: Mapping[str, Sequence[Selector]]  # By stage name, in the chain's order.
     chunk_bytes: int | None
-    span: int  # Leaves and ZeRO's slices start at multiples of it.
-    dormant: Sequence[str]  # Of parameters that are not in the tree, but may come to be.
+    span: int  # Leaves and ZeRO's slices start at multiples of this many elements.
+    dormant: Sequence[str]  # The paths of parameters that are not in the tree, but may join it.
     holders: Mapping[str, Holder]
 
 
@@ -106,7 +106,8 @@ def build_layout(params: Tree, request: Request, topology: Topology) -> Layout:
     for leaf, kind in survey.leaves:
         whole, origin = located.get(leaf.path, (leaf.whole, ()))
         order = _common_order(leaf, kind[-1], orders, topology)
-        # A sum over tied names is float32, and must not drag half-precision neighbours along.
+        # Tied leaves get their own groups: their summed gradients are float32, and would force that
+        # dtype on half-precision neighbours.
         kinds[kind, len(leaf.names) > 1].append(
             replace(leaf, number=numbers[leaf.path], whole=whole, origin=origin, order=order)
         )
@@ -138,7 +139,10 @@ def build_layout(params: Tree, request: Request, topology: Topology) -> Layout:
 def _common_order(
     leaf: Leaf, sharding: Sharding, orders: Sequence[Mapping[str, Order]], topology: Topology
 ) -> Order:
-    """Ranks add up flat chunks, so they need one order. ZeRO's saved slices are row-major."""
+    """The leaf's memory order if all ranks share it, and otherwise row-major.
+
+    Ranks add up flat chunks, so they need one order. ZeRO's saved slices are always row-major.
+    """
     if len(sharding.stages) > 1 or (sharding.reduce and topology.scatter):
         return ()
     same = leaf.order and all(theirs.get(leaf.path) == leaf.order for theirs in orders)

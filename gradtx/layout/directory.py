@@ -16,7 +16,10 @@ Round = Sequence[Sequence[Leaf]]  # For each rank, leaves of one shape that it o
 
 
 class Piece(NamedTuple):
-    """What a rank updates of a leaf: a run of the elements of a box, in some order."""
+    """The part of a leaf that one rank updates.
+
+    It is `size` elements from `start` of the box at `corner`, which is flattened in `order`.
+    """
 
     corner: tuple[int, ...]
     shape: tuple[int, ...]
@@ -26,7 +29,7 @@ class Piece(NamedTuple):
 
 
 def directory_of(layout: Layout) -> dict[int, tuple[Piece, ...]]:
-    """By leaf number, each rank's piece. It is collective."""
+    """By leaf number, each rank's piece. All ranks must call this together."""
     if not (ranks := layout.topology.peers):
         return {}
     mine = {}
@@ -43,9 +46,10 @@ def directory_of(layout: Layout) -> dict[int, tuple[Piece, ...]]:
 def to_owners(
     layout: Layout, leaves: Round, pieces: Mapping[int, Sequence[Tensor]], like: Tensor
 ) -> list[Tensor]:
-    """One collective. `pieces` has some flat values for each leaf, by its number.
+    """Send leaves to their owners, in one collective.
 
-    Returns, for each of those values, this rank's own leaves stacked, if it has any.
+    `pieces` has some flat values for each leaf, by its number. For each of those values, the result
+    has this rank's own leaves stacked. It is empty if this rank owns none.
     """
     ranks, values = layout.topology.peers, len(next(iter(pieces.values())))
     assert ranks is not None
@@ -92,7 +96,10 @@ def to_owners(
 def from_owners(
     layout: Layout, leaves: Round, wholes: Sequence[Tensor], values: int, like: Tensor
 ) -> Iterator[tuple[int, Tensor]]:
-    """The way back, also one collective: each leaf's number, and a row for each of the `values`."""
+    """Send the owners' results back to the ranks that hold the pieces, in one collective.
+
+    Gives each leaf's number and this rank's piece of it, with a row for each of the `values`.
+    """
     ranks = layout.topology.peers
     assert ranks is not None
     boxes: dict[tuple[int, ...], list[Tensor]] = {}
@@ -116,7 +123,10 @@ def from_owners(
 
 
 def _senders(layout: Layout, leaf: Leaf, owner: int) -> dict[int, Piece]:
-    """One rank for each piece that there is, and the owner itself where it can be."""
+    """The ranks that send a leaf to its owner: one for each distinct piece.
+
+    The owner supplies its own piece itself.
+    """
     pieces = layout.directory[leaf.number]
     ranks = {piece: rank for rank, piece in enumerate(pieces)} | {pieces[owner]: owner}
     return {rank: piece for piece, rank in ranks.items() if piece.size}

@@ -45,7 +45,7 @@ def padded(rows: Sequence[Sequence[int]], dims: int) -> np.ndarray:
 
 
 def expanded(layout: Layout, elements: Elements, i: int, summary: Tensor) -> Tensor:
-    """The entry for each of the leaf's elements, flat. `summary` has its shape."""
+    """The summary's entry for each element of leaf `i`, flat. `summary` comes in its own shape."""
     group = layout.groups[elements.group]
     if elements.shapes is not None:
         return summary.expand(elements.shapes[i] or ()).reshape(-1)
@@ -57,7 +57,7 @@ def expanded(layout: Layout, elements: Elements, i: int, summary: Tensor) -> Ten
 def reduced(
     layout: Layout, elements: Elements, i: int, flat: Tensor, shape: Shape, how: str
 ) -> Tensor:
-    """The way back: this rank's share of a summary, flat. `how` is as `Kernel.reduces`."""
+    """This rank's share of leaf `i`'s summary, flat. `how` is as in `Kernel.reduces`."""
     group, identity = layout.groups[elements.group], -math.inf if how == "max" else 0.0
     leaf, flat = group.leaves[i], flat * flat if how == "squares" else flat
     if not len(flat):
@@ -80,6 +80,7 @@ def reduced(
 
 
 def window(corner: Shape, shape: Shape) -> tuple[slice, ...]:
+    """The index that selects the box of this shape at `corner`."""
     return tuple(slice(at, at + n) for at, n in zip(corner, shape, strict=True))
 
 

@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from torch import nn
 
 _WEIGHT = re.compile(r"(^|[._])weight(_[^.]*|\.original\d*)?$")
-_EXPERTS = re.compile(r"experts?[^.]*(\.[^.]*[^.\d][^.]*)?$")  # Not `experts.0`, which is one.
+# Not `experts.0`, which is a single expert.
+_EXPERTS = re.compile(r"experts?[^.]*(\.[^.]*[^.\d][^.]*)?$")
 
 
 class Holder(enum.Enum):
@@ -19,7 +20,7 @@ class Holder(enum.Enum):
 
 
 def holders_in(model: nn.Module) -> dict[int, Holder]:
-    """By the id of each parameter. A head that is tied to an embedding counts as the embedding."""
+    """Each parameter's holder, by its id. A head tied to an embedding counts as the embedding."""
     found: dict[int, Holder] = {}
     for part in model.modules():
         own = list(part.parameters(recurse=False))

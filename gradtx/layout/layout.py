@@ -34,7 +34,7 @@ class Leaf:
     """One trained weight, as this rank holds it."""
 
     path: str  # The first of all its names, on any pipeline stage.
-    names: tuple[str, ...]  # On this rank.
+    names: tuple[str, ...]  # Its names on this rank.
     apart: tuple[str, ...]  # Names that are tied by declaration but have memory of their own.
     number: int  # Its place in `Layout.paths`.
     shape: tuple[int, ...]
@@ -42,8 +42,8 @@ class Leaf:
     cuts: tuple[tuple[str, int], ...] = ()  # Declared (mesh dim, tensor dim) pairs.
     origin: tuple[int, ...] = ()  # Where a declared piece starts in the whole.
     form: DTensorForm | None = None
-    partial: tuple[int, ...] = ()  # Dims of that mesh where its gradient is left `Partial`.
-    order: Order = ()  # Of its elements in memory, which its state follows.
+    partial: tuple[int, ...] = ()  # Dims of `form`'s mesh where its gradient is left `Partial`.
+    order: Order = ()  # The order of its elements in memory, which its state follows.
 
     @cached_property
     def strides(self) -> tuple[int, ...]:
@@ -108,6 +108,7 @@ class Group:
         topology: Topology,
         span: int,
     ) -> list[Group]:
+        """Pack leaves of one kind into chunks, as one group or under ZeRO as several."""
         _, dtype, _, sharding = kind
         ranks = topology.along(sharding.reduce)
         index, slices = (ranks.rank, ranks.size) if ranks else (0, 1)
@@ -137,11 +138,14 @@ class Layout:
     aliases: dict[str, str]  # From a tied weight's other names to its first.
     groups: tuple[Group, ...]
     frozen: dict[str, tuple[tuple[int, ...], torch.dtype, torch.device, DTensorForm | None] | None]
-    paths: tuple[str, ...]  # Of the trained weights on all pipeline stages.
+    paths: tuple[str, ...]  # The paths of the trained weights on all pipeline stages.
     known: tuple[str, ...]  # All the names that selectors may use.
-    untied: tuple[tuple[str, ...], ...]  # Names that held one tensor, which made no tie of them.
-    requires_grad: dict[str, bool]  # Of the `nn.Parameter`s for which that said whether they train.
-    holders: dict[str, Holder]  # Of a `gx.Optimizer`'s parameters.
+    # Names that held one tensor at `init`, but were left untied by `find_ties=False`.
+    untied: tuple[tuple[str, ...], ...]
+    # The flag at `init` of each `nn.Parameter` that `frozen=` does not select.
+    requires_grad: dict[str, bool]
+    # By path, the kind of layer that holds each of a `gx.Optimizer`'s parameters.
+    holders: dict[str, Holder]
     tied_grads: str
     topology: Topology
     home: torch.device  # Where the scalars live.
@@ -154,7 +158,7 @@ class Layout:
 
     @cached_property
     def leaves(self) -> list[Leaf]:
-        """Group by group."""
+        """This rank's trained leaves, group by group."""
         return [leaf for group in self.groups for leaf in group.leaves]
 
     @cached_property
@@ -168,8 +172,11 @@ class Layout:
 
     @cached_property
     def overlaps(self) -> bool:
-        """Whether buckets may be sent during backward. An expert layer's own collectives may share
-        their process group, and ranks that use other experts would interleave them differently."""
+        """Whether buckets may be sent during backward, which pre-reduced gradients rule out.
+
+        An expert layer's own collectives may share the buckets' process group, and ranks that use
+        other experts would interleave the two differently.
+        """
         return not any(group.sharding.prereduced for group in self.groups)
 
     @cached_property
@@ -197,7 +204,7 @@ class Layout:
 
     @cached_property
     def ranks(self) -> tuple[int, ...]:
-        """Those that communicate, numbered within their process group."""
+        """The ranks that communicate, numbered within their process group."""
         return tuple(range(self.topology.ranks)) if self.topology.process_group else ()
 
     def selected(self, place: int) -> dict[int, Group]:
@@ -205,13 +212,16 @@ class Layout:
         return {i: group for i, group in enumerate(self.groups) if place in group.stages}
 
     def sizes(self, elements: Elements) -> tuple[int, ...]:
-        """How many of these each of the group's leaves has on this rank."""
+        """How many of `elements` each of the group's leaves has on this rank."""
         if elements.shapes is None:
             return self.groups[elements.group].packed(elements.sliced).sizes
         return tuple(0 if shape is None else math.prod(shape) for shape in elements.shapes)
 
     def dtype_of(self, elements: Elements) -> torch.dtype:
-        """That of arithmetic. Summaries are few, and their sums must not overflow."""
+        """The dtype of arithmetic on these elements.
+
+        Summaries take the widest, as they are small and their sums must not overflow.
+        """
         group = self.groups[elements.group]
         return group.compute if elements.shapes is None else widest(group.device)
 
@@ -228,7 +238,7 @@ class Layout:
         return self.topology.scatter and bool(self.groups[group].sharding.reduce)
 
     def reaching(self, place: int) -> list[Leaf]:
-        """The leaves of those groups, in the order of their numbers."""
+        """The leaves that reach the stage at this place, in the order of their numbers."""
         leaves = (leaf for group in self.selected(place).values() for leaf in group.leaves)
         return sorted(leaves, key=lambda leaf: leaf.number)
 
@@ -239,7 +249,7 @@ class Layout:
         return [bare[path] for path in self.paths]
 
     def scope(self) -> Scope:
-        """For selectors after `init`. Functions among them see tensors without values."""
+        """The scope for selectors after `init`. Those that are functions get meta tensors."""
         outlines = {path: x[:2] for path, x in self.frozen.items() if x}
         for leaf, i in zip(self.leaves, self.group_of, strict=True):
             outlines |= dict.fromkeys(

@@ -16,11 +16,12 @@ class Match:
     paths: Sequence[str]
     owners: list[int | None]  # For each position, its leaf.
     places: list[list[int]]  # For each leaf, its positions.
-    first: list[int]  # Only the first of them, or -1.
+    first: list[int]  # For each leaf, its first position, or -1.
     shared: list[int]  # The leaves with several positions.
     strangers: list[int]  # Positions that the parameters do not have. They may only hold None.
-    missing: list[str]  # Leaves that are neither there nor under a stranger.
-    local: bool = False  # It holds DTensors' local pieces.
+    # Leaves that are not in the tree, nor in a subtree that a stranger replaces.
+    missing: list[str]
+    local: bool = False  # Whether the tree holds DTensors' local pieces.
 
 
 class Given(NamedTuple):
@@ -31,7 +32,7 @@ class Given(NamedTuple):
     structure: Any = None  # The keys of a flat dict, or else optree's description.
 
     def holding(self, leaves: Sequence[Any]) -> Tree:
-        """A tree like this one."""
+        """A tree of this structure, with these leaves."""
         if type(self.structure) is tuple:
             return dict(zip(self.structure, leaves, strict=True))
         return self.structure.unflatten(leaves)
@@ -56,7 +57,8 @@ def match_paths(layout: Layout, paths: Sequence[str]) -> Match:
 
 
 def match_tree(layout: Layout, tree: Tree) -> Given:
-    # A dict with the keys of one that held just the leaves. Its values are checked later.
+    # Fast path: a dict with the keys of an earlier flat one that had no strangers. Its values are
+    # checked later.
     if (
         type(tree) is dict
         and (match := layout.matches.get(keys := tuple(tree)))
@@ -73,7 +75,7 @@ def match_tree(layout: Layout, tree: Tree) -> Given:
 
 
 def as_pieces(layout: Layout, pieces: Sequence[Any]) -> Given:
-    """A list with this rank's piece of each of `Layout.leaves`."""
+    """The `Given` for a list with this rank's piece of each of `Layout.leaves`."""
     if (match := layout.matches.get(None)) is None:
         names = [leaf.names[0] for leaf in layout.leaves]
         match = layout.matches[None] = replace(match_paths(layout, names), local=True)

@@ -12,7 +12,7 @@ _SEPARATOR = re.compile(r"[./]")
 
 
 def paths_in(key: str, paths: Container[str]) -> Iterator[tuple[str, str, str]]:
-    """Each way to read the key as a start, one of these paths and an end. The longest is first."""
+    """Each way to split the key into a start, one of `paths` and an end, longest path first."""
     cuts = [found.start() for found in _SEPARATOR.finditer(key)]
     spans = [(a + 1, b) for a in (-1, *cuts) for b in (*cuts, len(key)) if a < b]
     for a, b in sorted(spans, key=lambda span: span[0] - span[1]):
@@ -21,11 +21,12 @@ def paths_in(key: str, paths: Container[str]) -> Iterator[tuple[str, str, str]]:
 
 
 def find_owners(state: Mapping[str, Tensor], leaves: Sequence[Leaf]) -> dict[str, int]:
-    """For the keys that hold a leaf's path by more than chance, the number of that leaf.
+    """By key, the number of the leaf that a tensor belongs to, where the key holds its path.
 
-    A user's `count` must not be taken for the state of a parameter of that name, nor the first
-    entry of a tuple for that of the parameter `0`. So every leaf must have such a key, unless the
-    path has several parts, or follows a slash as in gradtx's own keys, or the shapes agree.
+    A key may hold a path by chance: a user's `count` is not the state of a parameter of that name,
+    nor is a tuple's first entry that of the parameter `0`. So every leaf must have such a key,
+    unless the path has several parts, or follows a slash as in gradtx's own keys, or the shapes
+    agree.
     """
     by_path = {path: leaf for leaf in leaves for path in (leaf.path, leaf.names[0])}
     readings = {key: list(paths_in(key, by_path)) for key in state}

@@ -9,7 +9,7 @@ from gradtx.layout.layout import Group
 
 
 def add_up_parts(columns: Sequence[tuple[Group, list[Tensor]]], topology: Topology) -> None:
-    """In place in each group's chunks, so that every holder ends with the sum."""
+    """Sum the parts in place in each group's chunks, so that every rank with one has the total."""
     shared: list[tuple[str, Tensor, tuple[int, ...]]] = []
     for group, chunks in columns:
         topology.sum_over(group.sharding.partial, chunks)

@@ -31,7 +31,7 @@ def dotted(entries: Iterable[Any]) -> str:
 
 
 def paths_of(spec: optree.PyTreeSpec) -> list[str]:
-    """Fields of named tuples go by name."""
+    """Each leaf's dotted path. Fields of named tuples go by name."""
     paths = [
         dotted(
             step.field if isinstance(step, optree.NamedTupleEntry) else step.entry

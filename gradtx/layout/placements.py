@@ -19,7 +19,7 @@ Placements = TypeAliasType("Placements", Mapping[Selector, Mapping[str, Any]])
 class Sharding:
     """What a leaf needs from other ranks. The default needs nothing."""
 
-    pieces: int = 1  # Different pieces of it within one pipeline stage.
+    pieces: int = 1  # The number of different pieces of the leaf within one pipeline stage.
     partial: tuple[str, ...] = ()  # Mesh dims over which its gradient is still to be summed.
     stages: tuple[int, ...] = (0,)  # Pipeline stages that hold it.
     reduce: tuple[str, ...] = ()  # Data dims that `shard_reduce` sums it over.

@@ -19,7 +19,7 @@ Selector = TypeAliasType("Selector", str | Sequence[str] | Callable[[Tree], Tree
 
 
 def as_it_is_now(tree: Any) -> Any:
-    """A copy of a selector's or a hyperparameter's containers, which their owner may change."""
+    """A copy of a selector's or a hyperparameter's containers, safe from the caller's changes."""
     if isinstance(tree, set):
         return set(tree)
     return mapped(lambda _, x: x, dict(tree) if isinstance(tree, Mapping) else tree)
@@ -35,7 +35,7 @@ class Labelled:
 
 
 class OfScope:
-    """A function from a `Scope` to an entry for each of its paths, for one that needs selectors."""
+    """A function from a `Scope` to an entry for each path, for labels that use selectors."""
 
     reads_names = True
 
@@ -44,7 +44,7 @@ class OfScope:
 
 
 def reads_names(selector: Selector) -> bool:
-    """Whether what it selects may depend on what the leaves are called."""
+    """Whether a selector's choice may depend on the leaves' names."""
     return getattr(getattr(selector, "labels", selector), "reads_names", True)
 
 
@@ -53,8 +53,9 @@ class Scope:
     """What selectors choose from."""
 
     params: Tree
-    paths: Sequence[str]  # Of this rank's tensors.
-    everywhere: Sequence[str]  # Over all pipeline stages, with those that may come to be trained.
+    paths: Sequence[str]  # The paths of this rank's tensors.
+    # The paths on all pipeline stages, with those that may be trained later.
+    everywhere: Sequence[str]
     holders: Mapping[str, Holder]
 
     def select(self, selector: Selector, what: str) -> set[str]:
@@ -83,7 +84,10 @@ class Scope:
         return {path for path, flag in flags.items() if flag}
 
     def recheck(self, masks: Sequence[Selector]) -> set[str] | None:
-        """What all the masks select. None if one is a function that stand-ins do not satisfy."""
+        """The paths that all the masks select.
+
+        None if selecting fails and a mask is a function, which may need the parameters' values.
+        """
         try:
             return set.intersection(*(self.select(mask, "the mask") for mask in masks))
         except Exception:
@@ -100,7 +104,7 @@ class Scope:
         return {p for pair in self._bare.items() for path in pair for p in prefixes(path)}
 
     def _glob(self, glob: str, what: str) -> list[str]:
-        """A glob is matched with and without the names of wrappers, on either side."""
+        """The paths that a glob matches, with or without the wrappers' names in either of them."""
         bare = WRAPPERS.sub("", glob)
         for pattern in dict.fromkeys((glob, bare, bare.removeprefix(DDP))):
             fits = re.compile(fnmatch.translate(pattern)).match
@@ -110,7 +114,7 @@ class Scope:
         raise ValueError(f"{what}: {glob!r} matches no leaf; {nearest(glob, self.everywhere)}")
 
     def entries(self, tree: Any, what: str, paths: Sequence[str]) -> dict[str, Any]:
-        """Each path's entry in a tree, where one may stand for a subtree, or be under a glob.
+        """Each path's entry in a tree, whose keys may also name subtrees or be globs.
 
         A path takes its own entry, or else the first glob that matches, or else its subtree's.
         """
@@ -126,7 +130,7 @@ class Scope:
         return {}
 
     def spread(self, tree: Any, what: str) -> dict[str, Any]:
-        """`entries`, for the paths that have one."""
+        """As `entries`, but for all paths that have an entry, and with no error for the rest."""
         if isinstance(tree, OfScope):
             return tree(self)
         entries = by_path(tree(self.params) if callable(tree) else tree)

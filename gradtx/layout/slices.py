@@ -1,4 +1,4 @@
-"""ZeRO: between whole leaves and this rank's slice of their chunks."""
+"""ZeRO: converting between whole leaves and this rank's slice of their chunks."""
 
 from collections.abc import Sequence
 
@@ -22,7 +22,7 @@ def _pieces(flats: Sequence[Tensor], starts: Sequence[int], sizes: Sequence[int]
 
 
 def complete(group: Group, leaves: Sequence[Tensor], ranks: ProcessGroup) -> None:
-    """Once every rank has written its slice into whole leaves, send each piece where it lies."""
+    """Fill in whole leaves in place: each rank broadcasts the slice that it has written there."""
     flats = [leaf.view(-1) for leaf in leaves]
     slices = (group.packing.sliced(rank, ranks.size) for rank in range(ranks.size))
     by_rank = [_pieces(flats, starts, packing.sizes) for packing, starts in slices]

@@ -13,13 +13,17 @@ _END = (object(),)  # After each container, so that a change of its length shows
 
 
 class Snapshot:
-    """Of the objects in some containers, which must be live: lists, or views of dicts."""
+    """The objects in some containers, to compare with later by identity.
+
+    The containers must show later changes, as lists and views of dicts do.
+    """
 
     def __init__(self, containers: Iterable[Iterable[Any]]) -> None:
         self._live = [part for container in containers for part in (container, _END)]
         self._held = list(chain.from_iterable(self._live))
 
     def holds(self) -> bool:
+        """Whether the containers still hold the same objects."""
         return all(map(is_, chain.from_iterable(self._live), self._held))
 
     def __reduce__(self) -> Any:
@@ -27,12 +31,12 @@ class Snapshot:
 
 
 def stale() -> Snapshot:
-    """One that never holds."""
+    """A snapshot whose `holds` is always false."""
     snapshot = Snapshot([changed := [None]])
     changed.clear()
     return snapshot
 
 
 def of_module(module: torch.nn.Module) -> Snapshot:
-    """Of the names and objects of its parameters and submodules."""
+    """A snapshot of the names and objects of a module's parameters and submodules."""
     return Snapshot(view for held in registries(module) for view in (held.keys(), held.values()))

@@ -24,7 +24,10 @@ def found_ties(tensors: Mapping[str, Tensor]) -> list[tuple[str, ...]]:
 
 
 def refuse_untied(layout: Layout, params: Tree) -> None:
-    """A donated step would write one weight's new values to another that still is that tensor."""
+    """Refuse to donate two untied weights that are still one tensor.
+
+    A donated step would write the new values of each into the other.
+    """
     leaves, owners = by_path(params), layout.owners
     for a, b in (pair for names in layout.untied for pair in combinations(names, 2)):
         x, y = leaves.get(a), leaves.get(b)
@@ -41,7 +44,7 @@ def refuse_untied(layout: Layout, params: Tree) -> None:
 def distinct_gradients(
     layout: Layout, path: str, found: Sequence[Tensor], held: Iterable[Any] = ()
 ) -> list[Tensor]:
-    """Those of a tied weight's gradients that are to be added up. `held` are its `.grad`s."""
+    """The gradients to add up, of those `found` under a tie's names. `held` are its `.grad`s."""
     if len(found) < 2 or layout.tied_grads == "sum":
         return list(found)
     distinct = {identity(value): value for value in found}
@@ -57,7 +60,7 @@ def distinct_gradients(
 
 
 def refuse_overlaps(tensors: Mapping[str, Tensor], trained: set[str]) -> None:
-    """An update to one view would reach another that is counted as a different weight."""
+    """Refuse a trained weight that shares memory with another, which its update would change."""
     views = {identity(t): path for path, t in tensors.items() if visible(local(t))}
     paths = sorted(views.values(), key=lambda path: path not in trained)
     pieces, count = [local(tensors[path]) for path in paths], len(trained.intersection(paths))
@@ -81,7 +84,7 @@ def checked_ties(ties: Iterable[Sequence[str]], paths: Sequence[str]) -> list[tu
 
 
 def weights(paths: Iterable[str], ties: Iterable[Sequence[str]]) -> list[tuple[str, ...]]:
-    """All names of each distinct weight, in an order that the containers have no say in."""
+    """All names of each distinct weight, in an order that does not depend on the containers."""
     names = {path: {path} for path in paths}
     for tie in ties:
         merged = set().union(*(names[path] for path in tie))

@@ -56,7 +56,7 @@ def filled(tree: Tree, values: dict[str, Any]) -> Tree:
 
 
 def _is_by_path(tree: Tree) -> bool:
-    """A dict of tensors by name needs no walk."""
+    """Whether the tree is a flat dict of tensors by name, which needs no walk."""
     return (
         not torch.compiler.is_dynamo_compiling() and is_flat(tree) and {*map(type, tree)} == {str}
     )
