@@ -31,7 +31,7 @@ _CHECKPOINTING = (
 )
 
 
-# Given the scaled loss, the function's result and the weights, it may run backward and say so.
+# Takes the scaled loss, the function's result and the weights. Returns whether it ran backward.
 Backward = Callable[[Tensor, Any, list[Tensor]], bool]
 _TENSORS = repeat(Tensor)
 
@@ -97,7 +97,7 @@ class Objective:
     ) -> None:
         self.fn, self.state, self.layout, self.has_aux = fn, state, state._plan.layout, has_aux
         self.module, self.create_graph = module, create_graph
-        # A rank among others may be idle.
+        # In a distributed job one rank may have no data, and so a constant loss.
         self.may_be_constant = may_be_constant or self.layout.topology.process_group is not None
 
     def differentiate(self, params: Tree, args: Any, kwargs: Any) -> tuple[Tree, Any]:
@@ -111,7 +111,7 @@ class Objective:
             return self._with_autograd(params, args, kwargs)
 
     def _weights(self, leaves: dict[str, Any]) -> dict[str, Tensor]:
-        """Each trained weight once."""
+        """The trained weights by path, with a tied weight under only one of its names."""
         layout, weights = self.layout, {}
         for name, leaf in leaves.items():
             if name not in layout.frozen and not (
@@ -125,6 +125,7 @@ class Objective:
         return weights
 
     def _everywhere(self, leaves: dict[str, Any], weights: dict[str, Tensor]) -> dict[str, Any]:
+        """The leaves with `weights` in place of their own, also under each tied name."""
         aliases = self.layout.aliases.items()
         tied = {name: weights[to] for name, to in aliases if name in leaves and to in weights}
         return {**leaves, **weights, **tied}
@@ -142,7 +143,7 @@ class Objective:
             return loss, result
 
         grads, result = torch.func.grad(objective, has_aux=True)(self._weights(leaves))
-        # Only an enclosing transform asks for a graph by itself.
+        # Without `create_graph`, the graph is kept only inside another `torch.func` transform.
         if not (transformed() if self.create_graph is None else self.create_graph):
             grads, result = _detached(grads), _detached(result)
         return filled(params, grads), result
@@ -162,7 +163,7 @@ class Objective:
         match, leaves = given.match, list(given.leaves)
         places = [place for place in match.first if place >= 0] if match.missing else match.first
         if match.strangers or not all(map(isinstance, map(leaves.__getitem__, places), _TENSORS)):
-            self._weights(dict(zip(match.paths, leaves, strict=True)))  # It names the leaf.
+            self._weights(dict(zip(match.paths, leaves, strict=True)))  # Raises, naming the leaf.
         if create_graph:
             keep_quiet(self.state._tensors)
         inputs = []
@@ -223,7 +224,7 @@ def loss_of(result: Any, has_aux: bool) -> Tensor:
 
 
 def refuse_unused(loss: Tensor, may_be_constant: bool) -> None:
-    """For a loss that depends on none of the parameters that its function was given."""
+    """Raise for a loss that uses none of the parameters, unless it is an allowed constant."""
     if loss.requires_grad or not may_be_constant:
         raise ValueError(
             "the loss depends on none of the parameters that its function was given, so nothing "

@@ -64,7 +64,8 @@ class GradientTransformation:
     {'w': tensor([-0.5000, -0.5000])}
     """
 
-    _deferred: Any = None  # The call that makes it, if a compiled function holds that call.
+    # Set if it was made inside a compiled function: the (function, args, keywords) that build it.
+    _deferred: Any = None
 
     def __init__(self, init: Callable[..., Any], update: Callable[..., Any]) -> None:
         if torch.compiler.is_dynamo_compiling():
@@ -73,7 +74,7 @@ class GradientTransformation:
             self._adopt([Custom.of(init, update)])
 
     def __getattr__(self, name: str) -> Any:
-        """One that has left the compiled function is built when it is first used."""
+        """Build a transform that was made inside a compiled function, when it is first used."""
         if self._deferred is None or "_chain" in vars(self):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
         if torch.compiler.is_dynamo_compiling():
@@ -87,13 +88,14 @@ class GradientTransformation:
         vars(self).update(vars(_called(*self._deferred)))
 
     def _recipe(self) -> tuple[Any, ...]:
+        """A function that rebuilds this transform, followed by its arguments."""
         if self._deferred is not None:
             return _called, *self._deferred
         return _with_tensors, self._chain, list(self._tensors.values())
 
     def _adopt(self, stages: Iterable[Stage]) -> None:
         self._chain = Chain(stages)
-        # Apart, as Dynamo guards on whatever it reads them through.
+        # Copied out of the chain, or Dynamo would guard on the chain in order to read them.
         self._stages, self._tensors, self._key = (
             self._chain.stages,
             self._chain.tensors,
@@ -226,7 +228,7 @@ class GradientTransformation:
     def _adapted(
         self, stages: Sequence[Adapter], grads: Tree, state: State, params: Tree, how: How
     ) -> tuple[Tree, State]:
-        """A call through each of these stages' `adapt`."""
+        """Make the call through the `adapt` of each of `stages`, the first outermost."""
         usable(state)
         if stages:
             return stages[0].adapt(partial(self._adapted, stages[1:]), grads, state, params, how)
@@ -236,7 +238,7 @@ class GradientTransformation:
     def _call(
         self, grads: Tree, state: State, params: Tree, like: Tree, donate: bool, extra: Any
     ) -> tuple[Tree, State]:
-        """`like` is the tree that updates take the form of. None asks for new parameters."""
+        """Run one call, and return updates shaped as the tree `like`, or new parameters if None."""
         layout, steps = usable(state)._plan.layout, like is None
         if layout.untied or layout.requires_grad:
             refuse_changes(layout, params, donate and steps)
@@ -287,7 +289,10 @@ GradientTransformationExtraArgs = GradientTransformation  # Any transform may ta
 
 
 def _form(grads: Tree, state: State, params: Tree) -> Tree:
-    """Of updates: that of the parameters, or of the gradients unless those leave positions out."""
+    """The tree whose structure the updates take.
+
+    That is the parameters, else the gradients if they have every path, else the tree `init` saw.
+    """
     if params is not None:
         return params
     given, skeleton = by_path(grads), usable(state)._plan.layout.skeleton
@@ -295,7 +300,11 @@ def _form(grads: Tree, state: State, params: Tree) -> Tree:
 
 
 def factory(function: Callable[P, GradientTransformation]) -> Callable[P, GradientTransformation]:
-    """Marks a public function that makes a transform. Dynamo only notes its arguments."""
+    """Decorate a public function that makes a transform.
+
+    Under Dynamo the call is recorded, not traced. Otherwise torch.optim's keywords get an error
+    that gives optax's names.
+    """
 
     @wraps(function)
     def make(*args: P.args, **keywords: P.kwargs) -> GradientTransformation:
@@ -320,7 +329,7 @@ def _refuse_torchs(function: Callable[..., Any], keyword: str) -> None:
 
 
 def deferred(*call: Any) -> GradientTransformation:
-    """The transform that this function, arguments and keywords make, once it is needed."""
+    """A transform that is built on first use, from a (function, args, keywords) `call`."""
     transformation = GradientTransformation.__new__(GradientTransformation)
     transformation._deferred = call
     return transformation

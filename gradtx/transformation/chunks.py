@@ -15,7 +15,7 @@ from gradtx_kernels.torch_backend.formats import encode
 def first_chunks(
     slots: Iterable[Chunks], layout: Layout, params: Sequence[Tensor]
 ) -> dict[str, Tensor]:
-    """Their tensors, at their starting values. `params` has this rank's piece of each leaf."""
+    """The slots' tensors at their starting values. `params` has this rank's piece of each leaf."""
     tensors: dict[str, Tensor] = {}
     for chunks in slots:
         made = _copy(chunks, layout, params) if chunks.start is None else _filled(chunks, layout)
@@ -24,7 +24,7 @@ def first_chunks(
 
 
 def hollow_chunks(slots: Iterable[Chunks], layout: Layout) -> dict[str, Tensor]:
-    """Zeros of the same shapes, which take no memory and cannot be written to."""
+    """Stand-ins for the slots' tensors: zeros that take no memory and cannot be written to."""
     return {
         key: torch.zeros((), dtype=c.part.dtype, device=layout.groups[c.group].device).expand(n)
         for chunks in slots

@@ -26,7 +26,7 @@ from gradtx_kernels.norms import widest
 
 
 def factory_name(function: Callable[..., Any], default: str) -> str:
-    """The function that made this one."""
+    """The name of the function that `function` was defined in, or `default`."""
     scopes = getattr(function, "__qualname__", "").split(".<locals>.")
     name = scopes[-2].rpartition(".")[2] if len(scopes) > 1 else default
     return name if name.isidentifier() else default
@@ -34,10 +34,13 @@ def factory_name(function: Callable[..., Any], default: str) -> str:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Custom(Stage):
+    """A stage that calls a user's `init` and `update` on whole trees."""
+
     init_fn: Callable[..., Any] = field(repr=False)
     update_fn: Callable[..., Any] = field(repr=False)
-    keywords: frozenset[str] | None = field(repr=False)  # That it takes. None is all.
-    # Whether it masks those that are like the parameters.
+    # The keywords that `update_fn` takes. None if it takes any.
+    keywords: frozenset[str] | None = field(repr=False)
+    # Whether the stage's mask also applies to keywords that are trees like the parameters.
     masks_keywords: bool = field(default=False, kw_only=True, repr=False)
 
     @staticmethod
@@ -81,14 +84,14 @@ class Custom(Stage):
         }
 
     def update(self, g: Grads, state: Values, ctx: Context) -> tuple[Grads, Values]:
-        # The function may not be linear, so it gets true gradients wherever it stands.
+        # The user's function may not be linear, so it always gets unscaled gradients.
         scaled = g.scale.node.known != 1
         true = (g * (1 / g.scale) if scaled else g).values
         inputs = [true, ctx.params] if ctx.has_params else [true]
         (updates,) = ctx.callback(
             partial(self._run, ctx), "it is a function of whole trees", inputs, when_due=True
         )
-        # Times 0 an overflow is NaN, so the check still lowers the scale.
+        # `g.values * 0` is NaN after an overflow, so `check_finite` still lowers the loss scale.
         return g.with_values(updates * g.scale + g.values * 0 if scaled else updates), state
 
     def _run(self, ctx: Context, given: Arguments) -> tuple[Any, Mapping[str, Tensor]]:
@@ -110,7 +113,7 @@ class Custom(Stage):
         pieces = [piece_of(layout, i, updates, f"{name} update") for i in places]
         new = _new_state(name, result[1], given.state)
         changed = (key for key, x in new.items() if not (x is lent[key] and is_untouched(x)))
-        # Copies, as one may be a parameter that this step goes on to overwrite.
+        # Copy the new state, as it may hold a parameter that this step goes on to overwrite.
         return [pieces], {key: local(copy_like(new[key], given.state[key])) for key in changed}
 
 
@@ -139,9 +142,9 @@ def _new_state(name: str, state: Any, before: Mapping[str, Tensor]) -> dict[str,
 
 
 def _stored(home: torch.device, leaf: Tensor) -> Tensor:
-    """A copy for the state: no narrower than float32, and with no sum left pending.
+    """A copy of a tensor for the state: no narrower than float32, and with `Partial` sums done.
 
-    A number goes to the device that decides on a skip, or the host would have to wait for that.
+    A 0-d tensor moves to `home`, where skips are decided, so the host need not wait for a verdict.
     """
     dtype = torch.float32 if leaf.dtype in (torch.float16, torch.bfloat16) else leaf.dtype
     moves = leaf.ndim == 0 and leaf.is_cpu and (dtype != torch.float64 or widest(home) == dtype)

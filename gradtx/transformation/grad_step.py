@@ -71,7 +71,10 @@ def with_loss(chain: Chain, loss: Any, extra: dict[str, Any]) -> dict[str, Any]:
 
 @dataclass
 class _Stream:
-    """Runs backward if the chain can take its gradients one by one, and keeps the call's `rest`."""
+    """Runs backward with the gradients taken one by one, where the chain allows that.
+
+    `rest` is then the request for the remainder of the call, which `finish` runs.
+    """
 
     chain: Chain
     state: State

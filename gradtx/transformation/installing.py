@@ -1,4 +1,4 @@
-"""Having a module compute with the parameters of a functional loop."""
+"""Putting a functional loop's parameters into a module for the length of a block."""
 
 from collections import deque
 from collections.abc import Mapping, Sequence
@@ -20,7 +20,7 @@ class _Slot(NamedTuple):
     path: str
     registry: dict[str, Any]
     key: str
-    place: int  # Of its tensor among the caller's leaves.
+    place: int  # The index among the caller's leaves of the tensor to install.
     own: Tensor
 
 
@@ -35,7 +35,7 @@ def _slots(module: torch.nn.Module, paths: Sequence[str], leaves: Sequence[Any])
     places = {path: i for i, path in enumerate(paths) if leaves[i] is not None}
     known = module.named_parameters(remove_duplicate=False)
     chosen = {id(param): places[name] for name, param in known if name in places}
-    # Each slot once: one of a reused submodule would otherwise be restored wrongly.
+    # List each slot once, or those of a reused submodule would be restored wrongly.
     slots = [
         _Slot(f"{prefix}.{key}" if prefix else key, own_registry(part), key, chosen[id(x)], x)
         for prefix, part in module.named_modules()
@@ -49,8 +49,8 @@ def _slots(module: torch.nn.Module, paths: Sequence[str], leaves: Sequence[Any])
     return slots
 
 
-# Walking a module takes longer than a small forward, so its slots are kept while it is unchanged.
-# Only the last few modules' are, as a submodule that points back to one would keep it alive.
+# Walking a module takes longer than a small forward, so its slots are cached while it is unchanged.
+# Only a few modules are cached, as a submodule that points back to one keeps it alive.
 _known: WeakKeyDictionary[torch.nn.Module, tuple[Snapshot, Any, Any]] = WeakKeyDictionary()
 _KEPT = 4
 
@@ -79,21 +79,21 @@ class Installed:
 def installed_in_graph(
     module: torch.nn.Module, tensors: Mapping[str, Any]
 ) -> AbstractContextManager[Any]:
-    """The same, by the means that Dynamo knows."""
+    """As `Installed`, but in a form that Dynamo can trace."""
     leaves = list(tensors.values())
     own = {slot.path: leaves[slot.place] for slot in _slots(module, list(tensors), leaves)}
     return reparametrize(module, own, tie_weights=False)
 
 
 def gathers_its_own(module: torch.nn.Module) -> bool:
-    """Whether FSDP2 runs it, which takes no other parameters and fills their `.grad`."""
+    """Whether FSDP2 runs the module. FSDP2 uses only its own parameters, and fills `.grad`."""
     from torch.distributed.fsdp import FSDPModule
 
     return any(isinstance(part, FSDPModule) for part in module.modules())
 
 
 def own_parameters(module: Any, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """The module's parameters that share memory with these."""
+    """For each of `weights`, the module's parameter that shares its memory."""
     own = {identity(param): param for param in module.parameters()}
     for name, weight in weights.items():
         if (param := own.get(identity(weight))) is None or param.grad is not None:

@@ -72,7 +72,7 @@ def _inexact(dtype: torch.dtype) -> bool:
 
 
 def _columns(leaves: list[Any]) -> list[tuple[Any, list[Tensor]]]:
-    """Leaves that one launch can measure, each with the mesh dims that they are sharded over."""
+    """The leaves in lists that one launch can measure, each with the mesh dims that shard it."""
     kinds: dict[Any, list[Tensor]] = defaultdict(list)
     for leaf in leaves:
         if leaf is None:

@@ -1,4 +1,4 @@
-"""A repeated `init` of a small tree. Meta-learning calls it on every one of its steps."""
+"""A fast path for repeated `init` of a small tree, which meta-learning calls on every step."""
 
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -23,10 +23,10 @@ _LEAVES, _BYTES = 256, 1 << 20  # Beyond these, steps cost far more than `init`.
 
 
 class _Blank(NamedTuple):
-    """A first state that is zeros but for its numbers."""
+    """A cached first state, in which every tensor but `NUMBERS` is zeros."""
 
-    outline: Any
-    plan: str  # Its key, as the plan may refer to the chain and so keep it alive.
+    outline: Any  # The tree's structure, and its leaves' shapes, strides, dtypes and devices.
+    plan: str  # The plan's key. The plan itself may refer to the chain, and so keep it alive.
     numbers: np.ndarray
 
 
@@ -34,7 +34,7 @@ _last: WeakKeyDictionary[Chain, _Blank] = WeakKeyDictionary()
 
 
 def reinitialise(chain: Chain, params: Tree, options: Options) -> State:
-    """As `initialise`. The chain's last plan is kept, and serves trees with the same outline."""
+    """`initialise`, but reusing the chain's last plan for a tree like the last one."""
     leaves, spec = flatten(params)
     if not _is_simple(chain, options, leaves):
         return initialise(chain, params, options)
@@ -58,7 +58,10 @@ def reinitialise(chain: Chain, params: Tree, options: Options) -> State:
 
 
 def _is_simple(chain: Chain, options: Options, leaves: list[Any]) -> bool:
-    """Whether the outline says it all: no selectors, ranks, ties or tensors in the chain."""
+    """Whether the tree is small and its outline alone decides the plan.
+
+    That rules out selectors, ranks, ties, and tensors in the chain.
+    """
     given = options.frozen, options.mesh, options.placements, options.pipeline
     if observed() or chain.tensors or any(x is not None for x in given) or options.ties != ():
         return False

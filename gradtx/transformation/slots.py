@@ -38,6 +38,8 @@ _FORMATS = {16: Bfloat16(), 8: Logarithmic()}
 
 @dataclasses.dataclass
 class Slots:
+    """Collects the first state's tensors, and the plan's description of them, stage by stage."""
+
     layout: Layout
     params: Sequence[Tensor]  # This rank's piece of each leaf.
     skips_missing: bool
@@ -50,7 +52,7 @@ class Slots:
     specs: dict[str, Any] = dataclasses.field(default_factory=dict)
     rows: dict[str, Row] = dataclasses.field(default_factory=dict)
     whole: list[str] = dataclasses.field(default_factory=list)
-    window: str | None = None  # Its name, once it has been added.
+    window: str | None = None  # The name of the `accumulate` stage, once it has been added.
 
     def __post_init__(self) -> None:
         leaves, ranks = self.layout.everywhere, self.layout.ranks
@@ -68,7 +70,7 @@ class Slots:
             self._number(key, Number())
 
     def add(self, place: int, name: str, stage: Stage, reduced: bool) -> None:
-        """`reduced` says that `shard_reduce` comes before the stage."""
+        """Add a stage's slots. `reduced` says that `shard_reduce` comes before the stage."""
         layout, groups = self.layout, self.layout.selected(place)
         params = [piece for i in groups for piece in self.params[layout.spans[i]]]
         leaves = tuple(leaf.number for leaf in layout.reaching(place))
@@ -123,9 +125,11 @@ class Slots:
         return for_each_member(small | self.tensors, self.params)
 
     def _carry_value(self, name: str) -> None:
+        """Prepare for a stage that needs the loss, which a window must then accumulate too."""
         if self.window and f"{self.window}/value" not in self.entries:
             self._number(f"{self.window}/value", Number())
-        if not self.skips_missing:  # An optimizer checks at its step, once DDP may have come.
+        # `gx.Optimizer` checks at its step instead, as DDP may wrap the model after `init`.
+        if not self.skips_missing:
             refuse_unknown_peers(self.layout.topology, f"{name} sees only this rank's value=")
 
     def _number(self, key: str, slot: Number, extent: tuple[int, ...] | None = None) -> None:
@@ -146,7 +150,7 @@ class Slots:
             columns.append(Column(keys, i, sliced, part, packing.by_span(part.span)))
         self.chunks.append(Chunks(name, i, sliced, start, format, seed, tuple(columns)))
         made, layout = self.chunks[-1:], self.layout
-        # An optimizer makes its moments at its first step, as torch's do.
+        # `gx.Optimizer` allocates its moments at its first step, as torch's optimizers do.
         self.tensors |= (
             hollow_chunks(made, layout)
             if self.skips_missing
@@ -187,7 +191,10 @@ class Slots:
 
 
 def _storage_of(stage: Stage, name: str, slot: PerElement) -> tuple[int, int]:
-    """Its bits and seed. A slot that is asked for by name gets what was asked."""
+    """The bits and the rounding seed that a slot is stored with.
+
+    A format that names the slot overrides the slot's `least_bits`.
+    """
     for bits, seed, named in stage.storage:
         if named in (name, None):
             return bits if named else max(bits, slot.least_bits), seed
@@ -195,7 +202,7 @@ def _storage_of(stage: Stage, name: str, slot: PerElement) -> tuple[int, int]:
 
 
 def for_each_member(tensors: dict[str, Tensor], params: Sequence[Tensor]) -> dict[str, Tensor]:
-    """Under vmap each member gets memory of its own, so that it can be donated later."""
+    """Under vmap, a copy of the tensors for each member, so that they can be donated later."""
     if not (transformed() and params):
         return tensors
     zero = partial(params[0].new_zeros, ())

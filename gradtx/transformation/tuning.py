@@ -58,7 +58,7 @@ def set_hyperparams(state: Any, **values: float | Tensor) -> Any:
 
 
 def with_injected(state: State, values: dict[str, Any]) -> tuple[State, dict[str, Any]]:
-    """Set those that only `inject_hyperparams` knows by these names, and return the rest."""
+    """Set the values whose names only `inject_hyperparams` knows; return the state and the rest."""
     stages, rest = list(enumerate(zip(state._plan.names, state._stages, strict=True))), {}
     for name, value in values.items():
         found = {
@@ -68,7 +68,8 @@ def with_injected(state: State, values: dict[str, Any]) -> tuple[State, dict[str
             if name in (key, f"{own}.{key}")
         }
         declared = _named(state._chain, name)
-        # A fused factory's arguments are among the declared ones. A rebuilt one's are not.
+        # An injected factory that is fused into the chain (`linear`) also declares its arguments.
+        # One that is rebuilt on each step does not, so a declared match is another stage's.
         if len(found) > 1 or (declared and any(not x.linear for x, *_ in found.values())):
             raise ValueError(f"{name!r} is ambiguous; use one of {listed([*declared, *found])}")
         if found and len(declared) != 1:
@@ -111,7 +112,7 @@ def check_setting(name: str, value: Any, limit: Limit, batch: tuple[int, ...]) -
 
 
 def _check_members(name: str, values: Tensor, limit: Limit, batch: tuple[int, ...]) -> None:
-    """In a grid of members, a dim of length 1 holds for all along it."""
+    """Check a value for each member of a batch of states. A dim of length 1 is broadcast."""
     shape = tuple(values.shape)
     if len(shape) != len(batch) or any(n not in (1, m) for n, m in zip(shape, batch, strict=True)):
         raise ValueError(
@@ -126,8 +127,8 @@ def _check_members(name: str, values: Tensor, limit: Limit, batch: tuple[int, ..
 def current(state: State, name: str, latest: bool = False) -> dict[str, Tensor]:
     """By stage, the value that each hyperparameter of this name has for the next update.
 
-    With `latest`, a schedule gives the value of the last one.
-    Of one that differs by leaf, it is the first in the tree that was given.
+    With `latest`, a schedule gives its value for the previous update instead. A hyperparameter
+    that differs by leaf gives the first entry of its tree.
     """
     return {
         key.partition(".")[0]: evaluated(state, key, [*entries_of(given), math.nan][0], latest)
@@ -137,7 +138,7 @@ def current(state: State, name: str, latest: bool = False) -> dict[str, Tensor]:
 
 
 def evaluated(state: State, key: str, value: Any, latest: bool = False) -> Tensor:
-    """What a hyperparameter's value, or an entry of its tree, comes to in this state."""
+    """The current value of a hyperparameter, or of one entry of its tree, in this state."""
     home, overrides = state._plan.layout.home, state._tensors[OVERRIDES]
     if overrides.ndim > 1:
         value = _after_vmap(value, overrides.shape[:-1])
@@ -154,14 +155,15 @@ def evaluated(state: State, key: str, value: Any, latest: bool = False) -> Tenso
 
 
 def _after_vmap(value: Any, batch: torch.Size) -> Any:
-    """A chain that was built under `vmap` holds tensors that cannot be used outside it."""
+    """The value with its tensors unwrapped, as those made under `vmap` are unusable outside it."""
     if torch.compiler.is_dynamo_compiling() or transformed():
         return value
 
     def plain(x: Any) -> Any:
         if not isinstance(x, Tensor) or (x := torch.func.debug_unwrap(x)).ndim == 0:
             return x
-        return x if len(batch) == 1 and x.shape == batch else math.nan  # Its dims are unknown.
+        # NaN where it is unknown which of the tensor's dims are the batch's.
+        return x if len(batch) == 1 and x.shape == batch else math.nan
 
     inputs: list[Any] = []
     return join(split(value, inputs), map(plain, inputs))
