@@ -21,7 +21,7 @@ WHOLE = "the chain needs the whole gradient before it can add any to a window or
 
 
 def obstacle(chain: Chain, plan: Plan) -> str | None:
-    """Why gradients cannot be taken one by one, as far as that shows without the program."""
+    """Why gradients cannot be taken one by one, or None. The program may still rule it out."""
     layout = plan.layout
     if not (plan.windowed or layout.topology.data):
         return "there is no window to add a gradient to, and no rank to send it to"
@@ -35,8 +35,10 @@ def obstacle(chain: Chain, plan: Plan) -> str | None:
 
 
 def survey(loss: Tensor, leaves: Sequence[Tensor]) -> tuple[list[int | None], bool]:
-    """The turn in which backward completes each leaf, or None; and whether the graph hides some,
-    as a reentrant checkpoint does."""
+    """Each leaf's place in the order of backward, and whether the graph hides any leaves.
+
+    A leaf that the loss does not use has None. A reentrant checkpoint hides its leaves.
+    """
     last: dict[int, int] = {id(loss): 0}
     seen, waiting, hides = set(), [loss.grad_fn] if loss.grad_fn else [], False
     while waiting:
@@ -61,7 +63,7 @@ def streamed(
 ) -> Request | None:
     """Run `backward`, which fills the `.grad` of these leaves, and return the rest of the call.
 
-    None, with nothing run, if the call has to wait for all its gradients.
+    It returns None, with nothing run, if the call has to wait for all its gradients.
     """
     earlier = [i for i, x in enumerate(leaves) if turns[i] is None and x.grad is not None]
     expected = [

@@ -40,21 +40,25 @@ from gradtx_kernels.internals import (
 )
 from gradtx_kernels.tensors import lies_in
 
-_KINDS_KEPT, _GUARDS_KEPT = 32, 4  # For each plan, and for each kind of request.
+_KINDS_KEPT, _GUARDS_KEPT = 32, 4  # Kinds of request for a plan, and guards for a kind.
 _COUNTS = {"weight", "count", "flush"}
 
 
 def run(request: Request) -> tuple[Pieces, State]:
-    """The new leaves, unless they were written in place or the call is held; and the new state."""
+    """Run a request, and return the resulting pieces and the new state.
+
+    There are no pieces if the call is held, or writes the parameters in place.
+    """
     call, leaves, inputs = prepared(request)
     return call.run(request, leaves, inputs)
 
 
 def prepared(request: Request) -> tuple["Call", Leaves, Inputs]:
-    """The call that serves a request, the request's leaves, and what users' rules read."""
+    """The call that serves a request, the request's leaves, and the inputs of users' rules."""
     chain, state, grads, params, steps, donates, extra, held = request[:8]
     variants, inputs = variants_of(chain, state._plan) if chain.retraced else ((), {})
-    if not eager():  # No guard can tell what such tensors stand for.
+    # A guard cannot check traced or `torch.func` tensors, so the call is not cached.
+    if not eager():
         guard, leaves = Guard.of(request, reusable=False)
         return Call(request, guard, variants), leaves, inputs
     keywords = (weighting_of(extra), *extra) if extra else ()
@@ -74,11 +78,11 @@ def prepared(request: Request) -> tuple["Call", Leaves, Inputs]:
 
 
 class Call:
-    """All that can be decided once for requests that pass one guard."""
+    """A prepared call: the program and every other decision that holds while one guard passes."""
 
     def __init__(self, request: Request, guard: Guard, variants: Variants) -> None:
         chain, extra, plan = request.chain, request.extra, request.state._plan
-        # The chain is kept as its key holds the ids of its functions.
+        # Keep the chain alive, as its key holds the ids of its functions.
         self.chain, self.plan, self.layout, self.guard = chain, plan, plan.layout, guard
         self.numbers = chain.numbers_for(plan)
         check_keywords(chain, extra)
@@ -94,7 +98,8 @@ class Call:
             self.program, chain, plan, guard.plain and plan.layout.home.type == "cpu"
         )
         self.ignored = tuple(extra.keys() & chain.ignored)
-        # A loss that still has the graph which its gradients came from asks for no new one.
+        # A keyword that requires grad makes the step keep a graph. The loss is exempt, as it may
+        # still have the graph that its gradients came from.
         unasking = {*self.ignored, *(["value"] if chain.needs_value else [])}
         self.asking = [] if chain.searches else list(extra.keys() - unasking)
         self.nests = not _COUNTS.issuperset(self.asking)  # A user's keyword may hold a tree.
@@ -123,6 +128,7 @@ class Call:
         return result
 
     def is_tracked(self, request: Request) -> bool:
+        """Whether the step is differentiated or vmapped, and so must run as plain torch."""
         if self.transformed:
             return True
         if not torch.is_grad_enabled():
@@ -136,7 +142,7 @@ class Call:
         return any_requires_grad(flatten(given)[0] if self.nests else given)
 
     def check(self, request: Request, leaves: Leaves, inputs: Inputs, tracked: bool) -> None:
-        """What no guard can see. It adds the caller's numbers to `inputs`."""
+        """Make the checks that the guard cannot, and add the caller's numbers to `inputs`."""
         layout, params = self.layout, request.params
         if layout.topology.started_alone:
             refuse_new_peers()
@@ -154,7 +160,10 @@ class Call:
     def execution(
         self, request: Request, leaves: Leaves, inputs: Inputs, tracked: bool
     ) -> tuple[Execution, bool]:
-        """And whether it is tracked, which a schedule's value can also ask for."""
+        """The request's `Execution`, and whether it is tracked.
+
+        An untracked call becomes tracked here if a schedule's value requires grad.
+        """
         chain, filler, extra, (grads, params, missing) = (
             request.chain,
             self.filler,
@@ -182,13 +191,13 @@ class Call:
         return run, tracked
 
     def replay(self, request: Request, run: Execution) -> Replay | None:
-        """One that has taken the run's addresses and numbers, if kernels can serve it."""
+        """A `Replay` filled in for this run, or None if kernels cannot serve it."""
         if not self.backend:
             return None
         home = self.layout.home
         if dispatch.capturing(home):
             replay = captured_replay(request, run)
-        else:  # One for the current stream that no other call is using.
+        else:  # Take an idle replay of the current stream, or make one.
             idle = self.program.replays[self.backend, self.backend.stream(home)]
             try:
                 replay = idle.pop()
@@ -224,14 +233,14 @@ class Call:
             old._use_up()
         executor.write()
         pieces = run.results()
-        for i, original in originals.items():  # Each goes back to the order that it came in.
+        for i, original in originals.items():  # Restore each parameter's own memory order.
             if self.overwrites:
                 original.detach().copy_(run.params[i].detach())
             elif pieces:
                 pieces[i] = torch.empty_like(original, dtype=pieces[i].dtype).copy_(pieces[i])
         if self.finishes:
             finish_donation(self.layout, request.params)
-        # An optimizer's groups make another form of the chain, and its state keeps the user's.
+        # `gx.Optimizer` runs a chain derived from its groups, but the state keeps the user's chain.
         chain = request.chain if request.numbers is None else old._chain
         new = old._followed_by(chain, run.new, request.position, request.donates)
         if request.then:
@@ -239,7 +248,7 @@ class Call:
         return pieces, new
 
     def _originals(self, request: Request) -> dict[int, Tensor]:
-        """The parameters that had to be copied into their leaf's order."""
+        """By leaf, the caller's parameters that had to be copied into the leaf's memory order."""
         layout, params = self.layout, request.params
         assert params
         pieces = {i: piece_of(layout, i, params, PARAMETER) for i in self.guard.odd_params}

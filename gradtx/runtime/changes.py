@@ -1,4 +1,4 @@
-"""Refusing a call where something that `init` has fixed is no longer so."""
+"""Refusing a call if something that `init` relied on has changed since."""
 
 from collections.abc import Mapping
 
@@ -25,7 +25,10 @@ _PARTED = (
 
 
 def refuse_changes(layout: Layout, params: Tree, overwrites: bool) -> None:
-    """For the caller's own tree, since a graph no longer knows what was an `nn.Parameter`."""
+    """Refuse parameters frozen or unfrozen since `init`, or donating one tensor as two weights.
+
+    It takes the caller's own tree, since a graph no longer knows what was an `nn.Parameter`.
+    """
     if layout.untied and overwrites:
         refuse_untied(layout, params)
     if not layout.requires_grad or params is None:
@@ -44,7 +47,7 @@ def refuse_changes(layout: Layout, params: Tree, overwrites: bool) -> None:
 
 
 def refuse_new_peers() -> None:
-    """For a chain with `shard_reduce` that was initialised in a process on its own."""
+    """Refuse a `shard_reduce` chain that was initialised before the other ranks were known."""
     if has_peers():
         raise RuntimeError(
             "init was called before init_process_group, so shard_reduce would leave the other "
@@ -53,7 +56,7 @@ def refuse_new_peers() -> None:
 
 
 def refuse_parted(layout: Layout, params: Given) -> None:
-    """Names that `init` found tied may hold copies, as after `tree_map`, but not other values."""
+    """Refuse tied names whose values differ. Equal copies, as after `tree_map`, are fine."""
     for i in params.match.shared:
         leaf, (first, *others) = layout.leaves[i], params.match.places[i]
         for place in (x for x in others if params.match.paths[x] not in leaf.apart):
@@ -64,14 +67,18 @@ def refuse_parted(layout: Layout, params: Given) -> None:
                 raise ValueError(_PARTED.format(leaf.names))
             a, b = local(a).detach(), local(b).detach()
             same = ((a == b) | (a.isnan() & b.isnan())).all()
-            if observed():  # A compiler prints the message into source, so it has no names.
+            # A compiler prints the message into generated source, so it must hold no leaf name.
+            if observed():
                 require(same, _PARTED.format("tied names"))
             elif not (same.is_meta or np.all(values_of(same))):
                 raise ValueError(_PARTED.format(leaf.names))
 
 
 def refuse_moved_window(plan: Plan, state: Mapping[str, Tensor], due: bool) -> None:
-    """A graph holds or closes by the host's count, which `tree_map` takes from its first state."""
+    """In a graph, assert that the state's window position agrees with the host's.
+
+    A graph holds or closes by the host's count, which `tree_map` takes from its first state.
+    """
     if plan.every not in (None, 1):
         require(
             (state[NUMBERS][..., plan.entries[POSITION].offset] + 1 == plan.every) == due,

@@ -32,7 +32,7 @@ def check_writable(layout: Layout, params: Sequence[Tensor], grads: Sequence[Any
 
 
 def finish_donation(layout: Layout, params: Given | None) -> None:
-    """Reach tied names that have memory of their own, and the versions of DTensors."""
+    """Copy new values to tied names with memory of their own, and bump DTensors' versions."""
     assert params
     match, leaves = params.match, params.leaves
     for i in match.shared:

@@ -1,8 +1,8 @@
 """Refusing an autograd graph that grows from step to step by mistake.
 
 `torch.func.grad` of `nn.Parameter`s, or of what `stack_module_state` makes of them, gives gradients
-that require grad, so a step keeps its graph.
-Meta-learning starts out alike, but it is short, or learns something else, or asks for the graph.
+that require grad, so a step keeps its graph. Meta-learning does too, and is told apart by taking
+few steps, by learning something other than those parameters, or by passing `create_graph=True`.
 """
 
 from collections.abc import Mapping, Sequence
@@ -18,21 +18,21 @@ from gradtx.core.state import State
 from gradtx.runtime.request import Request
 from gradtx_kernels.internals import any_requires_grad, transformed
 
-# On a state's numbers: the first call of the run that keeps a graph, how many there have been, and
-# what `_stacked` gave for it.
+# An attribute of a state's numbers tensor, which follows a run of calls that keep a graph. It is
+# (an id for the first call, the count of calls, `_stacked` of the first), or `_SETTLED`.
 _RUN, _SETTLED = "_gradtx_graph", "settled"
-# The run is looked into after so many calls, or sooner if its gradients add up to so many bytes.
+# The graph is checked after `_LONG` calls, or from `_SHORT` on if their gradients reach `_BYTES`.
 _LONG, _SHORT, _BYTES = 100, 6, 256 << 20
 _firsts = count()
 
 
 def keep_quiet(state: Mapping[str, Tensor]) -> None:
-    """The graph of the steps that follow from this state is wanted."""
+    """Mark the graph of the steps that follow from this state as wanted, so it is not checked."""
     setattr(debug_unwrap(state[NUMBERS]), _RUN, _SETTLED)
 
 
 def watch(request: Request, results: Sequence[Tensor], after: State) -> None:
-    """After an eager call that kept a graph."""
+    """Count an eager call that kept a graph, and raise if the graph has grown by mistake."""
     run, new = getattr(debug_unwrap(request.state._tensors[NUMBERS]), _RUN, None), after._tensors
     tensors = request.chain.tensors if request.tensors is None else request.tensors
     learned = list(map(debug_unwrap, (*tensors.values(), new[OVERRIDES])))
@@ -59,7 +59,7 @@ def watch(request: Request, results: Sequence[Tensor], after: State) -> None:
 
 
 def _stacked(request: Request) -> set[int]:
-    """Under `vmap`, the ids of the first parameters. They stand for modules' but are plain."""
+    """Under `vmap`, the ids of the parameters: stacked ones are tensors, not `nn.Parameter`s."""
     leaves = request.params.leaves if request.params and transformed() else ()
     return {id(debug_unwrap(x)) for x in leaves if isinstance(x, Tensor)}
 

@@ -1,4 +1,4 @@
-"""The guard of a prepared call: one native test that a request's tensors are like the first's."""
+"""A prepared call's guard: one native test that a request's tensors are like those it has seen."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,9 +15,10 @@ Leaves = tuple[Sequence[Any], Pieces, Sequence[int]]
 
 
 class Guard:
-    """Made from one request that is checked in full, it passes those that are like it."""
+    """Checks one request in full, and then quickly recognises requests that are like it."""
 
     dtypes: tuple[Any, ...]  # Of each group's gradients.
+    # The leaves that must be converted on each call. All others are regular.
     odd_grads: Sequence[int]
     odd_params: Sequence[int]
     plain = False  # Kernels can follow the tensors' addresses.
@@ -63,7 +64,7 @@ class Guard:
         self.may_ask_for_a_graph = bool(unseen) or any_requires_grad(tensors)
 
     def check(self, request: Any) -> Leaves | None:
-        """The request's leaves, or None if they differ from those that it has seen."""
+        """The request's leaves, or None if they differ from those that the guard was made from."""
         reader, grads, params = self._grads, request.grads, request.params
         grads = (
             (reader.pick(grads.leaves) if reader.simple else reader.regular(grads))
@@ -93,14 +94,20 @@ def _nones(values: Sequence[Any]) -> list[int]:
 
 
 def _to_come(request: Request, params: Pieces) -> Leaves:
-    """For a call whose gradients arrive one by one. Its intake keeps those still needed."""
+    """The leaves of a call whose gradients arrive one by one.
+
+    Of the gradients it has only those that the intake has kept for the rest of the call.
+    """
     assert request.turns is not None
     grads = request.intake.grads if request.intake else [None] * len(request.turns)
     return grads, params, _nones(request.turns)
 
 
 def _is_plain(state: State) -> bool:
-    """Only callbacks look into a user's own tensors, so those may lie in any order."""
+    """Whether kernels can follow the addresses of the state's tensors.
+
+    A stage's own tensors may have any memory order, as only its callback reads them.
+    """
     own = {f"{stage}/{key}" for stage, keys in state._plan.trees.items() for key in keys}
     return all(
         type(x) in PLAIN and (key in own or lies_in(x, ())) for key, x in state._tensors.items()

@@ -1,4 +1,4 @@
-"""The numbers that change from call to call: weights, the loss, schedules, who is missing."""
+"""The inputs that change from call to call: weights, the loss, schedules, missing gradients."""
 
 from collections.abc import Hashable, Sequence
 from itertools import count
@@ -25,7 +25,7 @@ Variants = tuple[tuple[Hashable, int], ...]
 
 
 def variants_of(chain: Chain, plan: Plan) -> tuple[Variants, Inputs]:
-    """What users' rules come to now, and the values that they read from outside."""
+    """The variant of each user's rule for this call, and the outside values that the rules read."""
     variants = []
     values: list[Any] = []
     for place, stage in chain.retraced.items():
@@ -46,7 +46,7 @@ def check_keywords(chain: Chain, extra: Keywords) -> None:
 
 
 class Filler:
-    """Checks and fills in those inputs that one program has."""
+    """Checks and fills in the inputs that one program takes."""
 
     def __init__(self, program: Program, chain: Chain, plan: Plan, at_hand: bool) -> None:
         """`at_hand` says that the state's numbers can be read without waiting for a device."""
@@ -59,7 +59,7 @@ class Filler:
         self._unweighable = next(prereduced, None) if self.weighting == "weight" else None
 
     def add_given(self, inputs: Inputs, request: Request, missing: Sequence[int]) -> None:
-        """Those that the caller has passed."""
+        """Add the inputs that come from the request, such as its weight and its loss."""
         layout, extra = self.plan.layout, request.extra
         if name := self.weighting:
             check_value(name, extra[name], NON_NEGATIVE)
@@ -87,18 +87,18 @@ class Filler:
             inputs[FLUSHED] = float(request.flushed)
 
     def add_schedules(self, inputs: Inputs, request: Request, tracked: bool) -> None:
-        """Those that are not compiled in, at the step where each stands."""
+        """Call each schedule that is not compiled in at its current step, and add its value."""
         chain, entries, numbers = request.chain, self.plan.entries, request.state._tensors[NUMBERS]
         read: Any = numbers.numpy().item if self.at_hand and not tracked else numbers.__getitem__
         for i in self.schedules:
             name, schedule, limit = chain.schedules[i]
-            if i + 1 in inputs:  # A built-in one, with tensors among its arguments.
+            if i + 1 in inputs:  # A built-in schedule with tensors among its arguments.
                 schedule = with_tensors(schedule, map(inputs.get, count(i + 1)))
             step = chain.step_for(name, lambda key: read(entries[key].offset))
             inputs[i] = scheduled(name, schedule, limit, step)
 
     def add_fingerprint(self, inputs: Inputs, request: Request, params: Pieces) -> None:
-        """Of the parameters that all data ranks must hold alike. 0 stands for none."""
+        """Add a checksum of the parameters that all data ranks must hold alike, or 0 for none."""
         layout = self.plan.layout
         done = request.held or request.intake  # An intake has compared them before backward.
         triples = zip(layout.leaves, layout.group_of, () if done else params, strict=False)

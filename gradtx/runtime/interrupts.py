@@ -8,9 +8,9 @@ T = TypeVar("T")
 
 
 def uninterrupted(function: Callable[..., T], *args: Any) -> T:
-    """A first Ctrl-C takes effect when the function has returned, and a second at once.
+    """Call `function`, delaying a first Ctrl-C until it returns. A second takes effect at once.
 
-    It uses what lies behind the module `signal`, whose enums cost a fifth of a small step.
+    It uses `_signal` directly, as the enums of the module `signal` cost a fifth of a small step.
     """
     handler, waiting = getsignal(SIGINT), []  # type: ignore[var-annotated]
     if not callable(handler):

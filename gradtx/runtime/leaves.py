@@ -24,13 +24,16 @@ class Leaves(NamedTuple):
 
     pieces: list[
         Any
-    ]  # This rank's piece of each leaf, in that leaf's order. None if it is missing.
+    ]  # This rank's piece of each leaf, in that leaf's memory order. None if missing.
     dtypes: tuple[torch.dtype, ...]  # By group.
     odd: list[int]  # The leaves that had to be converted, added up or redistributed.
 
 
 def read(layout: Layout, given: Given, what: str, params: Given | None = None) -> Leaves:
-    """Tied names' gradients are summed. `params` tells which of them are a `.grad`."""
+    """Check a tree in full, and convert its leaves for kernels.
+
+    Tied names' gradients are summed. `params` tells which of them are a `.grad`.
+    """
     values = local_pieces(firsts(layout, given, f"{what}s"))
     pieces = [piece_of(layout, i, given, what, params) for i in range(len(values))]
     dtypes = tuple(
@@ -112,7 +115,8 @@ def _gradient(
     parts = []
     for value in found:
         if value.layout != torch.strided or (leaf.form and form_of(value) != leaf.form):
-            value = value.to(group.compute)  # What follows adds, and must not round.
+            # Densifying and redistributing add values up, which must not round to half precision.
+            value = value.to(group.compute)
         value = value if value.layout == torch.strided else value.to_dense()
         if leaf.form and leaf.partial and what == GRADIENT:
             parts.append(leaf.form.part_of(value, leaf.partial))
@@ -128,7 +132,7 @@ def _gradient(
 
 
 def warn_of_partial(layout: Layout, grads: Given) -> None:
-    """For a held call, which need not have sent anything."""
+    """Warn if a held call sums a `Partial` gradient over ranks, which once a window would do."""
     for leaf, grad in zip(layout.leaves, firsts(layout, grads, "gradients"), strict=True):
         if leaf.form and grad is not None and not leaf.partial:
             pairs = zip(grad.placements, leaf.form.placements, strict=False)

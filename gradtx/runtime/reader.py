@@ -16,9 +16,10 @@ from gradtx_kernels.tensors import arranged
 
 
 class Reader:
-    """Most leaves are regular: they serve as they are, and a native guard can check them.
+    """Takes this rank's pieces out of trees like one that has been checked in full.
 
-    The odd ones are checked and converted anew on each call.
+    Most leaves are regular: they serve as they are, and a native guard can check them. The odd ones
+    are checked and converted anew on each call.
     """
 
     def __init__(self, layout: Layout, given: Given, what: str, seen: Leaves) -> None:
@@ -39,7 +40,8 @@ class Reader:
         self._blanks: dict[int, Tensor] = {}
 
     def _values(self, given: Given) -> Sequence[Any]:
-        strangers = self._strangers  # They must all be None, which `firsts` checks.
+        # Paths that `init` did not see. `firsts` checks that they hold None.
+        strangers = self._strangers
         return self.pick(firsts(self.layout, given, f"{self.what}s") if strangers else given.leaves)
 
     def _kinds(self, given: Given) -> list[Any]:
@@ -68,11 +70,11 @@ class Reader:
         return local_pieces(values)
 
     def with_blanks(self, regular: Sequence[Any]) -> list[Tensor]:
-        """For the guard, so that one guard serves whichever gradients are missing."""
+        """The pieces with a stand-in for each None, so one guard serves whichever are missing."""
         return [self._blank(at) if x is None else x for at, x in enumerate(regular)]
 
     def _blank(self, at: int) -> Tensor:
-        """It looks like a regular leaf's gradient, and holds no memory."""
+        """A stand-in that looks like a regular leaf's gradient, but holds no memory."""
         if (blank := self._blanks.get(at)) is None:
             layout, i = self.layout, self._regular[at]
             leaf, group = layout.leaves[i], layout.group_of[i]
@@ -83,7 +85,10 @@ class Reader:
         return blank
 
     def completed(self, regular: Sequence[Any], given: Given, params: Given | None) -> list[Any]:
-        """All pieces. This may communicate, so it comes after every guard has passed."""
+        """All pieces, with the odd ones converted and put among the `regular` ones.
+
+        This may communicate, so call it only after every guard has passed.
+        """
         layout, pieces = self.layout, list(regular)
         for i in self.odd:
             piece = piece_of(layout, i, given, self.what, params)

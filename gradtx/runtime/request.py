@@ -22,21 +22,23 @@ class Request(NamedTuple):
     donates: bool
     extra: Keywords
     held: bool  # The window stays open.
-    flushed: bool  # It closes its window early.
-    position: int  # In the window, after the call.
-    numbers: Sequence[Any] | None = None  # In place of the chain's own inputs,
-    tensors: Mapping[int, Tensor] | None = None  # and of those among them that are tensors.
+    flushed: bool  # The call closes its window early.
+    position: int  # The number of calls in the open window after this one.
+    numbers: Sequence[Any] | None = None  # If given, these replace `chain.numbers`.
+    tensors: Mapping[int, Tensor] | None = None  # If given, these replace `chain.tensors`.
     scaler: tuple[Tensor | float, Tensor] | None = None  # GradScaler's scale and `found_inf`.
-    then: Callable[[State], None] | None = None  # Gets the new state before Ctrl-C can strike.
-    # Whether it must keep a graph, and so run as plain torch. None leaves that to its tensors.
+    # Called with the new state, before a Ctrl-C that waited for the writes takes effect.
+    then: Callable[[State], None] | None = None
+    # Whether the step keeps an autograd graph, and so runs as plain torch. None: its tensors say.
     tracked: bool | None = None
-    # If gradients arrive one by one: when each is expected, and the intake once it has taken them.
+    # Only if gradients arrive one by one: each leaf's place in that order, and the `Intake` once it
+    # has taken them.
     turns: Sequence[int | None] | None = None
     intake: Any = None
 
 
 def weighting_of(extra: Keywords) -> str | None:
-    """The keyword that gives the number of items."""
+    """Which keyword gives the number of items: "weight", "count" or None."""
     if extra.get("weight") is not None:
         return "weight"
     return None if extra.get("count") is None else "count"

@@ -14,7 +14,7 @@ from gradtx.runtime.request import Pieces
 
 
 def new_params(layout: Layout, params: Given, pieces: Pieces) -> Sequence[Any]:
-    """Without pieces, the parameters were written in place or left alone."""
+    """The leaves of the new parameter tree. No `pieces` means written in place or left alone."""
     if not pieces and not params.match.shared:
         return params.leaves
     values = _wrapped(layout, pieces) if pieces else firsts(layout, params, "parameters")
@@ -23,7 +23,7 @@ def new_params(layout: Layout, params: Given, pieces: Pieces) -> Sequence[Any]:
 
 
 def updates(layout: Layout, like: Given, pieces: Pieces) -> list[Any]:
-    """One for each position of a tree. Tied names get the same tensor."""
+    """The update for each position of the tree `like`. Tied names get the same tensor."""
     values = (
         _wrapped(layout, pieces)
         if pieces
@@ -48,6 +48,6 @@ def _wrapped(layout: Layout, pieces: Pieces) -> Pieces:
 def _zero(
     shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, form: DTensorForm | None
 ) -> Tensor:
-    """One element seen in every place, so that it takes no memory."""
+    """Zeros of this shape, expanded from one element so that they take no memory."""
     zero = torch.zeros((), dtype=update_dtype(dtype), device=device).expand(shape)
     return form.wrap(zero) if form else zero

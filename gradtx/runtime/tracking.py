@@ -22,7 +22,10 @@ class Differentiated(Exception):
 
 
 def leaves_ask_for_a_graph(request: Request) -> bool:
-    """Parameters that are leaves of autograd do not, or every model's would."""
+    """Whether the gradients, the state or the parameters make the step keep an autograd graph.
+
+    Parameters count only if they have a `grad_fn`, or every model's would.
+    """
     grads, params = (tree.leaves if tree else () for tree in (request.grads, request.params))
     if any_requires_grad((*grads, *request.state._tensors.values())):
         return True
@@ -50,6 +53,7 @@ def refuse_tracked_search() -> None:
 
 
 def check_trackable(request: Request, inputs: Sequence[Any], params: Pieces) -> None:
+    """Refuse a tracked step that donates, spans ranks, or is differentiated through rounding."""
     if narrow := request.state._plan.narrow:
         made = [x for x in params if x.grad_fn or transformed()]
         values = *inputs, *made, *request.state._tensors.values()

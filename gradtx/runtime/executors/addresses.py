@@ -13,12 +13,12 @@ from torch import Tensor
 from gradtx_kernels.tensors import addressable
 
 Sizes = tuple[list[int], list[int]]
-_FEW = 16  # Leaves for which a call into NumPy costs more than it saves.
+_FEW = 16  # Up to this many leaves, a call into NumPy costs more than it saves.
 _address = Tensor.data_ptr
 
 
 def addresses_of(tensors: Sequence[Any]) -> list[int]:
-    """None has the address 0, where kernels read zeros."""
+    """The tensors' addresses. None gets the address 0, for which kernels read zeros."""
     return [0 if tensor is None else _address(tensor) for tensor in tensors]
 
 
@@ -28,7 +28,11 @@ class Table:
     def __init__(
         self, entries: np.ndarray, alignment: int, first: int, nbytes: Sizes | None
     ) -> None:
-        """Gradients come from `first` on. `nbytes` has theirs and, if written, the parameters'."""
+        """`first` is the entry of the first gradient.
+
+        `nbytes` has the gradients' and the parameters' sizes, or is None unless the step overwrites
+        the parameters.
+        """
         self.bytes, self.pack = entries.data.cast("B"), Struct(f"<{len(entries)}q").pack
         # The low bits of all the addresses are tested at once, as one long integer.
         self.misaligned = int.from_bytes(self.pack(*[alignment - 1] * len(entries)), "little")
@@ -36,7 +40,7 @@ class Table:
         self.gradients, self.ranges = entries[first : self.end], Ranges([], [], [])
 
     def enter(self, tensors: Sequence[Any], missing: bool, on_overlap: Callable[[], None]) -> bool:
-        """False if a kernel cannot follow one of the addresses."""
+        """Write the tensors' addresses, and return False if a kernel cannot follow one of them."""
         try:
             addresses = addresses_of(tensors) if missing else list(map(_address, tensors))
         except TypeError:  # A gradient that backward has yet to make, or has freed.
@@ -55,7 +59,7 @@ class Table:
 
 
 class Ranges:
-    """The memory that some parameters take up, to hold their gradients' against."""
+    """The parameters' address ranges, sorted for a quick test of overlap with the gradients."""
 
     def __init__(self, addresses: list[int], nbytes: list[int], gradient_bytes: list[int]) -> None:
         spans = sorted((at, at + n) for at, n in zip(addresses, nbytes, strict=True) if n)
@@ -66,7 +70,11 @@ class Ranges:
         self.starts, self.ends, self.sizes = map(kind, ([*starts, 2**63 - 1], ends, gradient_bytes))
 
     def may_overlap(self, entries: np.ndarray) -> bool:
-        """Whether the first parameter to end after a gradient's start starts before its end."""
+        """Whether a parameter overlaps another, or one of the gradients at these addresses.
+
+        Of each gradient it asks if the first parameter to end after its start starts before its
+        end.
+        """
         if self.few:
             grads = entries.tolist()
             starts = map(self.starts.__getitem__, map(bisect_right, repeat(self.ends), grads))

@@ -1,4 +1,4 @@
-"""CUDA graphs. One replays a call's launches, and nothing that the host did around them."""
+"""Capturing a step in a CUDA graph, which replays its launches but none of the host's work."""
 
 from collections.abc import Iterator
 
@@ -11,7 +11,8 @@ from gradtx.runtime.executors.execution import Execution
 from gradtx.runtime.executors.replay import Replay
 from gradtx.runtime.request import Request
 
-_captured: list[Replay] = []  # Nothing says when a graph is gone, so their frames are kept.
+# Kept for good: a graph uses its replay's frame, and nothing says when the graph is freed.
+_captured: list[Replay] = []
 
 
 def obstacles(chain: Chain, plan: Plan, program: p.Program) -> Iterator[str]:
@@ -29,14 +30,14 @@ def obstacles(chain: Chain, plan: Plan, program: p.Program) -> Iterator[str]:
 
 
 def captured_replay(request: Request, run: Execution) -> Replay:
-    """One that eager calls have built, and will not use again."""
+    """A `Replay` to capture. An eager call has built it, and no eager call will use it again."""
     program, home = run.program, run.plan.layout.home
     reasons = list(obstacles(request.chain, run.plan, program))
     if any(isinstance(value, Tensor) and value.device != home for value in run.inputs.values()):
         reasons.append(f"the host reads a hyperparameter or weight; move that tensor to {home}")
     if reasons:
         raise cannot_capture(reasons[0])
-    # A step of the state that a captured one has made comes after it, so they can share a frame.
+    # A step on the state that a captured step made runs after that step, so they can share a frame.
     address = run.old[NUMBERS].data_ptr()
     earlier = (x for x in _captured if x.program is program and x.head[p.NEW_NUMBERS] == address)
     if not (replay := next(earlier, None)):

@@ -29,7 +29,7 @@ _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 @dataclass(eq=False)
 class _Site:
-    """All of a call that an operator's arguments cannot hold."""
+    """The parts of a traced call that an operator's arguments cannot hold, found by `key`."""
 
     key: str
     run: Callable[[Request], tuple[Pieces, State]]
@@ -37,8 +37,9 @@ class _Site:
     plan: Plan
     program: Program
     present: list[bool]
-    keywords: Any  # Their structure,
-    constants: list[Any]  # and their leaves: `Tensor` or `float` for those that are arguments.
+    keywords: Any  # The pytree structure of the call's keywords.
+    # The keywords' leaves, with `Tensor` or `float` in place of the operator's arguments.
+    constants: list[Any]
     chain: Any  # A weak reference.
     differentiable: bool
 
@@ -55,7 +56,7 @@ def through_op(
     params: Pieces,
     run: Callable[[Request], tuple[Pieces, State]],
 ) -> tuple[Pieces, State]:
-    """Put the call into the graph that is being traced. That will `run` it on real tensors."""
+    """Put the call into the graph being traced, which will call `run` on real tensors."""
     plan, tensors = request.state._plan, request.tensors or request.chain.tensors
     leaves, keywords = flatten(dict(request.extra))
     constants = [
@@ -100,7 +101,7 @@ def through_op(
 
 
 def _as_tensor(n: Any) -> Tensor:
-    """Arithmetic, unlike a factory's argument, does not tie the graph to the number's value."""
+    """A symbolic number as a tensor. Multiplying ones keeps the graph from fixing its value."""
     dtype = torch.float64 if isinstance(n, torch.SymFloat) else torch.int64
     return n if isinstance(n, Tensor) else torch.ones((), dtype=dtype) * n
 

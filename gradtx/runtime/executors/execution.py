@@ -20,12 +20,14 @@ class Executor(Protocol):
     """Carries out one execution, in two parts."""
 
     def check(self) -> None:
-        """All that may fail. It writes to nothing that the caller holds."""
+        """Do all that may fail, and write to nothing that the caller holds."""
 
     def write(self) -> None: ...
 
 
 class Execution:
+    """The tensors and inputs of one run of a program, which an `Executor` works on."""
+
     on_graph: Callable[[], None] | None = None  # Called if a callback's results require grad.
 
     def __init__(
@@ -35,8 +37,8 @@ class Execution:
         grads: Sequence[Any],
         params: Sequence[Tensor],
         missing: Sequence[int],  # The leaves that have no gradient.
-        numbers: Sequence[Any],  # The chain's inputs,
-        inputs: Mapping[int, Any],  # and those that change from call to call.
+        numbers: Sequence[Any],  # The chain's own inputs.
+        inputs: Mapping[int, Any],  # The inputs that change from call to call.
         keywords: Mapping[str, Any],
     ) -> None:
         self.program, self.state, self.plan = program, state, state._plan
@@ -119,7 +121,7 @@ class Execution:
             for buffers, flats in zip(instruction.outputs, outputs, strict=True):
                 self.buffers.update((b, [flat]) for b, flat in zip(buffers, flats, strict=True))
             return
-        # What a donated step is about to overwrite cannot also be read by it.
+        # A donated step overwrites the parameters, so outputs that share their memory are copied.
         lent = {x.untyped_storage() for x in self.params} if self.program.kind.donates else ()
         for buffers, values in zip(instruction.outputs, map(iter, outputs), strict=True):
             for buffer in buffers:
@@ -142,6 +144,7 @@ class Execution:
         )
 
     def commit(self, instruction: p.Commit, read: Callable[[Cell], Tensor]) -> None:
+        """Keep the tensors that a stage's callback proposed, if no skip or other gate bars it."""
         tree, leaves = read(instruction.tree) != 0, read(instruction.leaves) != 0
         donates = self.program.kind.donates
         for key in (f"{instruction.stage}/{key}" for key in self.plan.trees[instruction.stage]):
@@ -160,7 +163,8 @@ class Execution:
         """Completes the new state, and returns a result for each leaf that has a new one."""
         program, new = self.program, self.new
         if program.kind.donates:
-            for key in self.plan.marked:  # The same memory, under objects that are not marked.
+            # New tensor objects on the same memory, without donation's "used up" mark.
+            for key in self.plan.marked:
                 new[key] = new[key].data
             if program.kind.steps:
                 return []
@@ -171,7 +175,10 @@ class Execution:
 
 
 def _watched(function: Function, given: Arguments, on_graph: Callable[[], None]) -> Any:
-    """Leaf parameters and a loss ask for no graph, so the function must not get theirs."""
+    """Run a callback with grad enabled, and call `on_graph` if a result requires grad.
+
+    Its arguments are detached first, as leaf parameters and a loss do not make a step tracked.
+    """
     leaves = [[*map(_detached, xs)] if any_requires_grad(xs) else xs for xs in given.leaves]
     keywords = {key: _detached(value) for key, value in given.keywords.items()}
     with torch.enable_grad():

@@ -19,14 +19,18 @@ from gradtx_kernels.tensors import PLAIN, addressable, arranged
 
 
 class Intake:
-    """`turns` says when each leaf's gradient is expected, from 0, or None if it will not come."""
+    """Runs the start of a program on each gradient as backward makes it.
+
+    `turns` gives each leaf's place in the order of arrival, from 0, or None if no gradient comes.
+    """
 
     def __init__(self, replay: Replay, run: Execution, turns: Sequence[int | None]) -> None:
         assert replay.routes
         self.replay, self.run, self.layout, self.turns = replay, run, replay.layout, turns
         self.routes: Routes = replay.routes
-        self.grads: list[Tensor | None] = [None] * len(turns)  # Those that the rest reads.
-        self.buffers: dict[Buffer, Any] = defaultdict(dict)  # Each by chunk.
+        # Only the gradients that the rest of the call reads are kept.
+        self.grads: list[Tensor | None] = [None] * len(turns)
+        self.buffers: dict[Buffer, Any] = defaultdict(dict)  # Each buffer's tensors, by chunk.
         # For each parcel that has not been launched, the gradients that have come.
         self._open: dict[Parcel, dict[int, Tensor]] = {
             x: {} for x in self.routes.parcel_of.values()
@@ -40,7 +44,7 @@ class Intake:
 
     @contextmanager
     def receiving(self) -> Iterator[None]:
-        """Call `take` within it. At its end, what has not come is zeros."""
+        """The block in which to call `take`. Gradients missing at its end count as zeros."""
         try:
             with torch.no_grad():
                 self.replay.upload()
@@ -139,11 +143,12 @@ class Intake:
         (result,), wait = exchange.pool.begin(exchange.name, [self.buffers[sent][bucket.chunk]])
         self._place(received, bucket, result)
         self._flight.append((bucket, wait))
-        # Waiting frees a bucket under ZeRO. An all-reduce keeps them all anyway.
+        # Under ZeRO, waiting frees a bucket's memory. An all-reduce keeps every bucket anyway.
         if self.layout.topology.scatter and len(self._flight) >= IN_FLIGHT:
             self._land()
 
     def _land(self) -> None:
+        """Wait for the oldest bucket in flight, and run the launches on its result."""
         bucket, wait = self._flight.popleft()
         wait()
         self.replay.upload()
@@ -156,7 +161,10 @@ class Intake:
 def _in_agreed_order(
     plan: Plan, buckets: list[Bucket], turns: Sequence[int | None]
 ) -> list[Bucket]:
-    """Those that are sent. All ranks keep to the mean order of their first backward."""
+    """The buckets that have a collective, in the order in which every rank sends them.
+
+    That is the order of the first backward, averaged over the data ranks.
+    """
     layout, sent = plan.layout, [bucket for bucket in buckets if bucket.collective]
     if sent and plan.turns is None:
         total = torch.tensor([turn or 0 for turn in turns], device=layout.home)

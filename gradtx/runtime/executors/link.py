@@ -16,7 +16,7 @@ from gradtx_kernels.memory import upload
 
 
 class Linked:
-    """The frame holds the address table, then the workspace, then what passes measure."""
+    """A program laid out in a frame: the address table, the workspace, then passes' measures."""
 
     def __init__(self, program: p.Program, layout: Layout, backend: Backend) -> None:
         self.layout, self.backend = layout, backend
@@ -30,7 +30,8 @@ class Linked:
             self.entries[buffer] = self.workspace
             self.workspace += len(buffer.packing.lengths)
         words = self.workspace + program.words
-        self.partials: dict[int, np.ndarray] = {}  # For each leaf: the first word, and the blocks.
+        # By measure, a row for each leaf: the first word of its partials, and its number of blocks.
+        self.partials: dict[int, np.ndarray] = {}
         for launch in (x for x in program.instructions if isinstance(x, p.Pass)):
             for part in launch.parts:
                 blocks = -(-self._sizes(part) // backend.block(launch.kernel))
@@ -56,7 +57,7 @@ class Linked:
 
     @torch.no_grad()
     def launches_of(self, instruction: p.Instruction) -> list[Launch]:
-        """Built and ready. There are none unless the instruction is a kernel."""
+        """The compiled launches of an instruction, or none if it is not a kernel."""
         backend, frame = self.backend, self.frame
         match instruction:
             case p.Pass(kernel, parts):
@@ -83,7 +84,7 @@ class Linked:
             [row for x in parts for row in geometries(self.layout, x.elements, summary(x, c))]
             for c in kernel.spreads
         ]
-        # Two at least, so that vectors and matrices share their kernels.
+        # At least two dims, so that vectors and matrices share their kernels.
         dims = max(2, *((len(row) - 3) // 2 for rows in columns for row in rows))
         geometry, sizes = np.stack([padded(rows, dims) for rows in columns], 1), operands.sizes
         if kernel.reduces:  # A leaf that has no such summary is not read.
@@ -91,7 +92,7 @@ class Linked:
         return kernel._replace(dims=dims), operands._replace(sizes=sizes, geometry=geometry)
 
     def launches(self, kernel: Kernel, part: p.Part, pieces: Iterable[list[int]]) -> list[Launch]:
-        """One for each of these lists of a group's leaves."""
+        """A launch of the kernel for each of `pieces`, which are lists of one group's leaves."""
         tables: Any = self._operands(part)[:-1]
         cut = (Operands(*(table[leaves] for table in tables)) for leaves in pieces)
         return [self.backend.elementwise(kernel, operands, self.frame) for operands in cut]

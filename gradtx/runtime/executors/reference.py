@@ -21,6 +21,8 @@ from gradtx_kernels.torch_backend.shortcuts import pruned
 
 
 class Reference:
+    """Runs a program's instructions one by one, as ordinary torch operations."""
+
     def __init__(self, run: Execution, functional: bool) -> None:
         """With `functional`, no tensor is ever written to."""
         self.run, self.functional = run, functional
@@ -83,7 +85,7 @@ class Reference:
                 run.free(instruction)
 
     def _linked(self, owner: Any, make: Callable[[], Any]) -> Any:
-        """What all runs of one of the program's instructions or parts have in common."""
+        """The result of `make()`, cached on the program for one of its instructions or parts."""
         known, key = self.run.program.on_torch, (id(owner), self.functional)
         return known[key] if key in known else known.setdefault(key, make())
 
@@ -163,7 +165,10 @@ class Reference:
 def _changes(
     kernel: ScalarKernel, wide: torch.dtype, device: torch.device
 ) -> tuple[Calculator, list[Cell], bool]:
-    """The kernel without what only copies small state, and whether it is the one to write that."""
+    """A calculator for the kernel, the cells it stores, and whether it writes the new small state.
+
+    Stores that only copy an old number unchanged are left out.
+    """
     stores = [
         (step, cell)
         for step, cell in kernel.stores

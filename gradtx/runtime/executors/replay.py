@@ -22,15 +22,16 @@ from gradtx_kernels.backend import Backend
 from gradtx_kernels.internals import note_writes
 
 Action = Callable[[], Any]
-_NUMBERS = {int, float, np.ndarray}  # Asking whether one is a tensor takes longer than storing it.
+# Tested first, as `isinstance(x, Tensor)` takes longer than storing a number.
+_NUMBERS = {int, float, np.ndarray}
 _LAUNCHES = (p.Pass, p.Fold, p.Scalars)
 
 
 class Replay:
-    """A linked program. It serves one call at a time, on one stream."""
+    """A program with its launches built. It serves one call at a time, on one stream."""
 
     def __init__(self, run: Execution, backend: Backend, idle: list["Replay"]) -> None:
-        """It joins the `idle` ones after each call."""
+        """`idle` is the list of free replays, to which this one returns after each call."""
         program, plan, numbers = run.program, run.plan, len(run.numbers)
         self.program, self.layout, self.idle = program, plan.layout, idle
         self.linked = linked = Linked(program, plan.layout, backend)
@@ -41,7 +42,7 @@ class Replay:
         rest = program.checking + program.writing
         self.on_host = not all(isinstance(x, (*_LAUNCHES, p.Allocate)) for x in rest)
         self.routes = Routes(program, linked, self._actions) if program.intake else None
-        # Launches cannot fail, so those at the end of the checks may join the ones that write.
+        # Launches cannot fail, so those that end the checks can be joined with those that write.
         cut = len(program.checking)
         while cut and isinstance(program.checking[cut - 1], _LAUNCHES):
             cut -= 1
@@ -59,7 +60,8 @@ class Replay:
         self.skips = plan.skips_missing and not (
             plan.windowed or wraps or plan.layout.topology.process_group
         )
-        self.uploads = not isinstance(rest[0], p.Allocate)  # That uploads by itself.
+        # An `Allocate` uploads the frame itself.
+        self.uploads = not isinstance(rest[0], p.Allocate)
         self.run: Any = None
         self.on_device: list[tuple[Tensor, Tensor]] = []
         self.places = {
@@ -136,7 +138,9 @@ class Replay:
                 floats[places[i]] = value.tolist()
             else:
                 on_device.append((self.linked.read(program.inputs[i]), value.detach()))
-                floats[places[i]] = np.nan  # So that a number in its place is seen to be new.
+                # The device's copy of this word gets the tensor's value. NaN here makes any later
+                # number differ from the last upload, so that it is uploaded.
+                floats[places[i]] = np.nan
         return True
 
     def _check_writable(self) -> None:

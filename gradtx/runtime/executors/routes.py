@@ -9,7 +9,7 @@ from gradtx.compiler.intake import buffers_in, fills_window, sends
 from gradtx.runtime.executors.link import Linked
 from gradtx_kernels.backend import Launch
 
-# Small gradients wait for each other until they are so many bytes, as each launch has its cost.
+# Small gradients are batched up to this many bytes, as each launch has a fixed cost.
 PARCEL_BYTES = 8 << 20
 
 
@@ -23,21 +23,25 @@ class Parcel:
 
 @dataclass(eq=False)
 class Bucket:
-    """The leaves in one chunk of a group, and what becomes of them."""
+    """The leaves in one chunk of a leaf group, and the work that the intake does for them."""
 
     chunk: int
     leaves: list[int]  # Their places in `Layout.leaves`.
     parcels: list[Parcel] = field(default_factory=list)
-    filled: list[p.Buffer] = field(default_factory=list)  # Its chunk of these is made on demand.
+    # Buffers whose chunk for this bucket is allocated when it is first needed.
+    filled: list[p.Buffer] = field(default_factory=list)
     collective: Any = None
-    after: list[Launch] = field(default_factory=list)  # On what the collective gives.
+    after: list[Launch] = field(default_factory=list)  # These run on the collective's result.
     freed: list[p.Buffer] = field(default_factory=list)
 
 
 class Routes:
+    """Splits a program's intake into the work for each parcel and for each bucket."""
+
     def __init__(self, program: p.Program, linked: Linked, actions: Callable[[Any], Any]) -> None:
         layout = linked.layout
-        self.first: list[Callable[[], Any]] = []  # Numbers, which depend on no gradient.
+        # Work on scalars, which needs no gradient and runs before backward.
+        self.first: list[Callable[[], Any]] = []
         self.groups = [
             [Bucket(n, []) for n in range(len(group.packing.lengths))] for group in layout.groups
         ]
@@ -85,7 +89,10 @@ class Routes:
 
 
 def _parcels(leaves: list[int], nbytes: list[int]) -> list[Parcel]:
-    """Leaves with neighbouring names get their gradients at about the same time."""
+    """Split a bucket's leaves into parcels: each large leaf alone, and small ones in runs.
+
+    Leaves with neighbouring names get their gradients at about the same time.
+    """
     parcels = [Parcel([i]) for i in leaves if nbytes[i] >= PARCEL_BYTES]
     total = PARCEL_BYTES
     for i in (i for i in leaves if nbytes[i] < PARCEL_BYTES):

@@ -33,7 +33,10 @@ class _Piece(NamedTuple):
 
 
 class TorchPass:
-    """Made on a program's first run, and called on each. If `functional`, it writes no tensor."""
+    """One leaf group's part of a pass, made on a program's first run and called on each.
+
+    If `functional`, it writes to no tensor.
+    """
 
     def __init__(self, kernel: Kernel, part: p.Part, run: Execution, functional: bool) -> None:
         self.kernel, self.part = kernel, part
@@ -44,7 +47,7 @@ class TorchPass:
         self.fresh = targets if functional or kernel.reduces else set()
         plain = not (kernel.spreads or part.elements.shapes)
         self.spans = [view.buffer.span for view in part.columns]
-        # Leaves that are all joined need not be taken apart where they lie together.
+        # If all leaves fit in one batch, those that lie end to end are handled as one tensor.
         self.runs = functional and plain and sum(sizes) <= BLOCK and max(self.spans, default=1) == 1
         self.cuts = {c: _runs(part.columns[c].buffer.packing) for c in targets if self.runs}
         self.bases = self._bases(run.program) if functional else {}
@@ -57,7 +60,7 @@ class TorchPass:
         self.evaluator = Evaluator(steps, wanted, self.compute.to_real(), group.device)
         self.used = ({step.attr for step in steps if step.op == "read"} | targets) - self.fresh
 
-        # Pieces stay in the cache.
+        # On the CPU, leaves are split into pieces that stay in the cache.
         self.splits = (
             not (self.fresh or functional or kernel.measures) and group.device.type == "cpu"
         )
@@ -105,7 +108,7 @@ class TorchPass:
         if view.summary is None:
             return found
         triples = zip(found, view.summary.shapes or (), layout.sizes(elements), strict=True)
-        # Where a leaf has no such summary, ones keep the derivative of what is left out finite.
+        # A leaf without this summary reads ones, which keep the unused result's derivative finite.
         return [
             x.new_ones(()).expand(n)
             if shape is None
@@ -143,7 +146,7 @@ class TorchPass:
         if kernel.guard is not None:
             is_open = load(Step("scalar", attr=kernel.guard)) != 0
             x = torch.where(is_open, x, load(Step("read", attr=c)))
-        # What was only read may be overwritten by another store.
+        # Copy a value that is only a read of a column, as another store may overwrite that column.
         if (copy := not (c in self.fresh or kernel.steps[step].args)) or x.dtype != dtype:
             x = x.to(dtype, copy=copy)
         cuts = self.cuts[c].sizes if self.runs else lengths
@@ -173,7 +176,7 @@ class TorchPass:
         ]
 
     def _bases(self, program: p.Program) -> dict[int, tuple[p.Buffer, int]]:
-        """By store, the parameters and the step whose sum it is.
+        """For each store of `parameters + step`, the parameters' buffer and that step.
 
         Adding leaf by leaf saves joining the parameters, and copying each new one out again.
         """
@@ -187,7 +190,7 @@ class TorchPass:
         return found
 
     def _unguarded(self, read: Read) -> Sequence[list[_Piece]]:
-        """The batches that are written to. A leaf without a gradient is not even read."""
+        """The batches to run. On the CPU, a leaf whose guard is 0 is not even read."""
         guard = None if self.kernel.guard is None else self.part.scalars[self.kernel.guard]
         if not (self.splits and guard and guard.positions and self.home.type == "cpu"):
             return self.batches
@@ -196,7 +199,7 @@ class TorchPass:
 
 
 def flats(run: Execution, view: p.View, runs: bool = False) -> list[Tensor]:
-    """One tensor for each leaf, or with `runs` for as many as lie end to end."""
+    """A view's flat tensors: one for each leaf, or with `runs` for each gapless run of leaves."""
     buffer, packing, _ = view
     group, tensors = run.plan.layout.groups[buffer.group], run.buffers[buffer]
     if buffer.shaped:
@@ -214,7 +217,7 @@ def flats(run: Execution, view: p.View, runs: bool = False) -> list[Tensor]:
 
 
 def _with_part(earlier: Sequence[Tensor] | None, view: p.View, parts: list[Tensor]) -> list[Tensor]:
-    """New tensors of a stage's own, with these values where the view lies."""
+    """New copies of a stage's own tensors, with `parts` in the region that the view covers."""
     (buffer, packing, _), found = view, []
     members = [i for i, size in enumerate(packing.sizes) if size]
     for home, (i, shape) in enumerate(zip(members, buffer.shapes or (), strict=True)):
@@ -231,7 +234,7 @@ def joined(parts: Sequence[Tensor], dim: int = 0) -> Tensor:
 
 
 def _batches(pieces: Sequence[_Piece]) -> Iterator[list[_Piece]]:
-    """Small leaves are joined, to save operations. Large ones go alone, to save memory."""
+    """The pieces in batches: small ones joined to save operations, large alone to save memory."""
     batch: list[_Piece] = []
     total = 0
     for piece in pieces:
@@ -245,7 +248,7 @@ def _batches(pieces: Sequence[_Piece]) -> Iterator[list[_Piece]]:
 
 @lru_cache(maxsize=256)
 def _runs(packing: Packing) -> Packing:
-    """The packing in which leaves that have no gap between them are one."""
+    """The packing with each gapless run of leaves merged into one leaf."""
     runs: list[list[int]] = []
     for size, home, at in zip(packing.sizes, packing.homes, packing.offsets, strict=True):
         if runs and runs[-1][1] == home and runs[-1][2] + runs[-1][0] == at:
