@@ -28,10 +28,10 @@ class Frame(Protocol):
     is_remote: bool  # Otherwise kernels read the head itself.
 
     def upload(self) -> None:
-        """Have later launches see the head as it is now. Cheap if it has not changed."""
+        """Make later launches see the head as it is now. Cheap if it has not changed."""
 
     def forget(self) -> None:
-        """Assume nothing of what the device holds, as a CUDA graph may be replayed at any time."""
+        """Force the next upload, as a CUDA graph may overwrite the device's head at any time."""
 
 
 class Operands(NamedTuple):
@@ -66,18 +66,24 @@ class Backend(Protocol):
         """How many elements of a leaf one task of this kernel takes."""
 
     def frame(self, head: int, words: int, device: torch.device) -> Frame:
-        """A frame of `words` in all."""
+        """A frame of `words` words, of which the first `head` are its head."""
 
     def elementwise(self, kernel: Kernel, operands: Operands, frame: Frame) -> Launch: ...
 
     def fold(self, ord: float, leaves: np.ndarray, frame: Frame) -> Launch:
-        """From blocks to leaves. A row of `leaves` holds the word of the first partial, the number
-        of blocks, which may be 0, and the words that get the norm, NaN count and inf count."""
+        """A launch that combines the blocks' partial statistics into each leaf's.
+
+        A row of `leaves` holds the word of the first partial, the number of blocks, which may be 0,
+        and the words that get the norm, NaN count and inf count.
+        """
 
     def scalars(self, kernel: ScalarKernel, frame: Frame) -> Launch: ...
 
     def reduction(self, kernel: Kernel, operands: Operands, frame: Frame) -> list[Launch]:
-        """For a kernel that `reduces`, in float64. An entry that gets no element is 0, or -inf."""
+        """The launches of a kernel that `reduces`, in float64.
+
+        An entry that gets no element is 0, or -inf for a maximum.
+        """
 
     def joined(self, launches: Sequence[Launch], frame: Frame) -> list[Launch]:
-        """As few calls as do the same. Functions that are not its own launches stay as they are."""
+        """The launches merged into as few calls as possible. Other functions stay as they are."""

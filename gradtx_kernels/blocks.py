@@ -7,7 +7,7 @@ from gradtx_kernels.kernel import Kernel
 
 
 def block_table(sizes: np.ndarray, block: int) -> np.ndarray:
-    """Rows of (leaf, start, length)."""
+    """Leaves cut into blocks of at most `block` elements, as rows of (leaf, start, length)."""
     counts = -(-sizes // block)
     leaf = np.repeat(np.arange(len(sizes)), counts)
     start = (np.arange(len(leaf)) - (np.cumsum(counts) - counts)[leaf]) * block

@@ -42,7 +42,7 @@ def _directory() -> Path:
 @cache
 def _scratch() -> Path:
     path, owner = Path(tempfile.mkdtemp(prefix="gradtx-")), os.getpid()
-    # A forked worker must not take it from its parent.
+    # A forked worker that exits must not delete its parent's folder.
     atexit.register(lambda: shutil.rmtree(path, True) if os.getpid() == owner else None)
     return path
 

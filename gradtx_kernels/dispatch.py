@@ -47,7 +47,7 @@ def _choose(device: torch.device, forced: str | None) -> Backend | None:
     if backend is not None and backend.accepts(device):
         try:
             backend.stream(device)  # Triton's driver is built here, with the system's C compiler.
-        # It asserts that it has found libcuda.
+        # Triton raises AssertionError if it cannot find libcuda.
         except (RuntimeError, OSError, CalledProcessError, AssertionError) as error:
             if forced:
                 raise

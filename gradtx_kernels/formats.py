@@ -1,7 +1,8 @@
 """Storage formats: pairs of functions in the IR, between float32 and what memory holds.
 
-A format rounds up where `random`, as a fraction of 2**32, reaches the way that is left to go. With
-uniform bits that is unbiased, and a value that the format can hold stays as it is.
+Rounding is stochastic: a value rounds up if `random`, as a fraction of 2**32 of the spacing, covers
+the distance to the next value. With uniform bits that is unbiased, and a value that the format can
+hold stays as it is.
 """
 
 from collections.abc import Sequence
@@ -19,16 +20,16 @@ from gradtx_kernels.words import Word
 class Part(NamedTuple):
     """One of the tensors that hold a slot."""
 
-    name: str  # In a checkpoint. A part that is simply the values has none.
+    name: str  # Its name in a checkpoint. Empty if the part holds the values themselves.
     dtype: torch.dtype
     span: int = 1  # The elements that share one of its entries.
 
 
 @dataclass(frozen=True)
 class Format:
-    """Values as they are. In every format, parts that are all zeros hold zeros."""
+    """The base format, which stores values as they are. In every format, zeros decode to zeros."""
 
-    dtype: torch.dtype  # One that holds every decoded value.
+    dtype: torch.dtype  # A dtype that can hold every decoded value.
     span: ClassVar[int] = 1
 
     @property
@@ -55,9 +56,9 @@ class Logarithmic(Format):
     """8 bits on the grid of floats with 3 bits of fraction, counted from a base that a span shares.
 
     The base puts the span's largest value on the last code. A span with a negative value gives one
-    bit to the sign, and so covers 16 octaves where others cover 32. Below that range its values
-    become 0, but those of other spans go up to the lowest code: a second moment that became 0
-    beside a first that did not would make a huge step.
+    bit to the sign, and so covers 16 octaves where others cover 32. Below that range a signed
+    span's values become 0, but an unsigned span's go up to the lowest code: a second moment that
+    became 0 beside a first that did not would make a huge step.
     """
 
     dtype: torch.dtype = torch.bfloat16
@@ -69,7 +70,7 @@ class Logarithmic(Format):
 
     def decode(self, parts: Sequence[Node]) -> Node:
         code, scale = map(Word, parts)
-        # Extending the code's top bit puts a sign where the scale has its flag, above the size.
+        # Sign-extending the code puts its sign in bit 11, where the scale flags a signed span.
         level = ((code ^ 128) - 128) & (scale & 2048 | _last_code(scale >> 11))
         base = (level << 23).min(scale & 2047)  # The level 0 is 0 on any base.
         return ((level + base) << 20).from_bits()
@@ -86,7 +87,10 @@ class Logarithmic(Format):
 
 @dataclass(frozen=True)
 class Remainder(Format):
-    """The leading `bits` of a word from -2**15 to 2**15: a float32's pattern less a bfloat16's."""
+    """The difference between a float32's bit pattern and a bfloat16's, from -2**15 to 2**15.
+
+    Only its leading `bits` are kept.
+    """
 
     dtype: torch.dtype = torch.int32
     bits: int = 16
@@ -110,16 +114,19 @@ def _last_code(signed: Word) -> Word:
 
 
 def cut_to_bfloat16(x: Node, raised: Word) -> Node:
-    """`raised` is the pattern of `x` and what rounds it, which may have carried a NaN away."""
+    """`x` as a bfloat16, truncated from `raised`: its bit pattern plus a rounding offset.
+
+    A NaN keeps its own pattern, as the offset may have turned it into a number.
+    """
     return raised.where(ir.pointwise("eq", x, x), Word.bits(x, raised.node.extent)).upper_half(x)
 
 
 def rounded_at_random(x: Node, dtype: torch.dtype, random: Word) -> Node:
-    """One of the two nearest values of a half-precision dtype, with the derivative of `x`."""
+    """`x` rounded stochastically to a half-precision dtype, with the derivative of `x`."""
     elements = random.node.extent
     if dtype == torch.bfloat16:
         return cut_to_bfloat16(x, Word.bits(x, elements) + (random >> 16))
-    # float16's spacing follows the exponent only from 2**-14 on, so patterns cannot be cut.
+    # Below 2**-14 float16's spacing is fixed, so truncating the bit pattern would not work.
     octave = (Word.bits(x, elements) & 0x7F800000).max(113 << 23)
     # `random` is signed here, and this factor makes it just less than half a spacing either way.
     dither = ir.pointwise("mul", random.number(), (octave - ((42 << 23) + 0x1000)).from_bits())

@@ -20,7 +20,7 @@ def transformed() -> bool:
 
 
 def differentiating() -> bool:
-    """Whether such a transform takes derivatives, which `vmap` does not."""
+    """Whether a running transform takes derivatives, which `vmap` does not."""
     kinds = (interpreter.key().name for interpreter in _functorch.get_interpreter_stack() or ())
     return not {"Grad", "Jvp"}.isdisjoint(kinds) or forward_ad._current_level >= 0
 
@@ -31,7 +31,7 @@ def observed() -> bool:
 
 
 def eager() -> bool:
-    """Whether tensors are simply what they seem: neither `observed` nor `transformed`."""
+    """Whether tensors are ordinary ones: neither `observed` nor `transformed`."""
     return not (_dispatch_modes() or _transforms_active() or forward_ad._current_level >= 0)
 
 
@@ -43,7 +43,10 @@ def differentiated(tensor: torch.Tensor) -> bool:
 
 
 def readable(tensor: torch.Tensor) -> torch.Tensor | None:
-    """The plain CPU tensor that holds its values, for all of `vmap`'s members. None if traced."""
+    """The plain CPU tensor behind any `torch.func` wrappers. None if traced or not on the CPU.
+
+    Under `vmap` it holds the values of all members.
+    """
     while _functorch.is_functorch_wrapped_tensor(tensor):
         if _functorch.is_functionaltensor(tensor):
             return None
@@ -53,7 +56,7 @@ def readable(tensor: torch.Tensor) -> torch.Tensor | None:
 
 
 def values_of(tensor: torch.Tensor) -> Any:
-    """As a number, or nested lists under `vmap`. It waits for the device."""
+    """A tensor's values as a number, or as nested lists under `vmap`. It waits for the device."""
     plain = torch.func.debug_unwrap(tensor)
     with torch._C._DisableFuncTorch():
         return plain.tolist()
@@ -79,7 +82,10 @@ def values_at_hand(tensor: torch.Tensor) -> Any:
 
 
 def added(xs: list[torch.Tensor], ys: list[torch.Tensor]) -> Sequence[torch.Tensor]:
-    """Pair by pair. One operation and one node of the graph, but `vmap` has no rule for it."""
+    """The sums of `xs` and `ys`, pair by pair.
+
+    `_foreach_add` is one operation and one autograd node, but `vmap` has no rule for it.
+    """
     if transformed() or observed():
         return list(map(torch.add, xs, ys))
     return torch._foreach_add(xs, ys)
@@ -91,13 +97,16 @@ def is_virtual_zero(tensor: torch.Tensor) -> bool:
 
 
 def any_requires_grad(values: Sequence[Any]) -> bool:
-    """In one native call. Values that are not tensors do not count."""
+    """Whether any tensor among the values requires grad, in one native call."""
     return torch._C._any_requires_grad(*values)
 
 
 def lookalike_test(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
-    """A native test of whether as many tensors have these types, dtypes, devices, shapes, strides,
-    dispatch keys and `requires_grad`. It is the compiler's guard, and keeps none of the tensors."""
+    """A native test of whether its arguments are like `tensors`.
+
+    It compares types, dtypes, devices, shapes, strides, dispatch keys and `requires_grad`. It is
+    Dynamo's guard, and keeps none of the tensors alive.
+    """
     guards: Any = torch._C._dynamo.guards
     check = guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 

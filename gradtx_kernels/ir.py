@@ -32,8 +32,8 @@ POINTWISE = frozenset(
     | {"exp", "log", "pow", "tanh", "sigmoid", "cos", "floor"}
     | {"round_float16", "round_bfloat16", "round_float32"}
 )
-# What they compute for elements only, to or from 32-bit words; see `words.py`. An `attr` stands
-# for a second operand that is constant.
+# What back ends compute for elements only, to or from 32-bit words; see `words.py`. An `attr`
+# stands for a second operand that is constant.
 INTEGER = frozenset(
     {"iadd", "isub", "imul", "idiv", "and", "or", "xor", "shl", "shr", "imin", "imax"}
     | {"bits", "from_bits", "upper_half", "number", "span_max"}
@@ -42,7 +42,7 @@ _EXACT = {op: getattr(operator, op) for op in ("add", "sub", "mul", "neg", "lt",
 
 
 class Node:
-    """Made by the functions below, and compared by identity."""
+    """One operation of the graph. Make it with `node`, so that equal nodes are one object."""
 
     __slots__ = ("__weakref__", "args", "attr", "extent", "op")
 
@@ -68,7 +68,8 @@ def node(op: str, *args: Node, attr: Hashable = None, extent: Extent = None) -> 
 
 
 def constant(value: float) -> Node:
-    return node("constant", attr=repr(float(value)))  # As text, NaN is itself and -0 is not 0.
+    # As text, NaN equals itself and -0 differs from 0.
+    return node("constant", attr=repr(float(value)))
 
 
 def vector(values: Iterable[float], extent: tuple[int, ...]) -> Node:
@@ -107,7 +108,7 @@ def pointwise(op: str, *args: Node, attr: Hashable = None) -> Node:
 
 
 def take(root: Node, ids: tuple[int, ...]) -> Node:
-    """Some entries of a vector. It picks from the vector's sources, which are in memory."""
+    """The entries `ids` of a vector, picked from its sources, since only those are in memory."""
 
     def is_source(n: Node) -> bool:
         return n.extent is None or n.op not in POINTWISE
@@ -122,7 +123,7 @@ def take(root: Node, ids: tuple[int, ...]) -> Node:
 
 
 def walk(roots: Iterable[Node], stop: Callable[[Node], bool] = lambda _: False) -> Iterator[Node]:
-    """Each node once, after its operands. The walk does not go behind nodes that `stop` it."""
+    """Each node once, after its operands. It does not enter the operands of a node that `stop`s."""
     seen: set[Node] = set()
     waiting = [(root, False) for root in roots][::-1]
     while waiting:

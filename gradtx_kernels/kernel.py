@@ -10,18 +10,19 @@ import torch
 
 from gradtx_kernels.ir import Node, walk
 
-SPAN = 32  # Elements in a row from the start of a leaf, which can share a scale.
-# In the place of a measure's order: the 2-norm, from a float64 sum of squares, with no count of
-# NaNs and infs. It never reads an element twice, so the kernel may overwrite what it measures.
+# A span is this many consecutive elements, counted from a leaf's start. They can share a scale.
+SPAN = 32
+# A special `ord` for a measure: the 2-norm, from a float64 sum of squares, with no count of NaNs
+# and infs. It never reads an element twice, so the kernel may overwrite what it measures.
 IN_PASSING = -2.0
-SCALES = "scales"  # In the place of a column's dtype: an int16 for each span.
+SCALES = "scales"  # A special dtype for a column: one int16 for each span.
 
 
 class Step(NamedTuple):
     op: str
     args: tuple[int, ...] = ()  # Earlier steps.
     attr: Any = None
-    length: int | None = None  # In a scalar kernel: that of a vector, which may be 0.
+    length: int | None = None  # In a scalar kernel, a vector's length, which may be 0.
 
 
 class Kernel(NamedTuple):
@@ -40,12 +41,12 @@ class Kernel(NamedTuple):
     steps: tuple[Step, ...]
     stores: tuple[tuple[int, int], ...]  # (step, column)
     measures: tuple[tuple[int, float], ...]  # (step, ord): its norm, NaNs and infs, by leaf.
-    columns: tuple[str, ...]  # The dtype of each.
+    columns: tuple[str, ...]  # Each column's dtype.
     dtype: str  # Of the arithmetic.
-    guard: int | None = None  # A scalar. Leaves for which it is 0 are not touched.
+    guard: int | None = None  # The index of a scalar. Leaves for which it is 0 are not touched.
     spreads: tuple[int, ...] = ()
-    reduces: str | None = None  # To their "sum", their "max", or the sum of their "squares".
-    dims: int = 0  # In each of its rows of `Operands.geometry`.
+    reduces: str | None = None  # How it reduces: "sum", "max", or "squares" for their sum.
+    dims: int = 0  # The number of dims in each row of `Operands.geometry`.
 
     @property
     def scalars(self) -> int:
@@ -82,7 +83,10 @@ def name_of(dtype: torch.dtype) -> str:
 def lower(
     roots: Sequence[Node], is_source: Callable[[Node], bool], source: Callable[[Node], Step]
 ) -> tuple[tuple[Step, ...], list[int]]:
-    """The steps that compute `roots`, and the step of each. `source` says how one is loaded."""
+    """The steps that compute `roots`, and each root's index among them.
+
+    `source` gives the step that loads a node for which `is_source` holds.
+    """
     steps: list[Step] = []
     places: dict[Node, int] = {}
     for n in walk(roots, is_source):

@@ -7,16 +7,17 @@ from gradtx_kernels import dispatch
 
 
 class Mailbox:
-    """On a GPU the numbers arrive one exchange late, when they are long ready."""
+    """Copies numbers to the host. From a GPU they arrive one exchange late, so it need not wait."""
 
     def __init__(self) -> None:
         self._waiting: tuple[Tensor, torch.Event] | None = None
 
     def exchange(self, row: Tensor, count: int) -> list[float] | None:
-        """The first `count` of a row."""
+        """The first `count` numbers of `row`, or on a GPU of the previous row, if there are any."""
         if not row.is_cuda:  # Slicing a tensor costs more than listing hundreds of numbers.
             return None if row.is_meta else row.tolist()[:count]
-        if dispatch.capturing(row.device):  # Nothing runs now, and a replay tells the host nothing.
+        # Nothing runs during a capture, and a graph's replay tells the host nothing.
+        if dispatch.capturing(row.device):
             return None
         copy, event = row[:count].to("cpu", non_blocking=True), torch.Event(row.device)
         event.record(torch.accelerator.current_stream(row.device))

@@ -13,7 +13,7 @@ from gradtx_kernels.internals import eager, observed, transformed
 from gradtx_kernels.packing import Packing
 
 HUGE = 4 << 20
-_SMALL = 1 << 14  # Elements that are sooner cleared than picked from.
+_SMALL = 1 << 14  # Up to this many elements, zeroing a whole chunk is faster than zeroing its gaps.
 
 if sys.platform == "linux":
     _madvise = ctypes.CDLL(None).madvise
@@ -34,7 +34,7 @@ def upload(table: np.ndarray, device: torch.device) -> Tensor:
 
 
 def prefer_huge_pages(tensor: Tensor) -> None:
-    """Faulting in small pages costs several times the pass that fills them."""
+    """Ask Linux for huge pages, as faulting in small ones costs several times filling them."""
     if sys.platform == "linux" and tensor.nbytes >= HUGE and tensor.is_cpu:
         skip = -tensor.data_ptr() % mmap.PAGESIZE
         _madvise(tensor.data_ptr() + skip, tensor.nbytes - skip, mmap.MADV_HUGEPAGE)
@@ -60,12 +60,15 @@ def chunk_for(
 
 
 def picked(numbers: Tensor, places: Sequence[int] | None) -> Tensor:
-    """A copy of some entries of a vector. A list as the index would wait for its own upload."""
+    """A copy of some entries of a vector. Indexing by a list would make the host wait."""
     if places is None or not numbers.ndim or list(places) == list(range(len(numbers))):
         return numbers.clone()
     return numbers[upload(np.array(places, dtype=np.int64), numbers.device)]
 
 
 def shares_memory(tensor: Tensor, others: Sequence[Tensor]) -> bool:
-    """Whether it may be a view of one of these. Under a transform nothing is written to."""
+    """Whether `tensor` shares its storage with one of `others`.
+
+    It is False under a transform or a tracer, where nothing is written in place.
+    """
     return eager() and any(tensor.untyped_storage() is x.untyped_storage() for x in others)

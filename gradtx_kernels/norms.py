@@ -26,7 +26,7 @@ def combine(parts: Tensor, ord: float, *, extreme: bool = True) -> Tensor:
     if ord in (1, math.inf) or (ord == 2 and not extreme and parts.dtype == torch.float64):
         return _norm(parts, ord)
     peak = parts.detach().abs().amax(-1, keepdim=True)
-    # Scaling rounds, so squares that are in range go without.
+    # Scaling rounds, so it is skipped where the squares are in range.
     needed = (peak > 1e18) | (peak < 1e-18) | (ord != 2)
     unit = torch.where(needed & (peak > 0) & (peak < math.inf), peak, 1)
     return _norm(parts / unit, ord) * unit.squeeze(-1)

@@ -73,7 +73,7 @@ class Packing:
         return Packing(sizes, self.homes, offsets, lengths)
 
     def narrowed(self, starts: Sequence[int], sizes: Sequence[int]) -> Packing:
-        """A piece of each leaf, where it lies."""
+        """The packing of one piece of each leaf, within the same chunks."""
         offsets = tuple(at + start for at, start in zip(self.offsets, starts, strict=True))
         return Packing(tuple(sizes), self.homes, offsets, self.lengths)
 

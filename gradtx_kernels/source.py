@@ -45,7 +45,7 @@ def assignment(i: int, step: Step) -> str:
 
 
 def needed(steps: Sequence[Step], roots: Iterable[int], among: Callable[[int], bool]) -> list[int]:
-    """The steps that `roots` are computed from, in order, as far back as they are `among`."""
+    """The steps that `roots` depend on, in order, following only those that pass `among`."""
     found = set(filter(among, roots))
     for i in reversed(range(len(steps))):
         if i in found:
@@ -63,7 +63,7 @@ def varying(kernel: Kernel) -> set[int]:
 
 
 def block_lines(kernel: Kernel, scalar: Callable[[int], str]) -> list[str]:
-    """The steps that are the same for a whole block. `scalar` prints the load of one."""
+    """The lines of the steps that are constant over a block. `scalar` prints a scalar's load."""
     moving, loads = varying(kernel), {"scalar": "v{} = cast({})", "word": "v{} = word(int64({}))"}
     return [
         loads[step.op].format(i, scalar(step.attr)) if step.op in loads else assignment(i, step)
@@ -80,7 +80,10 @@ def element_lines(
     index: str = "i",
     spread: Spread | None = None,
 ) -> list[str]:
-    """The other steps behind `roots`, then any stores. The arguments are those of `access`."""
+    """The lines of the per-element steps that `roots` need, and of the stores if `store` is given.
+
+    `load` and `store` are templates for `access`.
+    """
     stores = kernel.stores if store else ()
     steps = needed(kernel.steps, [*roots, *(i for i, _ in stores)], varying(kernel).__contains__)
     lines = [line(kernel, i, load, index, spread) for i in steps]
@@ -99,8 +102,11 @@ def line(kernel: Kernel, i: int, load: str, index: str, spread: Spread | None) -
 
 
 def access(kernel: Kernel, c: int, template: str, index: str, stored: int | None = None) -> str:
-    """The template takes a column `c`, an entry `i` and any value `x`. `index` is the element's
-    place in the block."""
+    """A load from column `c`, or a store of the step `stored` to it, printed by `template`.
+
+    The template takes the column `{c}`, the entry `{i}` and the stored value `{x}`. `index` is the
+    element's place in the block.
+    """
     dtype = kernel.columns[c]
     value = f"to_{dtype}(v{stored})" if "float" in dtype else f"v{stored}"
     return template.format(c=c, i=entry(dtype, index), x=value)

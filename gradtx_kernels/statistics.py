@@ -39,7 +39,7 @@ def _on_torch(leaves: Sequence[Tensor], ord: float) -> Tensor:
 
 
 class _Launches:
-    """For leaves like the ones that it was made for."""
+    """The launches that measure leaves, reusable for any leaves that pass `fits`."""
 
     def __init__(self, place: tuple[Backend, int], leaves: Sequence[Tensor], ord: float) -> None:
         backend, count, dtype = place[0], len(leaves), leaves[0].dtype
@@ -78,7 +78,7 @@ def _recent(*key: object) -> list[_Launches]:
 
 
 def _known(leaves: Sequence[Any], ord: float) -> _Launches | None:
-    """Launches that were made for such leaves, and can be used now."""
+    """Cached launches that fit these leaves and the current stream, or None."""
     for known in _recent(threading.get_ident(), len(leaves), ord):
         if known.place == _place(known.device) and known.fits(*leaves):
             return known
@@ -86,13 +86,16 @@ def _known(leaves: Sequence[Any], ord: float) -> _Launches | None:
 
 
 def _place(device: torch.device) -> tuple[Backend, int] | None:
-    """The back end and its stream. A CUDA graph would replay one call's table of addresses."""
+    """The back end and its stream, or None for plain torch.
+
+    A capture gets None too, as its CUDA graph would replay one call's table of addresses.
+    """
     backend = choose(device)
     return (backend, backend.stream(device)) if backend and not capturing(device) else None
 
 
 def remeasured(leaves: Sequence[Any], ord: float) -> Tensor | None:
-    """`statistics`, if one native guard shows that these are like leaves that it has measured."""
+    """`statistics` of leaves that are like some measured before, by one native guard. Else None."""
     known = None if transformed() or observed() else _known(leaves, ord)
     if known is None or (known.requires_grad and torch.is_grad_enabled()):
         return None

@@ -14,7 +14,7 @@ Order = tuple[int, ...]
 
 
 def order_of(tensor: Tensor) -> Order:
-    """The order in which its elements fill their memory, or () if they do not."""
+    """The order of a tensor's dims in memory, or () if it is row-major or not dense."""
     if tensor.is_contiguous():
         return ()
     order = tuple(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
@@ -22,13 +22,13 @@ def order_of(tensor: Tensor) -> Order:
 
 
 def flat(tensor: Tensor, order: Order) -> Tensor:
-    """Its elements in this order. It is a view if they lie so."""
+    """The tensor's elements in this order, as a view if its memory has that order."""
     tensor = tensor.permute(order) if order else tensor
     return tensor if tensor.ndim == 1 else tensor.reshape(-1)
 
 
 def shaped(values: Tensor, shape: Sequence[int], order: Order) -> Tensor:
-    """The way back from `flat`, as a view."""
+    """The inverse of `flat`, as a view."""
     if not order:
         return values.view(tuple(shape))
     back = sorted(range(len(order)), key=order.__getitem__)
@@ -36,13 +36,13 @@ def shaped(values: Tensor, shape: Sequence[int], order: Order) -> Tensor:
 
 
 def lies_in(tensor: Tensor, order: Order) -> bool:
-    """Whether its memory is simply its values in this order."""
+    """Whether the tensor is dense in this order, with no pending negation or conjugation."""
     ordered = tensor.permute(order) if order else tensor
     return ordered.is_contiguous() and not tensor.is_neg() and not tensor.is_conj()
 
 
 def arranged(tensor: Tensor, order: Order) -> Tensor:
-    """The tensor, or a copy of it, that lies in this order."""
+    """The tensor if its memory has this order, and otherwise a copy that has."""
     if lies_in(tensor, order):
         return tensor
     ordered = tensor.permute(order) if order else tensor
@@ -51,7 +51,10 @@ def arranged(tensor: Tensor, order: Order) -> Tensor:
 
 
 def addressable(tensor: Tensor) -> bool:
-    """Whether a kernel may follow its address. Autograd's zeros without memory have none."""
+    """Whether a kernel may follow the tensor's address. It raises if the memory was freed.
+
+    Autograd's zeros without memory pass: their address is 0, for which kernels read zeros.
+    """
     address = tensor.data_ptr()
     if address == 0 and tensor.numel() and not is_virtual_zero(tensor):
         raise ValueError("a tensor's memory has been freed; pass tensors that still hold values")

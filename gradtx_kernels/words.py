@@ -26,12 +26,12 @@ class Word:
 
     @staticmethod
     def of(number: Node, elements: Extent) -> Word:
-        """The low bits of a whole number that is one for the tree, or one for each leaf."""
+        """The low 32 bits of a whole `number`, which is one for the tree or one for each leaf."""
         return Word(ir.node("word", number, extent=elements))
 
     @staticmethod
     def bits(x: Node, elements: Extent) -> Word:
-        """The pattern of a value as a float32."""
+        """The bit pattern of a value as a float32."""
         return Word(ir.node("bits", x, extent=elements))
 
     __add__, __sub__, __mul__, __floordiv__ = map(_binary, ("iadd", "isub", "imul", "idiv"))
@@ -43,7 +43,7 @@ class Word:
         return self._make("from_bits")
 
     def upper_half(self, unrounded: Node) -> Node:
-        """The bfloat16 that has the upper half of this pattern, and the derivative of a value."""
+        """The bfloat16 in the upper half of this pattern, with the derivative of `unrounded`."""
         return self._make("upper_half", unrounded)
 
     def where(self, test: Node, other: Word) -> Word:
@@ -54,7 +54,7 @@ class Word:
         return self._make("number")
 
     def span_max(self) -> Word:
-        """The largest in the element's span, of words that are not negative."""
+        """The largest word in each element's span. The words must not be negative."""
         return Word(self._make("span_max"))
 
     def _make(self, op: str, *others: Node, attr: int | None = None) -> Node:

@@ -15,7 +15,7 @@ from gradtx_kernels import cache as source_cache
 
 @cache
 def _fingerprint() -> str:
-    """Numba's cache does not notice a change in the helpers that a kernel calls."""
+    """A hash of this back end's source, as Numba's cache misses changes in a kernel's helpers."""
     files = sorted(Path(__file__).parent.glob("*.py"))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
@@ -30,7 +30,8 @@ def build(source: str) -> Any:
             stem = Path(FunctionCache(module.kernel).cache_path) / module.__name__
             _remove(file for file in _files(stem, "nbc") if not _is_intact(file))
             kernel = numba.cfunc(signature, cache=True, **options)(module.kernel)
-        except Exception:  # A damaged cache fails in many ways. A real error comes again below.
+        # A damaged cache fails in many ways. A real error is raised again by the uncached compile.
+        except Exception:
             with suppress(OSError):
                 stem = Path(str(module.__file__)).parent / "__pycache__" / module.__name__
                 _remove(_files(stem, "nb[ic]"))
@@ -54,7 +55,7 @@ def _digest(file: Path) -> bytes:
 
 
 def _is_intact(file: Path) -> bool:
-    """Numba runs whatever machine code it finds, so each file has its hash beside it."""
+    """Whether cached machine code matches the hash beside it. Numba runs whatever it finds."""
     return _seal(file).exists() and _seal(file).read_bytes() == _digest(file)
 
 

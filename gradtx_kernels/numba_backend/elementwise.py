@@ -13,8 +13,9 @@ from gradtx_kernels.numba_backend.frames import BLOCK
 from gradtx_kernels.numba_backend.threads import Call
 from gradtx_kernels.source import block_lines, element_lines, entry, literal, nested, tiny
 
-SPREAD_BLOCK = 1 << 12  # Where summaries are expanded, into buffers that must stay in the cache.
-_RUN = 1024  # Short enough for float32 lanes to hold a relative 1e-6.
+# The block of a kernel that expands summaries, whose buffers must stay in the cache.
+SPREAD_BLOCK = 1 << 12
+_RUN = 1024  # Elements summed in float32 lanes at a time: few enough for a relative error of 1e-6.
 
 SUMMARIES = "\nfrom gradtx_kernels.numba_backend.summaries import *"
 _IN_SPANS = """
@@ -38,7 +39,10 @@ def kernel(args):
 
 
 def _needs_peak(kernel: Kernel, ord: float) -> bool:
-    """Sums of float32 and of its squares fit in float64 unscaled, and the peak is not free."""
+    """Whether a measure must track its largest magnitude, which costs time.
+
+    The 1-norm and 2-norm of float32 need not: their sums fit in float64 unscaled.
+    """
     return kernel.dtype == "float64" or ord not in (1, 2)
 
 
@@ -55,7 +59,8 @@ def _pass(kernel: Kernel) -> list[str]:
         return nested(
             "for i in range(n):", element_lines(kernel, [], "c{c}[{i}]", "c{c}[{i}] = {x}")
         )
-    # If columns might overlap, their addresses would choose the loop, and so the order of a sum.
+    # `read` and `write` promise that columns do not overlap. Otherwise LLVM would choose a loop by
+    # their addresses, and the order of a sum would vary.
     roots = [i for i, _ in kernel.measures]
     body = element_lines(kernel, roots, "read({c}, c{c}, {i})", "write({c}, c{c}, {i}, {x})")
     before, opening, closing = [], [f"last = first + {_RUN} if first + {_RUN} < n else n"], []
@@ -65,7 +70,7 @@ def _pass(kernel: Kernel) -> list[str]:
         peak = f"peak{m} = larger(peak{m}, v{i})"
         if ord == IN_PASSING:
             # The run is copied, to be added up in float64 if its squares leave the lanes' range.
-            # Lanes in the main loop would leave that short of registers.
+            # Summing in the main loop would leave that loop short of registers.
             before.append(f"copy{m} = stack({_RUN}, {kernel.dtype})")
             body.append(f"write({len(kernel.columns) + m}, copy{m}, i - first, v{i})")
             closing.append(
@@ -86,7 +91,7 @@ def _pass(kernel: Kernel) -> list[str]:
 
 
 def _partial(kernel: Kernel, m: int, word: int) -> list[str]:
-    """Writes a measure. Only a block that the first pass could not settle is read again."""
+    """The lines that store a block's measure, rereading the block only if `_pass` falls short."""
     (i, ord), shift = kernel.measures[m], block(kernel).bit_length() - 1
     part = f"part = pointer(args[2], row[{word}] + 3 * (start >> {shift}), float64)"
     if ord == IN_PASSING:

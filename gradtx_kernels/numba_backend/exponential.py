@@ -21,7 +21,7 @@ def _format(x: Any) -> tuple[int, int, int, float]:
 
 
 def _clamped(b: Any, x: Any, limit: float) -> Any:
-    """A NaN comes through."""
+    """`x` clamped to within `limit` of 0. A NaN stays NaN."""
     x = b.select(b.fcmp_ordered(">", x, x.type(limit)), x.type(limit), x)
     return b.select(b.fcmp_ordered("<", x, x.type(-limit)), x.type(-limit), x)
 
@@ -55,7 +55,7 @@ def sigmoid(b: Any, x: Any) -> Any:
 
 
 def tanh(b: Any, x: Any) -> Any:
-    """From `exp(2x) - 1`, which keeps its digits near 0."""
+    """`tanh` from `exp(2x) - 1`, which keeps its precision near 0."""
     m, first, second = _reduced(b, _clamped(b, b.fadd(x, x), 40.0))
     power = b.fmul(first, second)
     grown = b.fadd(b.fmul(power, m), b.fsub(power, x.type(1)))

@@ -14,7 +14,7 @@ class HostFrame:
         memory = np.zeros(words)
         self.head = memory[:head].view(np.int64)
         self.head[:2] = memory.ctypes.data, _ZEROS.ctypes.data
-        with torch.inference_mode(False):  # It outlives the caller's mode.
+        with torch.inference_mode(False):  # The frame is also used outside inference mode.
             self.memory = torch.from_numpy(memory)
 
     def upload(self) -> None:

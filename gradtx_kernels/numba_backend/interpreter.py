@@ -22,8 +22,8 @@ from gradtx_kernels.source import spell
 _OPS = ["call", "load", "take", "store", "sum", "norm", *sorted(POINTWISE)]
 _ARITY = dict.fromkeys(["add", "sub", "mul", "div", "pow", "lt", "le", "eq"], 2) | {"where": 3}
 
-# A cell's address is known only at the launch. So "load", "take" and "store" have its entry in
-# the address table and its offset in the place of z.
+# A cell's address is known only at the launch. So for "load", "take" and "store", z and its stride
+# hold the cell's entry in the address table and its offset.
 _TEMPLATE = """
 cast = float64
 
@@ -129,7 +129,7 @@ def fold(ord: float, leaves: np.ndarray, frame: Frame) -> Launch:
 
 
 def joined(launches: Sequence[Any], frame: Frame) -> list[Launch]:
-    """Neighbours that need no threads become one launch, which calls each in turn."""
+    """The launches, with each run of single-threaded ones merged into one that calls them all."""
     result: list[Launch] = []
     for small, some in groupby(launches, lambda x: isinstance(x, Call) and x.most < 2):
         calls = list(some)

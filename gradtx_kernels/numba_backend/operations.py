@@ -12,7 +12,7 @@ I16, I32, I64, F32, F64 = *map(ir.IntType, (16, 32, 64)), ir.FloatType(), ir.Dou
 
 
 def call(name: str, b: Any, *args: Any, result: Any = None, **flags: Any) -> Any:
-    """One of LLVM's intrinsics."""
+    """Emit a call of one of LLVM's intrinsics."""
     kind = args[0].type
     lanes = f"v{kind.count}" if isinstance(kind, ir.VectorType) else ""
     name = f"llvm.{name}.{lanes}{getattr(kind, 'element', kind).intrinsic_name}"
@@ -47,7 +47,7 @@ def where(b: Any, test: Any, x: Any, y: Any) -> Any:
 
 
 def _quotient(b: Any, x: Any, y: Any) -> Any:
-    """Exact in float64, where it vectorises."""
+    """Unsigned integer division, done in float64, which is exact and vectorises."""
     return b.fptoui(b.fdiv(b.uitofp(x, like(x, F64)), b.uitofp(y, like(y, F64))), x.type)
 
 
@@ -55,7 +55,7 @@ def _comparison(sign: str) -> Callable[..., Any]:
     return lambda b, x, y: b.select(b.fcmp_ordered(sign, x, y), x.type(1), x.type(0))
 
 
-# Those whose result has the type of their operands.
+# The operations whose result has the type of their operands.
 ON_REALS: dict[str, Callable[..., Any]] = {
     **{op: getattr(ir.IRBuilder, f"f{op}") for op in ("add", "sub", "mul", "div", "neg")},
     **{op: partial(call, op) for op in ("sqrt", "log", "pow", "cos", "floor")},

@@ -29,7 +29,7 @@ def pointer(_: Any, address: Any, start: Any, element: Any) -> Any:
 
 @intrinsic
 def column(_: Any, addresses: Any, entry: Any, start: Any, element: Any) -> Any:
-    """The same in a tensor of the address table, or the block of zeros if its address is 0."""
+    """A pointer to element `start` of a tensor in the address table, or to zeros for address 0."""
     result = types.CPointer(element.dtype)
 
     def emit(context: Any, b: Any, signature: Any, args: Any) -> Any:
@@ -85,7 +85,7 @@ def claim(_: Any, counter: Any) -> Any:
 
 @intrinsic
 def invoke(_: Any, kernel: Any, args: Any) -> Any:
-    """Run another kernel from its first task. It and its arguments are given by address."""
+    """Run another kernel from its first task. `kernel` and `args` are addresses."""
 
     def emit(context: Any, b: Any, signature: Any, given: Any) -> None:
         words = b.inttoptr(given[1], I64.as_pointer())
@@ -153,7 +153,7 @@ accumulate = _operation(lambda b, total, x: b.fadd(total, x, flags=["reassoc"]),
 accumulate_square = _operation(
     lambda b, total, x: ops.call("fmuladd", b, x, x, total, fastmath=["reassoc"]), 2
 )
-highest = _operation(lambda b, x, y: ops.call("maximum", b, x, y), 2)  # A NaN comes through.
+highest = _operation(lambda b, x, y: ops.call("maximum", b, x, y), 2)  # It propagates NaN.
 # Magnitudes order as their bits do, with NaN on top, and an integer maximum vectorises.
 larger = _operation(_larger, 2)
 peak_float32, peak_float64 = from_bits, constant

@@ -71,7 +71,7 @@ def _compiled(kernel: Kernel) -> Any:
             [*lines, f"{total} = {join}({total}, float64(v{step}))"],
         )
 
-    # A loop for each way in which a stretch meets its entries, so that the first two vectorise.
+    # One loop for each stride through the summary (0, 1 or other), so that the first two vectorise.
     stretch = [
         "entry, length = stretch(shape, dims, shape[0] + start + at, n - at)",
         *nested(

@@ -22,13 +22,14 @@ from gradtx_kernels.source import varying
 
 __all__ = ["Kernel", "Step", "span_loop"]  # Generated source spells its kernel out.
 
-_STRIP = 8 * SPAN  # What one loop leaves for the next stays in the first cache.
+# Elements in a strip: few enough that what one loop leaves for the next stays in the L1 cache.
+_STRIP = 8 * SPAN
 _LINE = 64  # Bytes in a line of the cache.
 _LANES = WORDS(list(range(SPAN)))
 
 
 def span_loop(kernel: Kernel) -> Any:
-    """A function of a block's start and length, its columns' pointers and its scalars."""
+    """The kernel as an intrinsic of a block's start, length, column pointers and scalars."""
 
     def typer(_: Any, start: Any, n: Any, columns: Any, scalars: Any) -> Any:
         def emit(context: Any, b: Any, signature: Any, args: Any) -> None:
@@ -48,7 +49,7 @@ class _Emitter(Vectors):
         self.waiting: dict[int, Any] = {}
 
     def block(self, start: Any, n: Any, columns: Sequence[Any]) -> None:
-        """The whole spans where they lie, and then a copy of the rest, in the same code.
+        """Emit one loop for a block's whole spans in place, and then for a copy of the rest.
 
         The copy repeats its last element to fill a span, which changes no maximum.
         """
@@ -89,7 +90,7 @@ class _Emitter(Vectors):
                         self._prefetch(c)
 
     def _prefetch(self, c: int) -> None:
-        """Memory would be idle during the loops that only compute. Each takes some columns."""
+        """Prefetch column `c` two strips ahead, or memory would idle in loops that only compute."""
         b, octets = self.b, ir.IntType(8).as_pointer()
         signature = ir.FunctionType(ir.VoidType(), [octets, I32, I32, I32])
         prefetch = b.module.declare_intrinsic("llvm.prefetch.p0", fnty=signature)
@@ -117,7 +118,7 @@ class _Emitter(Vectors):
                 self.kept[i] = self._keep(x, span)
 
     def _stores(self, loop: list[int], is_last: bool, span: Any) -> None:
-        """They wait for the last loop, since all reads come before them."""
+        """Emit a loop's stores. All are held until the last loop, as reads must come first."""
         b = self.b
         for i, c in self.kernel.stores:
             if is_last:

@@ -1,8 +1,4 @@
-"""Between elements and the entries of a summary, one stretch of the innermost dim at a time.
-
-Generated kernels expand a summary into a buffer that stays in the cache, so their own loops need
-not know of its rows. `shape` points to a row of `Operands.geometry`.
-"""
+"""Mapping elements to the entries of a summary, one stretch of the innermost dim at a time."""
 
 from typing import Any
 
@@ -28,7 +24,10 @@ def stretch(shape: Any, dims: int, position: int, most: int) -> tuple[int, int]:
 def expanded(
     values: Any, zeros: Any, summary: Any, shape: Any, dims: int, start: int, n: int
 ) -> Any:
-    """The entry of each of `n` elements, in `values`; or zeros for a leaf without the summary."""
+    """Fill `values` with the summary's entry for each of `n` elements, and return it.
+
+    A leaf without the summary gets `zeros` instead.
+    """
     if not shape[2]:
         return zeros
     i, step = 0, shape[4]
@@ -50,7 +49,10 @@ def expanded(
 
 @_compiled
 def squares(values: Any, n: int, lanes: Any, tiny: float) -> float:
-    """Their sum. `lanes` is a zero of the values' type."""
+    """The sum of the squares of `n` values, redone in float64 if it is out of range.
+
+    `lanes` is a zero of the values' type.
+    """
     for i in range(n):
         lanes = accumulate_square(lanes, values[i])
     if tiny < lanes < inf:

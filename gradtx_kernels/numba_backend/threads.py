@@ -15,7 +15,7 @@ from gradtx_kernels.backend import Frame
 from gradtx_kernels.dispatch import forked
 from gradtx_kernels.internals import TORCH_LIBRARY
 
-_PER_THREAD = 1 << 16  # Elements that repay waking a thread.
+_PER_THREAD = 1 << 16  # The fewest elements that are worth waking a thread for.
 
 try:
     _parallel: Any = ctypes.CDLL(TORCH_LIBRARY).GOMP_parallel
@@ -35,7 +35,7 @@ class Call:
         self.args = (ctypes.c_int64 * len(words))(*words)
         self.owners: Any = frame, tables  # Addresses alone would not keep them alive.
         self.function, self.address = kernel.ctypes, kernel.address
-        self.most = min(elements // _PER_THREAD, len(tables[0]))  # Threads.
+        self.most = min(elements // _PER_THREAD, len(tables[0]))  # The most threads worth using.
 
     def __call__(self) -> None:
         args = self.args

@@ -13,11 +13,14 @@ WORDS, _SINGLES = ir.VectorType(I32, SPAN), ir.VectorType(F32, SPAN)
 
 
 class Vectors:
-    """The caller sets the span's `pointers`, `first` and `lanes` before a step that varies."""
+    """Emits a kernel's steps for one span.
+
+    The caller sets the span's `pointers`, `first` and `lanes` before any step that varies.
+    """
 
     pointers: Sequence[Any]
-    first: Any  # The position of its first element,
-    lanes: Any  # and that of each lane from there.
+    first: Any  # The position in the leaf of the span's first element.
+    lanes: Any  # Each lane's offset from `first`.
 
     def __init__(self, kernel: Kernel, b: Any, scalars: Sequence[Any]) -> None:
         self.kernel, self.b, self.scalars = kernel, b, scalars

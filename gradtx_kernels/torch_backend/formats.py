@@ -17,7 +17,7 @@ _PIECE = 1 << 17
 
 
 def decode(format: Format, parts: Sequence[Tensor]) -> Tensor:
-    """A part that is simply the values is not copied."""
+    """The values that a format's `parts` hold. A part that is simply the values is not copied."""
     if not format.parts[0].name:
         return parts[0]
     values = torch.empty_like(parts[0], dtype=format.dtype)
@@ -30,7 +30,7 @@ def decode(format: Format, parts: Sequence[Tensor]) -> Tensor:
 
 
 def encode(format: Format, values: Tensor, parts: Sequence[Tensor]) -> None:
-    """Write the nearest values that the format has."""
+    """Write `values` into `parts`, rounded to the nearest that the format has."""
     if not format.parts[0].name:
         parts[0].copy_(values)
         return

@@ -19,14 +19,14 @@ def _unsigned(x: Tensor) -> Tensor:
 
 
 def _times(x: Tensor, y: Tensor | int) -> Tensor:
-    """Under vmap, Inductor rounds a 0-d tensor's Python factor to float32."""
+    """`x * y`, avoiding a Python factor of a 0-d `x`: under vmap Inductor rounds it to float32."""
     if isinstance(y, int) and not x.ndim:
         y = torch.full((), y, dtype=x.dtype, device=x.device)
     return x * y
 
 
 def _shifted_right(x: Tensor, by: int) -> Tensor:
-    """torch's shift copies the sign."""
+    """A logical right shift. torch's own copies the sign bit."""
     return (x >> by) & ((1 << (32 - by)) - 1)
 
 
@@ -54,7 +54,8 @@ def _upper_half(x: Tensor, unrounded: Tensor) -> Tensor:
     value = _viewed(x & -65536, torch.float32)
     if not (observed() or differentiated(unrounded)):
         return value
-    # Subtracting 0 keeps the sign of a zero, and inf less inf would be NaN.
+    # Subtract a 0 that carries the derivative: adding it would lose the sign of a zero. The `where`
+    # avoids inf - inf, which is NaN.
     return value - (unrounded.detach() - unrounded).where(unrounded.isfinite(), 0)
 
 
@@ -83,12 +84,12 @@ def spread(entries: Tensor, length: int, span: int) -> Tensor:
 
 
 def gathered(values: Tensor, span: int) -> Tensor:
-    """The way back."""
+    """The inverse of `spread`: one entry for each `span` of elements."""
     return values if span == 1 else values[::span]
 
 
 def span_max(x: Tensor, lengths: Sequence[int]) -> Tensor:
-    """`x` holds pieces of these lengths, each of which starts a span."""
+    """The maximum of each element's span. `x` holds pieces of `lengths`; each starts a span."""
     x = x if x.ndim else x.expand(sum(lengths))
     if not any(length % SPAN for length in lengths[:-1]):
         lengths = [len(x)]

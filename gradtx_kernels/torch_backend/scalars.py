@@ -1,4 +1,4 @@
-"""A scalar kernel's steps. What is at hand on the host is computed there, without torch."""
+"""A scalar kernel's steps: in NumPy where the host has the operands, and otherwise in torch."""
 
 import operator
 from collections.abc import Callable, Sequence
@@ -13,7 +13,7 @@ from gradtx_kernels.kernel import Step
 from gradtx_kernels.torch_backend.shortcuts import held, pruned
 from gradtx_kernels.torch_backend.steps import Evaluator
 
-Numbers = Any  # A number or a vector: a tensor, or NumPy's float64 if it is at hand.
+Numbers = Any  # A number or a vector: NumPy's float64 if the host has it, or else a tensor.
 
 
 def _compared(test: Callable[..., Any]) -> Callable[..., Any]:
@@ -31,8 +31,11 @@ _ON_HOST: dict[str, Callable[..., Any]] = {
 
 
 class Source:
-    """A tensor of numbers. Parts of it are read on the host if their values are all there is to
-    them, which under `vmap` needs the members to agree."""
+    """A tensor of numbers whose entries are read as NumPy values where that loses nothing.
+
+    It must be on the CPU, and neither traced nor differentiated. Under `vmap`, the members must
+    also agree on the entries.
+    """
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor, self.members = tensor, values_at_hand(tensor)
@@ -50,7 +53,7 @@ class Source:
 
     @property
     def own(self) -> Numbers:
-        """All of it, with a value for each member."""
+        """All the numbers, as the tensor if `vmap`'s members each have their own."""
         return self.tensor if self.members is None or self.batched else self.members
 
 
@@ -76,7 +79,7 @@ class Calculator:
         self.splits: dict[tuple[int, ...], Any] = {}
 
     def __call__(self, load: Callable[[Step], Numbers]) -> list[Numbers]:
-        """`load` gives the steps that have no operands."""
+        """The `wanted` values. `load` gives the value of a step that has no operands."""
         values: list[Numbers] = self.start.copy()
         for i, step in self.loads.items():
             values[i] = load(step)
@@ -95,7 +98,7 @@ class Calculator:
         return [values[i] for i in self.wanted]
 
     def _split(self, tensors: Sequence[int]) -> tuple[list[Any], list[int], Evaluator]:
-        """If these loads are tensors: the host's steps, and what is left for torch."""
+        """Divide the steps between the host and torch, given which loads are `tensors`."""
         steps, code = self.steps, []
         on_host = {i for i, step in enumerate(steps) if not step.args}.difference(tensors)
         for i, (op, args, _, length) in enumerate(steps):

@@ -1,4 +1,4 @@
-"""The same values from fewer of torch's operations, each of which is a pass of its own."""
+"""Rewriting steps to use fewer torch operations, each of which is a pass over memory."""
 
 import math
 from collections.abc import Sequence
@@ -12,11 +12,11 @@ from torch import Tensor
 from gradtx_kernels.internals import differentiated, observed, readable
 from gradtx_kernels.kernel import Step
 
-Steps = tuple[tuple[Step, ...], list[int]]  # With the places of those that are wanted.
+Steps = tuple[tuple[Step, ...], list[int]]  # The steps, and the indices of the wanted ones.
 
 
 def pruned(steps: Sequence[Step], wanted: Sequence[int]) -> Steps:
-    """Without the steps that nothing needs."""
+    """The steps that `wanted` depends on, renumbered."""
     needed = set(wanted)
     for i in reversed(range(len(steps))):
         needed.update(steps[i].args if i in needed else ())
@@ -27,7 +27,10 @@ def pruned(steps: Sequence[Step], wanted: Sequence[int]) -> Steps:
 
 
 def shortened(steps: tuple[Step, ...], wanted: tuple[int, ...]) -> Steps:
-    """For real elements. A "factor" is a scalar that may be loaded as a Python number."""
+    """The steps with common patterns fused into "shortcut" steps. Not for complex elements.
+
+    A "factor" step is a scalar that may be loaded as a Python number.
+    """
     done: list[Step] = []
     places: list[int] = []
     for step in steps:
@@ -38,7 +41,7 @@ def shortened(steps: tuple[Step, ...], wanted: tuple[int, ...]) -> Steps:
 
 
 def _shorter(step: Step, done: list[Step]) -> Step:
-    """It may add steps to `done`."""
+    """A cheaper equivalent of `step`, or `step` itself. It may add operands to `done`."""
 
     def constant(i: int) -> float:
         return float(done[i].attr if done[i].op == "constant" else "nan")
@@ -85,7 +88,7 @@ def _shorter(step: Step, done: list[Step]) -> Step:
 
 
 def held(value: float, dtype: torch.dtype) -> float:
-    """torch refuses a number that is too large for a dtype, where arithmetic gives inf."""
+    """`value`, or inf if it is too large for the dtype: torch would raise rather than overflow."""
     return value * math.inf if abs(value) > torch.finfo(dtype).max else value
 
 
@@ -98,7 +101,10 @@ def _times_minus(x: Tensor, scale: Tensor | float) -> Tensor:
 
 
 def _scaled_ratio(x: Tensor, first: Tensor | float, y: Tensor, scale: Tensor | float) -> Tensor:
-    """A modest factor, such as a bias correction, can wait without leaving the dtype's range."""
+    """`-(x * first / y) * scale`.
+
+    A modest `first`, such as a bias correction, can join `scale` without leaving the dtype's range.
+    """
     modest = isinstance(first, float) and 1 <= first <= 1e6
     return x / y * (scale * -first) if modest else x * first / y * -scale
 
@@ -115,12 +121,12 @@ def _plus_product(x: Tensor, y: Tensor, z: Tensor, scale: Tensor | float) -> Ten
     return torch.addcmul(x, y, z, value=held(scale, x.dtype))
 
 
-# These guard against rare values. Where a look shows that there are none, the guard is left out:
-# on the CPU a comparison and a selection cost as much as ten products, and again in backward.
+# The functions below guard against rare values, and skip the guard if `_range` shows none: on the
+# CPU a comparison and a selection cost as much as ten products, and again in backward.
 
 
 def _range(x: Tensor) -> tuple[float, float]:
-    """NaN, unless it can be seen at once."""
+    """The least and greatest of `x`, or NaNs if the host cannot read it without waiting."""
     values = readable(x)
     if values is None or not values.numel() or values.is_complex():
         return math.nan, math.nan
@@ -129,7 +135,7 @@ def _range(x: Tensor) -> tuple[float, float]:
 
 
 def root(x: Tensor) -> Tensor:
-    """Its slope at 0 is 0: an infinite one would make Adam's derivative NaN at a zero gradient."""
+    """`sqrt` with the slope 0 at 0, or Adam's derivative would be NaN at a zero gradient."""
     if not (torch.is_grad_enabled() and (observed() or differentiated(x))) or _range(x)[0] > 0:
         return x.sqrt()
     nonzero = x.bool()
@@ -137,6 +143,7 @@ def root(x: Tensor) -> Tensor:
 
 
 def _unless_zero(x: Tensor, least: Tensor | float = 0.0, *, other: float) -> Tensor:
+    """`x` with `other` in place of its zeros. `least` is a known lower bound of `x`."""
     known = isinstance(least, float) and least >= torch.finfo(x.dtype).tiny
     return x if known or _range(x)[0] > 0 else x.where(x.bool(), held(other, x.dtype))
 

@@ -15,7 +15,8 @@ BLOCK = 1 << 18
 def measure(values: Tensor, sizes: Sequence[int], ord: float) -> Tensor:
     """Rows of norms, NaN counts and inf counts, for leaves that lie end to end in `values`."""
     wide, extreme = widest(values.device), values.dtype.to_real() == widest(values.device)
-    block = BLOCK if values.is_cpu else 64 * BLOCK  # Elsewhere each operation is a launch.
+    # Larger on a device, where each operation is a launch.
+    block = BLOCK if values.is_cpu else 64 * BLOCK
     if len(sizes) == 1 and sizes[0] > block and not values.is_meta:
         blocks = torch.cat([measure(b, [len(b)], ord) for b in values.split(block)], dim=1)
         return torch.cat([combine(blocks[0], ord)[None], blocks[1:].sum(1)])[:, None]

@@ -46,7 +46,7 @@ class Evaluator:
         ]
 
     def __call__(self, load: Callable[[Step], Any], lengths: Sequence[int] = ()) -> list[Tensor]:
-        """`load` gives the steps that have no operands.
+        """The `wanted` values. `load` gives the value of a step that has no operands.
 
         `lengths` are those of the leaves that lie end to end in each value, if there are several.
         """
@@ -62,7 +62,7 @@ class Evaluator:
         return [self._number(values[i]) for i in self.wanted]
 
     def _number(self, x: Tensor) -> Tensor:
-        """Comparisons stay bool until they meet arithmetic."""
+        """`x` as a real tensor. Comparisons stay bool until a number is needed."""
         return x.to(self.real) if x.dtype is torch.bool else x
 
     def _taking_numbers(self, step: Step, steps: Sequence[Step]) -> Callable[..., Tensor] | None:

@@ -21,7 +21,8 @@ from gradtx_kernels.triton_backend.elementwise import column_lines, entries_in, 
 from gradtx_kernels.triton_backend.launch import prepare
 from gradtx_kernels.triton_backend.prelude import column, highest, inf
 
-# A tile's entries and members, and the members in a run. Accesses coalesce along the longer side.
+# Tilings, as (entries in a tile, members in a tile, members in a run). An entry's members are the
+# elements that reduce to it. Accesses coalesce along the tile's longer side.
 _ROWS, _COLUMNS = (4, 128, 1 << 13), (64, 8, 1 << 9)
 JOINED = tl.constexpr(256)
 
@@ -95,7 +96,10 @@ def _along(walk: np.ndarray, numbers: np.ndarray) -> np.ndarray:
 
 
 def _tasks(walks: np.ndarray, size: int, tile: int, run: int) -> tuple[np.ndarray, int]:
-    """Rows of (first entry, end, first member, end) that meet the elements here, and the runs."""
+    """The tasks that touch this rank's `size` elements, and the number of runs in an entry.
+
+    A task is a row of (first entry, end, first member, end).
+    """
     entries, members = walks[:2, 3::2].prod(1)
     own, first = (x.ravel() for x in np.mgrid[0:entries:tile, 0:members:run])
     ends = np.minimum(own + tile, entries), np.minimum(first + run, members)
@@ -140,5 +144,5 @@ def reduction(kernel: Kernel, operands: Operands, frame: Frame) -> list[Launch]:
 
 
 def _holding(launch: Launch, _: torch.Tensor) -> None:
-    """The kernels know the partial summaries only by their address."""
+    """Launch, keeping the partial summaries alive: the kernels know only their address."""
     launch()

@@ -21,8 +21,8 @@ from gradtx_kernels.triton_backend.build import build
 from gradtx_kernels.triton_backend.frames import LARGEST_BLOCK
 from gradtx_kernels.triton_backend.launch import THREADS, prepare
 
-_TAIL_TILE = 64  # Masked accesses each need an address and a predicate, and so registers.
-_SLOW_TILE = 256  # Its float64 lanes must not cost the fast path registers.
+_TAIL_TILE = 64  # Small, as each masked access needs registers for an address and a predicate.
+_SLOW_TILE = 256  # Small, so that the slow path's float64 lanes cost the fast path no registers.
 
 
 def _only_measures(kernel: Kernel) -> bool:
@@ -38,20 +38,21 @@ def block(kernel: Kernel) -> int:
 
 
 def _tile(kernel: Kernel) -> int:
-    """An update has many values alive, and a larger tile would leave the GPU short of registers."""
+    """The elements in a tile: few for an update, whose many live values need the registers."""
     if not _only_measures(kernel):
         return 512
-    return 4096 if kernel.columns[0] in ("float16", "bfloat16") else 2048  # As many bytes.
+    # Half-precision tiles are twice as long, to hold as many bytes as float32 ones.
+    return 4096 if kernel.columns[0] in ("float16", "bfloat16") else 2048
 
 
 def _tile_lines(kernel: Kernel, roots: list[int], name: str, mask: str) -> list[str]:
-    """`name` is that of the columns' pointers."""
+    """The lines that compute and store one tile. `name` is the prefix of the columns' pointers."""
     scales = [c for c, dtype in enumerate(kernel.columns) if dtype == SCALES]
     load = f"tl.load({name}{{c}} + {{i}}{mask})"
     lines = element_lines(
         kernel, [*roots, *(i for i, _ in kernel.stores)], load, "", "i + at", entries_in(kernel)
     )
-    # One thread overwrites a scale that several read.
+    # One thread overwrites a scale that several read, so all must have read it first.
     lines += ["tl.debug_barrier()"] * any(c in scales for _, c in kernel.stores)
     for i, c in kernel.stores:
         chosen = f", mask & (at % {SPAN} == 0)" if c in scales else mask
@@ -87,14 +88,15 @@ def _pass(kernel: Kernel) -> list[str]:
         body += [f"x{m} = v{i}", *gather]
         tail += [f"x{m} = tl.where(mask, v{i}, 0.0)", *gather]
     lines = [*before, *nested(f"for i in range(0, whole, {tile}):", body)]
-    if not kernel.measures and not _is_wide(kernel):  # No lanes are shared, so it may be shorter.
+    # With no lanes to share, the masked loop can take a smaller tile.
+    if not kernel.measures and not _is_wide(kernel):
         tile = _TAIL_TILE
         lines += [f"at = tl.arange(0, {tile})", f"mask = tl.full([{tile}], True, tl.int1)"]
     return lines + nested(f"for i in range(whole, n, {tile}):", ["mask = i + at < n", *tail])
 
 
 def _partial(kernel: Kernel, m: int, word: int) -> list[str]:
-    """Writes a measure. Only a block that the first pass could not settle is read again."""
+    """The lines that store a block's measure, rereading the block only if `_pass` falls short."""
     i, ord = kernel.measures[m]
     stores = [
         f"part = frame + tl.load(row + {word}) + start // {block(kernel)} * 3",

@@ -10,12 +10,12 @@ from torch import Tensor
 from gradtx_kernels import dispatch
 
 LARGEST_BLOCK = 1 << 14
-_CAPTURES = 32  # The whole heads that CUDA graphs can upload to one frame.
+_CAPTURES = 32  # How many whole heads the CUDA graphs of one frame have room to upload.
 
 
 @cache
 def _zeros(device: torch.device) -> Tensor:
-    # A blocking copy, so that they are there for every stream.
+    # A blocking copy, so that the zeros are ready on every stream.
     return torch.from_numpy(np.zeros(LARGEST_BLOCK)).to(device)
 
 
@@ -23,7 +23,7 @@ class DeviceFrame:
     is_remote = True
 
     def __init__(self, head: int, words: int, device: torch.device) -> None:
-        with torch.inference_mode(False):  # They outlive the caller's mode.
+        with torch.inference_mode(False):  # The frame is also used outside inference mode.
             self.memory = torch.zeros(words, dtype=torch.float64, device=device)
             self._target, self._device = self.memory[:head].view(torch.int64), self.memory.device
             self._for_graphs = self._staging(
@@ -46,13 +46,17 @@ class DeviceFrame:
         if dispatch.capturing(self._device):
             self._record()
         else:
-            staging = self._staging(len(self.head))  # The last one's copy may still be queued.
+            # A fresh buffer, as the copy from the previous one may still be queued.
+            staging = self._staging(len(self.head))
             ctypes.memmove(staging.data_ptr(), head, len(head))
             self._target.copy_(staging, non_blocking=True)
         self._uploaded = head
 
     def _record(self) -> None:
-        """A graph copies from the same host memory on each replay, so none is used twice."""
+        """Capture an upload of the changed part of the head.
+
+        A graph rereads the same host memory on each replay, so each upload gets memory of its own.
+        """
         start, end = 0, len(self.head)
         if self._uploaded:
             changed = np.flatnonzero(self.head != np.frombuffer(self._uploaded, np.int64))

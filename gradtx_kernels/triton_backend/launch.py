@@ -19,13 +19,13 @@ THREADS = 128
 
 
 def options(target: Any, threads: int) -> dict[str, Any]:
-    """Without contraction, and with subnormal numbers in libdevice, results round as on a CPU."""
+    """Compiler options that round as a CPU does: no fused multiply-add, and subnormals kept."""
     nvidias = {"enable_reflect_ftz": False} if target.backend == "cuda" else {}
     return {"num_warps": threads // target.warp_size, "enable_fp_fusion": False, **nvidias}
 
 
 def accepts(device: torch.device) -> bool:
-    """The interpreter follows addresses on the host, so it cannot take GPU tensors."""
+    """Whether kernels can run on the device. The interpreter follows only host addresses."""
     return device.type == ("cpu" if INTERPRETED else "cuda")
 
 
@@ -49,7 +49,10 @@ def launch(run: Callable[..., Any], device: torch.device, args: tuple[Any, ...])
 
 
 def prepare(kernel: Any, programs: int, frame: Frame, *rest: Any, threads: int = THREADS) -> Launch:
-    """The kernel gets the frame's memory, then the `rest`: arrays on the device, and constants."""
+    """Compile a kernel, and return its launch on a grid of `programs`.
+
+    The kernel gets the frame's memory, then `rest`: arrays, which are uploaded, and constants.
+    """
     if not programs:
         return lambda: None
     device, grid = frame.memory.device, (programs, 1, 1)

@@ -19,7 +19,7 @@ int16 = scales = tl.constexpr(tl.int16)
 
 @triton.jit
 def vectors(values):
-    """The same pointer if it is aligned. Accesses are 16 bytes wide with this hint and no mask."""
+    """The pointer, aligned down to 16 bytes and marked so, which makes unmasked accesses wide."""
     return tl.multiple_of((values.to(tl.int64) & -16).to(values.dtype), 16)
 
 
@@ -159,19 +159,19 @@ def span_max(x, mask):
 
 @triton.jit
 def larger(peak, x):
-    """NaN counts as inf, since the hardware's maximum drops it."""
+    """The larger of `peak` and `abs(x)`. NaN counts as inf, as the hardware's maximum drops it."""
     return tl.maximum(peak, tl.where(x == x, tl.abs(x), inf))
 
 
 @triton.jit
 def highest(a, b):
-    """A NaN comes through."""
+    """A maximum that propagates NaN."""
     return tl.where((b > a) | (b != b), b, a)
 
 
 @triton.jit
 def raised(x, ORD: tl.constexpr):
-    """A term of a norm. The error grows only as the term becomes too small to matter."""
+    """`x ** ORD`, a term of a norm. Its error grows only as it becomes too small to matter."""
     if ORD == 2:
         x = x * x
     elif ORD != 1:

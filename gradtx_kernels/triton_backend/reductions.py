@@ -35,7 +35,7 @@ def vector_norm(values, n, stride, ORD: tl.constexpr):
         norm = total
     else:
         norm = tl.sqrt(total)  # Right for any order if the peak is 0, inf or NaN.
-        # Scaling rounds, so squares that are in range go without.
+        # Scaling rounds, so it is skipped where the squares are in range.
         plain = (peak > tl.full((), 1e-140, tl.float64)) & (peak < tl.full((), 1e140, tl.float64))
         if (peak > 0) & (peak < inf) & ~(plain & (ORD == 2)):
             lanes = tl.zeros([TILE], tl.float64)
