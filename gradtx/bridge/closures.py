@@ -8,7 +8,10 @@ from torch import Tensor
 
 
 class Closure:
-    """It reads the model's own parameters, so each point is put into those for a moment."""
+    """Evaluates torch's closure at any point in parameter space.
+
+    The closure reads the model's own parameters, so the point is copied into them for the call.
+    """
 
     def __init__(self, closure: Callable[[], Tensor], params: Mapping[str, Tensor]) -> None:
         self._closure, self._params = closure, params

@@ -11,7 +11,8 @@ from gradtx.core.stage import Role
 from gradtx.core.state import State
 from gradtx.layout.owners import paths_in
 
-SHARED = "shared/"  # Marks the entries that ride along with the first parameter's.
+# Prefixes entries that belong to no leaf. They are saved with the first parameter's.
+SHARED = "shared/"
 WINDOW = "accumulate/"
 ByName = Mapping[str, Mapping[str, Any]]
 
@@ -40,7 +41,7 @@ def split(
 
 
 def flattened(plan: Plan, by_name: ByName) -> dict[str, Any]:
-    """The way back from `split`, for shared entries that are marked."""
+    """The inverse of `split`: flat entries again. Shared ones must have the prefix `SHARED`."""
     paths, entries = paths_of(plan), {}
     for name, own in by_name.items():
         for key, value in own.items():
@@ -52,7 +53,7 @@ def flattened(plan: Plan, by_name: ByName) -> dict[str, Any]:
 def renamed(
     entries: Mapping[str, Tensor], old: Plan, new: Plan, names: Mapping[str, str]
 ) -> dict[str, Tensor]:
-    """The entries under the leaves' new names. Those of a leaf that has none are left out."""
+    """The entries under the leaves' new names. Leaves that `names` lacks are left out."""
     own, shared = split(old, entries)
     result = flattened(new, {names[name]: by for name, by in own.items() if name in names})
     paths, theirs = paths_of(new), {path: name for name, path in paths_of(old).items()}
@@ -69,7 +70,10 @@ def renamed(
 
 
 def unclear_leaves(state: State) -> dict[str, str]:
-    """By leaf, a tensor of a user's transform that has its shape, and whose key names no leaf."""
+    """For each leaf, the key of a user's state tensor that may or may not belong to it.
+
+    Such a tensor has the leaf's shape, but its key names no leaf.
+    """
     plan, shapes = state._plan, {}
     for name, stage in zip(plan.names, state._stages, strict=True):
         for key in () if stage.role is Role.OPTIMIZER else plan.trees.get(name, ()):

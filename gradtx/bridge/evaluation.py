@@ -19,7 +19,10 @@ from gradtx.transformation.tuning import current
 
 @contextmanager
 def averaged(training: Training, which: int | None) -> Iterator[None]:
-    """The average of `track_ema`. Buffers come back too, as `update_bn` may have changed them."""
+    """Put the average of `track_ema` into the parameters for the duration of the block.
+
+    Buffers are restored afterwards too, as `update_bn` may have changed them.
+    """
     averages, model = ema_params(training.filled(), which), training.parameters.model
     leaves = {x: training.writable(x) for x, mean in averages.items() if mean is not None}
     buffers = [] if model is None else list(model.buffers())
@@ -34,7 +37,9 @@ def averaged(training: Training, which: int | None) -> Iterator[None]:
 
 
 class ScheduleFreeMode:
-    """Schedule-free training takes its gradients at `b1 * x + (1 - b1) * z`, and evaluates x.
+    """Switches a schedule-free run's parameters between their training and evaluation values.
+
+    Training takes its gradients at `b1 * x + (1 - b1) * z`, and evaluation uses x.
 
     The state keeps the `b1` that the parameters were made with. It is 1 while they hold x, so a
     checkpoint that is saved then is consistent.
@@ -42,9 +47,11 @@ class ScheduleFreeMode:
 
     def __init__(self) -> None:
         self.evaluating = False
-        self._kept: dict[Tensor, tuple[Tensor, Any]] = {}  # To go back to the bit.
+        # Each parameter's training value and `_mark`, so that `train` can restore it exactly.
+        self._kept: dict[Tensor, tuple[Tensor, Any]] = {}
 
     def loaded(self, state: State) -> None:
+        """Work out from a loaded state whether it was saved in evaluation mode."""
         self._kept = {}
         self.evaluating = any(
             state._read(f"{name}/b1") == 1 != current(state, "b1")[name]
@@ -65,10 +72,10 @@ class ScheduleFreeMode:
     def train(self, training: Training) -> None:
         state = training.filled()
         slots = [(state._read(f"{x}/b1"), current(state, "b1", True)[x]) for x in _stages(state)]
-        # A weight that was loaded meanwhile must stay.
+        # A weight that has been written to since `eval`, as by a load, is not restored.
         kept = {p: value for p, (value, mark) in self._kept.items() if _mark(p) == mark}
         for slot, b1 in slots:
-            slot.copy_(1 / b1)  # So the way from the parameters to x leads back.
+            slot.copy_(1 / b1)  # With 1 / b1, `_move` inverts the move that `eval` made.
         _move(training)
         for slot, b1 in slots:
             slot.copy_(b1)
@@ -78,7 +85,10 @@ class ScheduleFreeMode:
 
 
 def _mark(param: Tensor) -> tuple[int | None, int]:
-    """It changes with any write. One through `.data` leaves the version as it is."""
+    """A value that changes whenever the parameter is written to.
+
+    It includes a fingerprint, as a write through `.data` leaves the version unchanged.
+    """
     return version_of(param), int(fingerprint([local(param).detach().reshape(-1)]))
 
 

@@ -1,7 +1,7 @@
 """An optimizer in the flat form of `gx.state_dict`.
 
-That has one entry for each hyperparameter. Where the groups' keys give a stage's leaves different
-values, each key has an entry too.
+That form has one entry for each hyperparameter. Where the groups' keys give a stage's leaves
+different values, each key has an entry too.
 """
 
 import math
@@ -19,7 +19,10 @@ from gradtx.core.state import State
 
 
 def _targets(groups: Groups) -> dict[str, Target]:
-    """Those that may differ, by the key of their entry. A group is known by its first leaf."""
+    """The targets that need their own checkpoint entry, by that entry's key.
+
+    The key names a group by the path of its first leaf.
+    """
     layout, found = groups.layout, {}
     for name, targets in groups.by_name.items():
         own = [x for x in targets if len(x.leaves) and not x.key.follows]
@@ -31,7 +34,10 @@ def _targets(groups: Groups) -> dict[str, Target]:
 
 
 def save(training: Training) -> tuple[State, dict[str, Tensor]]:
-    """The state, and the entries of the keys. NaN is in those that the state says all about."""
+    """The state, and an entry for each group key that may differ between leaves.
+
+    An entry is NaN where the state alone already gives the value.
+    """
     training.filled()
     groups, entries = training.groups, {}
     uniform = groups.hyperparams(uniform=True)

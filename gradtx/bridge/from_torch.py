@@ -48,15 +48,15 @@ def take_over(
     own_loop: bool,
     model: torch.nn.Module | None,
 ) -> Optimizer:
-    """`model` gives the parameters their names."""
+    """`from_torch`, with an optional `model` that gives the parameters their names."""
     first, last = (() if tx is None else stages_of(tx, "from_torch") for tx in (before, after))
     source, saved = Takeover.of(old, first, last), old.state_dict()
     new = Optimizer.__new__(Optimizer)
-    # It works on copies of the groups until nothing can be refused any more.
+    # Work on copies of the groups, so that an error leaves the old optimizer unchanged.
     groups = [dict(group, params=list(group["params"])) for group in old.param_groups]
     new._start(source, Parameters(model, owned=False), groups, own_loop, {}, dict(old.defaults))
     for group in saved["param_groups"]:
-        group.pop("param_names", None)  # They are the same parameters, in the same places.
+        group.pop("param_names", None)  # Match by position, as these are the same parameters.
     state_dicts.load(new._follow(), saved, strict=True, resumes=False)
     new.param_groups = old.param_groups
     give_back(old)

@@ -27,7 +27,7 @@ from gradtx.layout.snapshot import Snapshot, stale
 from gradtx.runtime.executors.capture import cannot_capture
 
 Values = dict[str, Any]  # A group's keys, as numbers and tuples of them.
-# What a group shows for a key that only other groups answer to.
+# What a group shows for a key that has an effect only in other groups.
 _OFF = {"weight_decay": 0.0, "momentum": 0.0, "betas": (0.0, 0.0)}
 _AHEAD = 256  # Steps of a built-in schedule that are worked out at once.
 
@@ -35,8 +35,8 @@ _AHEAD = 256  # Steps of a built-in schedule that are worked out at once.
 class Groups:
     """The chain's inputs, as a function of the groups' keys.
 
-    A key starts at the chain's value, which `shown` remembers. While it holds that value the
-    chain's own applies. Any other scales the values of the group's leaves in proportion.
+    A key starts at the chain's value, which `shown` remembers. While the key holds that value, the
+    chain's own values apply. Any other value scales those of the group's leaves in proportion.
     """
 
     def __init__(
@@ -52,12 +52,14 @@ class Groups:
             self.by_name.setdefault(target.name, []).append(target)
         self._schedules = {x for x in self.by_name if follows_schedule(chain.declared[x][0])}
         self.scheduled = [x for x in targets if x.name in self._schedules and not x.key.follows]
-        self.fixed: Collection[str] = ()  # Set by `set_hyperparams` in a way that no key can say.
+        # Hyperparameters that `set_hyperparams` has set in a way that no key can express.
+        self.fixed: Collection[str] = ()
         self.shown: list[Values] = []
-        self.now: list[Values] = [{} for _ in names]  # As of the last `read`.
+        self.now: list[Values] = [{} for _ in names]  # Each group's keys at the last `read`.
         answered = (key for own in self.by_key for key in own)
         self._watched = {*CURES, *OPTIONS, *answered, "initial_lr"}
-        self._values = stale()  # Of all that the groups held then, unless one is mutable.
+        # A snapshot of the groups' values at the last `read`. It is stale if any is mutable.
+        self._values = stale()
         self._rates = TensorRates({}, {})
         self._tables: dict[str, tuple[int, list[float]]] = {}
         places = {n: g.stages for g in plan.layout.groups for x in g.leaves for n in x.names}
@@ -66,7 +68,11 @@ class Groups:
         self._unrated = [any(_moves_without_rate(chain, x) for x in own) for own in routes]
 
     def show(self, groups: ParamGroups, step: int, before: "Groups | None") -> None:
-        """Give the groups their keys. One that a scheduler may have seen keeps its meaning."""
+        """Write the chain's values into the groups' keys.
+
+        A key that already had an effect in `before` keeps its base value, as a scheduler may have
+        read it.
+        """
         keys = {key for own in self.by_key for key in own}
         for i, (group, own) in enumerate(zip(groups, self.by_key, strict=True)):
             old, answered = {}, set()
@@ -81,7 +87,7 @@ class Groups:
             self.shown.append(shown)
         for target in self.scheduled:
             if is_rate(target.key) and not self._scheduled(target.name, 0):
-                # A scheduler multiplies this, and from 0 its changes could not be seen.
+                # A scheduler multiplies `initial_lr`, so at 0 its changes could not be detected.
                 groups[target.group].setdefault("initial_lr", 1.0)
 
     def _value(self, targets: Sequence[Target], step: int, shown: Values) -> Any:
@@ -104,7 +110,7 @@ class Groups:
         return float(scheduled(name, schedule, NUMBER, step))
 
     def advance(self, groups: ParamGroups, step: int) -> None:
-        """Show the values of the chain's schedules."""
+        """Write the values that the chain's schedules have at `step` into the groups' keys."""
         up_to_date = self._values.holds()
         for target in self.scheduled:
             i, number = target.group, self._scheduled(target.name, step)
@@ -113,9 +119,10 @@ class Groups:
         self._values = _snapshot(groups) if up_to_date else stale()
 
     def read(self, groups: ParamGroups, waits: bool = True) -> Collection[tuple[int, str]]:
-        """Follow the keys that have changed since the last call, all or none, and return them.
+        """Apply the keys that have changed since the last call, and return each as (group, key).
 
-        Unless it `waits`, it keeps its last reading of the rates that `inputs` takes on a device.
+        If one is refused, none is applied. With `waits=False`, an `lr` that `inputs` reads on the
+        device is not copied to the host, and keeps its last reading.
         """
         if self._values.holds():
             return ()
@@ -150,12 +157,13 @@ class Groups:
         return changed
 
     def inputs(self) -> Mapping[int, Tensor]:
-        """Those of the chain's inputs that are tensors."""
+        """The chain's inputs that are tensors, by their place."""
         if not self._rates.tensors:
             return self.tensors
         return self.tensors | self._rates.inputs(self.numbers)
 
     def _following(self, groups: ParamGroups) -> list[int]:
+        """The groups whose `lr` is still the tensor that `inputs` reads on the device."""
         return [i for i, rate in self._rates.tensors.items() if groups[i].get("lr") is rate]
 
     def _follow_tensors(self, groups: ParamGroups) -> None:
@@ -216,7 +224,7 @@ class Groups:
         return number * rate * self.shares(target)
 
     def shares(self, target: Target) -> np.ndarray:
-        """Each leaf's value as a fraction of the key's."""
+        """Each leaf's value as a fraction of the value that the target's key shows."""
         shown = self.shown[target.group]
         base = target.key.number(_part(shown, target.key)) * (
             shown["lr"] if target.key.per_rate else 1
@@ -227,6 +235,7 @@ class Groups:
     def _compute(
         self, name: str, now: Sequence[Values], numbers: list[Any], tensors: dict[int, Tensor]
     ) -> None:
+        """Write the value that the keys give hyperparameter `name` into `numbers` and `tensors`."""
         form = self.chain.forms[name]
         at, applied = form.first, [(x, self._applied(x, now[x.group])) for x in self.by_name[name]]
         if form.parts is not None:
@@ -253,6 +262,7 @@ class Groups:
             tensors.pop(at, None)
 
     def _check(self, i: int, key: str, values: Values) -> None:
+        """Raise if the chain cannot honour the value that group `i` has for `key`."""
         value, shown, targets = values.get(key), self.shown[i].get(key), self.by_key[i].get(key, ())
         if key == "initial_lr" or value is None or value == shown:
             return
@@ -306,7 +316,10 @@ class Groups:
         return np.atleast_1d(self.numbers[self.chain.forms[name].first])
 
     def hyperparams(self, *, uniform: bool) -> dict[str, float]:
-        """What the keys have set. One that differs by leaf gives its first, or is left out."""
+        """The hyperparameters that a caller has set through the keys.
+
+        One that differs between leaves gives its first leaf's value, or with `uniform` is left out.
+        """
         found = {name: self.in_force(name) for name in self.by_name}
         return {
             name: float(x[0])
@@ -315,14 +328,14 @@ class Groups:
         }
 
     def number(self, target: Target) -> float:
-        """What the target's key holds."""
+        """The current value of the target's key, as a number."""
         given = self._given(target, self.now[target.group])
         if given is None or target.name in self._schedules:
             return target.key.number(_part(self.shown[target.group], target.key))
         return given
 
     def of_leaves(self) -> dict[str, Values]:
-        """For each leaf's name, the keys as a group that held it alone would have them."""
+        """For each leaf's name, the keys that a group holding only that leaf would have."""
         found: dict[str, Values] = defaultdict(dict)
         for target in (x for x in self.targets if not x.key.follows):
             leaves, key = self.layout.reaching(target.place), target.key
@@ -338,7 +351,7 @@ class Groups:
             _put(groups[target.group], target.key, number)
 
     def write(self, groups: ParamGroups, values: Mapping[str, float]) -> Collection[str]:
-        """Set hyperparameters through the keys. Returns those that the keys now say in full."""
+        """Set hyperparameters through the keys. Returns the names that the keys fully express."""
         slots: dict[Any, list[Target]] = defaultdict(list)
         for target in self.targets:
             if not (target.key.follows or target.key.per_rate):
@@ -364,7 +377,7 @@ class Groups:
 def _moves_without_rate(chain: Chain, places: Collection[int]) -> bool:
     """Whether a leaf that passes these stages trains at a pace that no `lr` sets.
 
-    A part of a `partition` that only zeroes or passes on its updates needs none.
+    A part of a `partition` that only zeroes or passes on its updates needs no rate.
     """
     stages = [chain.stages[place] for place in places]
     if any(is_rate(key) for stage in stages for key in keys_of(stage).values()):

@@ -37,7 +37,7 @@ def hidden_matrices(
     return [
         name
         for name, p in params.items()
-        # With a first dim of 1 it is added to a batch, as a ViT's positions are.
+        # A parameter whose first dim is 1 is broadcast over a batch, as a ViT's positions are.
         if p.ndim > 1 and len(p) > 1 and id(p) not in left_out
         if holders[id(p)] is not Holder.EMBEDDING
     ]
@@ -52,7 +52,8 @@ def _heads(model: nn.Module) -> list[nn.Module]:
     layers = {x: sides for x in parts if x not in tables and (sides := _sides(x, holders))}
     if tied := [x for x in layers if any(x.weight is table.weight for table in tables)]:
         return tied
-    # A hidden layer may be as wide as a table is long, but another layer then takes that width.
+    # A hidden layer may also have an output for each embedding row, but then another layer has that
+    # many inputs.
     rows = {x.num_embeddings for x in tables} - {inputs for _, inputs in layers.values()}
     if scoring := [x for x, (outputs, _) in layers.items() if outputs in rows]:
         return scoring[-1:]

@@ -1,4 +1,4 @@
-"""The keys of torch's param groups that a chain may have no answer to."""
+"""The keys of torch's param groups that a chain may not support."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,7 +8,7 @@ from gradtx.bridge.torch_optim.table import torch_names
 from gradtx.core.stage import Stage
 
 _TORCHS_OWN = "take torch's optimizer over with gx.from_torch"
-# Each key that asks for something, with the way to get that.
+# For each key, the advice to give when it is set and no stage responds to it.
 CURES = {
     "lr": "add gx.scale_by_learning_rate, or use a constant scheduler",
     "learning_rate": "call it lr",
@@ -24,7 +24,7 @@ CURES = {
     **dict.fromkeys(("momentum_decay", "beta2_decay"), _TORCHS_OWN),
     **dict.fromkeys(("ns_steps", "ns_coefficients", "adjust_lr_fn"), _TORCHS_OWN),
 }
-# Keys that choose an algorithm, which a chain does by its stages.
+# Keys that choose an algorithm, with advice. In a chain the stages make that choice.
 OPTIONS = {
     "nesterov": "say so with gx.trace(nesterov=)",
     "centered": "choose between gx.scale_by_stddev and gx.scale_by_rms",
@@ -33,7 +33,10 @@ OPTIONS = {
 
 
 class CannotHonour(RuntimeError, ValueError):
-    """A group asks for what the chain does not do. A step can find that, and so can a load."""
+    """A param group asks for something that the chain does not do.
+
+    It is of both types, as it can be raised by a step or by a load.
+    """
 
 
 def unanswered(key: str, value: Any, group: int) -> CannotHonour:

@@ -16,7 +16,7 @@ from gradtx.layout.paths import listed
 
 
 class _Entries(dict[str, Any]):
-    """One parameter's. It tells the loan of those that are replaced."""
+    """One parameter's entries. It tells the loan when one of them is replaced."""
 
     loan: "Loan"
 
@@ -37,6 +37,8 @@ class _Entries(dict[str, Any]):
 
 
 class Loan:
+    """The entries that `optimizer.state` has handed out, until `take_back` loads any changes."""
+
     def __init__(self, training: Training, as_saved: bool) -> None:
         """`as_saved` asks for the keys of `state_dict()`, in place of torch's names."""
         self.as_saved, self._training = as_saved, training
@@ -54,7 +56,10 @@ class Loan:
         self._lent, self._touched = _marks(self.state), False
 
     def replaced(self, old: Any) -> None:
-        """A framework that moves every moment elsewhere, as Lightning does, means to free them."""
+        """Note that the entry `old` was replaced, and free the moments once all have been.
+
+        A framework that moves every moment elsewhere, as Lightning does, means to free them.
+        """
         self._touched = True
         if id(old) in self._views:
             self._views.remove(id(old))
@@ -68,7 +73,7 @@ class Loan:
             return
         names = {p: name for name, p in training.parameters.trained.items()}
         by_name = {names[p]: own for p, own in self.state.items() if p in names}
-        if self.state and not by_name:  # It speaks of parameters that have been replaced.
+        if self.state and not by_name:  # All its parameters have since been replaced.
             return
         state = training.filled()
         before = local_entries(state)
@@ -79,7 +84,7 @@ class Loan:
 
 
 def _marks(state: dict[Tensor, Any]) -> dict[tuple[int, str], tuple[Any, ...]]:
-    """They change when an entry is replaced, written to, or given other `.data`."""
+    """A mark for each entry, which changes if it is replaced, written to or given new `.data`."""
     return {
         (id(p), key): (id(value), version_of(value), _address(value))
         for p, own in state.items()

@@ -45,6 +45,7 @@ def _refuse_frameworks_work(stages: Iterable[Stage]) -> None:
 
 
 def _hooked_on_demand(step: Callable[..., Any]) -> Callable[..., Any]:
+    """Use torch's wrapper of `step`, which is slow, only for hooks, a profiler or compiling."""
     hooked = torch.optim.Optimizer.profile_hook_step(step)
 
     @functools.wraps(step)
@@ -53,7 +54,7 @@ def _hooked_on_demand(step: Callable[..., Any]) -> Callable[..., Any]:
         # torch wraps the `step` of a subclass by itself.
         return (hooked if watched and type(self).step is either else step)(self, *args, **kwargs)
 
-    either.hooked = True  # type: ignore[attr-defined]  # Or torch would wrap it again.
+    either.hooked = True  # type: ignore[attr-defined]  # Keeps torch from wrapping `step` again.
     return either
 
 
@@ -81,9 +82,10 @@ class Optimizer(torch.optim.Optimizer):
     True
     """
 
-    # After `backward`: its keywords, and the rest of the step if the chain has the gradients.
+    # Set between `backward` and `step`: the keywords of `backward`, and the rest of the step if the
+    # chain has already taken the gradients.
     _begun: tuple[dict[str, Any], Request | None] | None = None
-    # GradScaler then leaves the unscaling and the skipping to `step`, and sets these two for it.
+    # With this flag GradScaler leaves unscaling and skipping to `step`, and sets the next two.
     _step_supports_amp_scaling = True
     grad_scale: Tensor | None
     found_inf: Tensor
@@ -130,12 +132,14 @@ class Optimizer(torch.optim.Optimizer):
         shown = self._follow().groups.shown
         self.defaults = defaults or {key: x for own in reversed(shown) for key, x in own.items()}
         if not defaults and "betas" not in self.defaults:
-            self.defaults.setdefault("momentum", 0.0)  # So OneCycleLR hears which stage is missing.
+            # OneCycleLR needs this key. Setting it then raises an error that names the missing
+            # stage.
+            self.defaults.setdefault("momentum", 0.0)
         self._replicas = Replicas(parameters, training.state._plan)
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
-        """As torch's. A module's new parameters are in them as soon as anyone looks."""
+        """torch's param groups. Reading them first adds any new parameters of the module."""
         groups = vars(self)["param_groups"]
         if self._ready and not torch.compiler.is_compiling():
             self._training.parameters.gather(groups)
@@ -147,7 +151,7 @@ class Optimizer(torch.optim.Optimizer):
         self._training.parameters.forget()
 
     def _follow(self, stepping: bool = False) -> Training:
-        """The training, once it has followed all that a framework may have changed."""
+        """The `Training`, brought up to date with all that a framework may have changed."""
         if self._begun and self._begun[1]:
             raise RuntimeError("optimizer.backward() has begun a step; call optimizer.step() first")
         self._training.follow(vars(self)["param_groups"], stepping)
@@ -210,7 +214,7 @@ class Optimizer(torch.optim.Optimizer):
             )
         self._refuse_other_weights()
         training, rest = self._training, None
-        # Otherwise nothing here depends on what may have changed, and `step` follows that.
+        # Catch up with the caller's changes only if backward depends on them. `step` always does.
         if streams := has_peers() or training.state._spent() or training.streams():
             streams = self._follow(stepping=True).streams()
         plan, extra = training.state._plan, with_loss(training.chain, loss, extra)
@@ -331,8 +335,8 @@ class Optimizer(torch.optim.Optimizer):
         >>> optimizer = gx.Optimizer([a], gx.adam(0.1))
         >>> optimizer.add_param_group({"params": [b], "lr": 0.5})
         """
-        # torch checks it alone, or it would fill in the first group's values, where the chain's
-        # for these leaves are meant, and would want names in all groups or in none.
+        # Let torch check the new group in isolation. Otherwise it would fill in the first group's
+        # values in place of the chain's, and would want names in all groups or in none.
         groups, defaults, ready = self.param_groups, self.defaults, self._ready
         own = defaults if self._training.source.real else {}
         self.param_groups, self.defaults, self._ready = [], own, False
@@ -356,7 +360,8 @@ class Optimizer(torch.optim.Optimizer):
 
         It is empty until the first step. A caller may change, remove or replace entries.
         """
-        as_saved = called_by_dcp()  # It takes the keys here for those of `state_dict()`.
+        # torch.distributed.checkpoint expects the same keys here as in `state_dict()`.
+        as_saved = called_by_dcp()
         if self._loan is None or self._loan.as_saved != as_saved:
             self._loan = Loan(self._follow(), as_saved)
         return self._loan.state

@@ -1,6 +1,7 @@
 """An optimizer's parameters, which callers replace, rename, move, add, freeze and unfreeze.
 
-A parameter is its object. Its name is what the module calls it now, or else what it was given.
+A parameter is identified by its object. Its name is what the module currently calls it, or else the
+name that it was given.
 """
 
 from collections import Counter
@@ -23,7 +24,10 @@ _params_of = itemgetter("params")
 
 
 def unused(name: str, taken: Container[str]) -> str:
-    """torch lets names repeat, as when each group has the `named_parameters()` of one layer."""
+    """`name`, with a number appended if it is taken.
+
+    torch lets names repeat, as when each group has the `named_parameters()` of one layer.
+    """
     return next(x for x in chain([name], (f"{name}_{n}" for n in count(1))) if x not in taken)
 
 
@@ -32,25 +36,29 @@ def held_in(groups: ParamGroups) -> set[Tensor]:
 
 
 def _trains(p: Tensor) -> bool:
-    """A lazy module's parameters have no shape until its first forward."""
+    """Whether `p` needs state. A lazy parameter has no shape until the first forward."""
     return not is_lazy(p) and (p.requires_grad or p.grad is not None)
 
 
 class Parameters:
-    """Methods assign new containers and change none, so a shallow copy can undo them."""
+    """Tracks an optimizer's parameters: their names, their groups and which have state.
+
+    Methods replace its containers and never mutate them, so a shallow copy can undo a change.
+    """
 
     def __init__(self, model: torch.nn.Module | None, owned: bool) -> None:
-        """The groups hold all parameters of an `owned` module. Any other only gives names."""
+        """With `owned`, the groups hold all of `model`'s parameters. Else it only gives names."""
         self.model, self.owned = model, owned
         self.named = model is not None
         self.names: list[list[str]] = []  # By group.
         self.by_name: dict[str, Tensor] = {}
-        self.trained: dict[str, Tensor] = {}  # Those with state, which freezing does not take.
-        self.repeated: list[str] = []  # Names that were given to more than one.
-        self._known: dict[Tensor, str] = {}  # The names under which the state has them.
+        self.trained: dict[str, Tensor] = {}  # Those that have state. Freezing does not drop it.
+        self.repeated: list[str] = []  # Names that were given to more than one parameter.
+        self._known: dict[Tensor, str] = {}  # Each parameter's name in the current state.
         self._of_model: dict[str, Tensor] = {}
         self._with_state: set[Tensor] = set()
-        self._loose: set[Tensor] = set()  # They have joined a group by themselves, and may move.
+        # Parameters that were put in a group automatically, and so may move to another.
+        self._loose: set[Tensor] = set()
         self._module = stale()
         self.forget()
 
@@ -58,19 +66,22 @@ class Parameters:
         return vars(self) | {"_fits": None}
 
     def forget(self) -> None:
-        """Have the next `changed` say yes."""
+        """Make the next call of `changed` return True."""
         self._members = stale()
         self._fits: Callable[..., bool] | None = None
 
     def remember(self, groups: ParamGroups) -> None:
-        """From here on, `changed` compares with what there is now."""
+        """Record the current groups and parameters, for `changed` to compare with."""
         self._dormant = [p for name, p in self.by_name.items() if name not in self.trained]
         self._groups, self._lists = groups, list(map(_params_of, groups))
         self._members = Snapshot([groups, *self._lists])
         self._fits = lookalike_test(list(self.by_name.values()))
 
     def changed(self, groups: ParamGroups) -> bool:
-        """On every step, so it is a few native loops."""
+        """Whether the groups or parameters differ from what `remember` recorded.
+
+        It runs on every step, so it uses only a few native loops.
+        """
         self.gather(groups)
         return not (
             self._fits
@@ -88,7 +99,7 @@ class Parameters:
         now: dict[str, Tensor] = dict(self.model.named_parameters())
         for name, old in self._of_model.items():
             if name in now and is_dtensor(old) and not is_dtensor(now[name]):
-                now[name] = old  # FSDP2 lends the module whole copies.
+                now[name] = old  # FSDP2 has temporarily swapped in an unsharded copy.
         before = set(self._of_model.values())
         gone = before - set(now.values())
         new = {WRAPPERS.sub("", name): p for name, p in now.items() if p not in before}
@@ -116,13 +127,13 @@ class Parameters:
         self._loose = self._loose.union(joining)
 
     def _inherit(self, heirs: Mapping[Tensor, Tensor]) -> None:
-        """One that has taken another's place takes its state."""
+        """Pass each replaced parameter's name and state to its replacement in `heirs`."""
         self._known = {heirs.get(p, p): name for p, name in self._known.items()}
         self._with_state = {heirs.get(p, p) for p in self._with_state}
         self._loose = {heirs.get(p, p) for p in self._loose}
 
     def follow(self, groups: ParamGroups) -> dict[str, str]:
-        """Name what the groups hold now. Returns the new names, by the state's."""
+        """Name the groups' current parameters. Returns a map from the state's names to the new."""
         self.gather(groups)
         held = held_in(groups)
         self._inherit(
@@ -161,12 +172,15 @@ class Parameters:
         return names
 
     def train(self, names: Iterable[str]) -> None:
-        """Keep state for these too."""
+        """Add the parameters with these names to those that have state."""
         wanted = self._with_state.union(self.by_name[x] for x in names if x in self.by_name)
         self.trained = {name: p for name, p in self.by_name.items() if p in wanted}
 
     def settle(self, groups: ParamGroups, homes: Mapping[str, int]) -> None:
-        """Once the state has these names: move those that joined by themselves to their groups."""
+        """Commit the new names, and move automatically placed parameters to their `homes`.
+
+        Call it once the state has those names.
+        """
         first, self._known = not self._known, {p: name for name, p in self.by_name.items()}
         self._with_state = set(self.trained.values())
         moves = {p: homes.get(self._known[p], 0) for p in self._loose}
@@ -178,14 +192,14 @@ class Parameters:
                 params = sorted(params + joining, key=lambda p: order.get(p, len(order)))
             group["params"][:] = params
         self.names = [[self._known[p] for p in group["params"]] for group in groups]
-        if first:  # As in torch, those that trained from the start cannot get a second group.
+        if first:  # As in torch, a parameter trained from the start cannot join a second group.
             self._loose = self._loose - self._with_state
 
     def in_model_order(self) -> list[str]:
         return list(self._of_model)
 
     def release(self, groups: ParamGroups, params: Iterable[Tensor]) -> None:
-        """Free these for a new group. Only one that joined another by itself may leave it."""
+        """Take `params` out of their groups. Only automatically placed ones may leave."""
         moving = held_in(groups).intersection(params)
         if not moving <= self._loose:
             raise ValueError("some parameters appear in more than one parameter group")

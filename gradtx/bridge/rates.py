@@ -1,4 +1,4 @@
-"""Groups whose `lr` is a tensor beside the parameters. A step reads it there, on the device.
+"""Groups whose `lr` is a tensor on the parameters' device, where a step reads it.
 
 So the host does not wait, and a CUDA graph follows what a scheduler writes into the tensor.
 """
@@ -15,10 +15,10 @@ Shares = Mapping[int, np.ndarray]  # By input of the chain: each leaf's rate ove
 
 
 class TensorRates:
-    """Some groups' tensors, and how the chain's rates for each leaf follow from them."""
+    """The groups' `lr` tensors, and how each leaf's rate is computed from them."""
 
     def __init__(self, tensors: Mapping[int, Tensor], shares: Mapping[int, Shares]) -> None:
-        """Both go by group."""
+        """`tensors` and `shares` are both keyed by the group's index."""
         self.tensors, self._shares = tensors, shares
         self._on_device = {
             (group, at): upload(share, tensors[group].device)

@@ -20,6 +20,8 @@ from gradtx.distributed.process_group import ProcessGroup, has_peers
 
 
 class Replicas:
+    """Keeps a step's `weight`, `count` and `value` consistent with already averaged gradients."""
+
     def __init__(self, parameters: Parameters, plan: Plan) -> None:
         self._parameters = parameters
         self._lookout = Lookout(lambda: parameters.by_name.values(), parameters.model)
@@ -44,7 +46,10 @@ class Replicas:
     def before_backward(
         self, plan: Plan, loss: Tensor, extra: dict[str, Any]
     ) -> tuple[Tensor, dict[str, Any]]:
-        """The ranks' sums can be averaged, where their means over uneven items cannot."""
+        """Under DDP or FSDP2, turn a mean loss with `weight=` into a summed one with `count=`.
+
+        Averaging the ranks' sums is correct, while averaging means over uneven counts is not.
+        """
         if (weight := extra.get("weight")) is None or not self._ranks(plan):
             return loss, extra
         check_value("weight", weight, NON_NEGATIVE)

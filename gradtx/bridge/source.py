@@ -16,7 +16,7 @@ class Source:
 
     chain: Chain
     real: ClassVar[bool] = False  # A complex parameter is trained as its two real parts.
-    optional: ClassVar[Collection[str]] = ()  # The moments that a group's option brings in.
+    optional: ClassVar[Collection[str]] = ()  # Moments that exist only if a group's option is on.
 
     @property
     def places(self) -> Container[int]:
@@ -24,13 +24,13 @@ class Source:
         return range(len(self.chain.stages))
 
     def for_groups(self, groups: ParamGroups) -> "Source":
-        """Itself, unless these groups need another chain."""
+        """The source for these groups: this one, unless they need another chain."""
         return self
 
     def around(
         self, before: tuple[Stage, ...], clip: tuple[Stage, ...], after: tuple[Stage, ...]
     ) -> "Source":
-        """With more stages. The clip comes after the chain's own guards."""
+        """A source with these stages added. `clip` goes after the chain's own guards."""
         return Source(Chain([*before, *after_guards(self.chain.stages, clip), *after]))
 
     def retire(self) -> None:

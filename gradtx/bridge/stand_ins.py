@@ -9,13 +9,13 @@ from gradtx.distributed.dtensors import is_dtensor
 
 
 def is_opaque(param: Tensor) -> bool:
-    """A subclass with arithmetic of its own, such as a quantised weight."""
+    """Whether `param` is a subclass with its own arithmetic, such as a quantised weight."""
     own: Any = type(param).__torch_dispatch__
     return own is not Tensor.__torch_dispatch__ and not is_dtensor(param)
 
 
 def as_real(x: Any) -> Any:
-    """torch's optimizers train the two parts of a complex number apart."""
+    """A real view of a complex tensor, as torch's optimizers train its two parts separately."""
     return torch.view_as_real(x.resolve_conj()) if x is not None and x.is_complex() else x
 
 
@@ -25,7 +25,7 @@ def zeros_for(param: Tensor) -> Tensor:
 
 
 def values_of(name: str, param: Tensor) -> Tensor:
-    """Those of an opaque parameter, by one of the operations that torch's optimizers read with."""
+    """An opaque parameter's values as a plain tensor, read with an op that torch.optim uses."""
     for read in (lambda: zeros_for(param).add(param), lambda: param.mul(1)):
         try:
             values = read()
@@ -40,6 +40,6 @@ def values_of(name: str, param: Tensor) -> Tensor:
 
 
 def add_to(param: Tensor, change: Tensor) -> None:
-    """With the operation that torch's Adam writes with, which such a subclass has."""
+    """Add `change` to an opaque parameter with `addcdiv_`, which it supports for torch's Adam."""
     change = change.to(param.dtype)
     param.addcdiv_(change, change.new_ones(()).expand_as(change))

@@ -29,7 +29,7 @@ def nested(
 ) -> dict[str, dict[str, Tensor]]:
     """The entries by the name of each trained parameter.
 
-    Those of torch's own rules are saved under torch's names, so torch's optimizer loads them too.
+    The moments of torch's own rules are saved under torch's names, so its optimizer loads them too.
     """
     trained, entries = training.parameters.trained, dict(entries)
     names = [name for name in chain(*training.parameters.names) if name in trained]
@@ -45,7 +45,7 @@ def nested(
 
 
 def entries_in(training: Training, by_name: ByName) -> dict[str, Any]:
-    """The way back from `nested`."""
+    """The inverse of `nested`: a checkpoint's flat entries."""
     rest = {name: dict(own) for name, own in by_name.items()}
     entries = exchange.put_in(training.state, rest) | flattened(training.state._plan, rest)
     exchange.refuse_underflow(training.state, entries)
@@ -71,7 +71,8 @@ def save(training: Training) -> dict[str, Any]:
 
 def _saved_state(training: Training) -> dict[str, dict[str, Tensor]]:
     state = training.filled()
-    mark = rank_entry(state)  # Pipeline stages may differ in it, and must all communicate or not.
+    # Pipeline stages may differ in having a mark, but either all or none must communicate.
+    mark = rank_entry(state)
     if (mark or state._plan.layout.topology.pipeline) and called_by_dcp():
         entries = state_dict(state)
     else:
@@ -86,7 +87,10 @@ def _saved_state(training: Training) -> dict[str, dict[str, Tensor]]:
 
 
 def load(training: Training, saved: Mapping[str, Any], strict: bool, resumes: bool = True) -> None:
-    """`resumes` says that the chain's own schedules are to go on where the saved run stood."""
+    """Load a state dict of gradtx's or of torch's. If it is refused, nothing changes.
+
+    `resumes` says that the chain's own schedules must continue from the saved step.
+    """
     if not isinstance(saved, Mapping) or not {"state", "param_groups"} <= saved.keys():
         raise ValueError(
             "this is not an optimizer's state_dict; load that of gx.state_dict with "
@@ -111,7 +115,10 @@ def load(training: Training, saved: Mapping[str, Any], strict: bool, resumes: bo
 
 
 def _without_stale(by_name: ByName) -> ByName:
-    """torch's optimizer keeps gradtx's entries as it loaded them, cast to the parameters' dtype."""
+    """Drop gradtx's own entries if they have passed through one of torch's optimizers.
+
+    torch never updates them, and casts them to the parameters' dtype, which gives them away.
+    """
     versions = (own.get(SHARED + VERSION_KEY) for own in by_name.values())
     if not any(isinstance(x, Tensor) and x.is_floating_point() for x in versions):
         return by_name
@@ -128,7 +135,10 @@ def _is_torchs(training: Training, saved: Mapping[str, Any], by_name: ByName) ->
 
 
 def _answered(training: Training, values: ParamGroups) -> list[dict[str, Any]]:
-    """Less the keys that no stage answers to. They went with a stage, or are said by the stages."""
+    """`values` without the keys that no stage responds to.
+
+    Such a key belonged to a stage that is gone, or names an option that the stages fix.
+    """
     pairs = zip(values, training.groups.by_key, strict=True)
     return [_without(group, {*CURES, *OPTIONS} - own.keys()) for group, own in pairs]
 
@@ -167,11 +177,12 @@ def copy_to(training: Training, optimizer: Any) -> None:
     parameters, saved = training.parameters, optimizer.state_dict()
     known = {p: name for name, p in parameters.by_name.items()}
     names = [[known.get(p, "") for p in group["params"]] for group in optimizer.param_groups]
-    if not any(chain(*names)):  # It is over another copy of the model.
+    if not any(chain(*names)):  # `optimizer` is over another copy of the model.
         names = _names_in(saved["param_groups"], parameters)
     by_leaf = training.groups.of_leaves()
     given = _values_for(names, training.param_groups, parameters.names, ())
-    torchs = {*CURES, *OPTIONS, *optimizer.defaults}  # The rest are callers', such as `initial_lr`.
+    # Any other key is the caller's, such as `initial_lr`.
+    torchs = {*CURES, *OPTIONS, *optimizer.defaults}
     for i, (group, own) in enumerate(zip(saved["param_groups"], names, strict=True)):
         group |= _without(given[i], torchs)
         leaves = {name: by_leaf[name] for name in own if name in by_leaf}
@@ -225,7 +236,7 @@ def _values_for(
 ) -> list[dict[str, Any]]:
     """For each group, the keys of the saved one that held its parameters.
 
-    The `needed` ones must have been saved, and in one group.
+    Each group's `needed` parameters must all have been saved, and in the same group.
     """
     homes = {name: i for i, group in enumerate(theirs) for name in group}
     found = []

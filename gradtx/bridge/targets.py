@@ -23,14 +23,16 @@ class Target(NamedTuple):
     group: int
     key: Key
     name: str  # "stage.hyperparameter"
-    place: int  # Of the stage in the chain.
-    leaves: np.ndarray  # Their places among the stage's.
-    own: np.ndarray  # The chain's value for each. NaN stands for a schedule.
-    largest: float  # Frozen parameters count too, so that unfreezing one changes no other's value.
+    place: int  # The stage's index in the chain.
+    leaves: np.ndarray  # The indices of the group's leaves among the stage's leaves.
+    own: np.ndarray  # The chain's value for each of those leaves. NaN stands for a schedule.
+    # The value of largest magnitude. Frozen parameters count too, so that unfreezing one changes no
+    # other's value.
+    largest: float
 
 
 def keys_of(stage: Stage) -> dict[str, Key]:
-    """By hyperparameter."""
+    """The param-group key of each of the stage's hyperparameters that has one."""
     return {name: limit.key for name, (_, limit) in stage.hyperparams.items() if limit.key}
 
 
@@ -58,13 +60,13 @@ def find_targets(
     rates: Sequence[int],
     places: Container[int],
 ) -> list[Target]:
-    """A key sets the first hyperparameter of each leaf that answers to it.
+    """All groups' targets. For each leaf, a key sets the first hyperparameter that has that key.
 
     Args:
         groups: The names in each param group.
         reach: As from `reached`.
         rates: The stages whose learning rates the first groups stand for.
-        places: The stages that answer at all.
+        places: The stages that keys may set.
     """
     layout, homes = plan.layout, {name: i for i, names in enumerate(groups) for name in names}
     taken: dict[tuple[str, int | None], set[str]] = defaultdict(set)
@@ -105,14 +107,17 @@ def _number(value: Any) -> float:
 
 
 def _with_spares(targets: list[Target], spares: list[Target], idle: list[int]) -> list[Target]:
-    """A group that trains nothing has all of the chain's keys, as schedulers expect."""
+    """Give each `idle` group, which trains nothing, all the chain's keys, as schedulers expect."""
     found = {(target.group, *target.key[:2]) for target in targets}
     missing = {(i, *x.key[:2]): x._replace(group=i) for x in reversed(spares) for i in idle}
     return targets + [target for slot, target in missing.items() if slot not in found]
 
 
 def _with_aliases(targets: list[Target]) -> list[Target]:
-    """OneCycleLR cycles the momentum of all groups under one key: `betas`, if any has that."""
+    """Let `betas[0]` set the momentum of groups without `betas`, if another group has that key.
+
+    OneCycleLR cycles the momentum of all groups under one key.
+    """
     with_betas = {target.group for target in targets if target.key.name == "betas"}
     return targets + [
         target._replace(key=Key("betas", 0, follows=True))

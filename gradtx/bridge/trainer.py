@@ -41,6 +41,8 @@ def attach(
 
 
 class _Attachment:
+    """Replaces the trainer's methods that create the optimizer, clip, log and save."""
+
     def __init__(
         self, trainer: Any, before: GradientTransformation, after: GradientTransformation
     ) -> None:
@@ -85,6 +87,7 @@ class _Attachment:
         return trainer.optimizer
 
     def leave_gradients(self, *_: Any, **__: Any) -> None:
+        """Stands in for Trainer's clip and norm, which the chain computes instead."""
         if optimizer_of(self.trainer.optimizer) is not self.optimizer or self.optimizer is None:
             raise RuntimeError(
                 "this trainer made its optimizer without calling create_optimizer, so gradtx could "

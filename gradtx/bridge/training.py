@@ -49,7 +49,10 @@ _as_ordinary_tensors = torch.inference_mode(False)
 
 
 class Training:
-    """Call `follow` before anything else, each time that a caller may have changed something."""
+    """The state behind a `gx.Optimizer`, which is rebuilt as its parameters and groups change.
+
+    Call `follow` before anything else, whenever a caller may have changed something.
+    """
 
     param_groups: ParamGroups
     state: State
@@ -61,19 +64,24 @@ class Training:
         self.mailbox, self.log = Mailbox(), SkipLog()
         self.hollow = True  # The moments have no memory yet.
         self.fresh = True  # It has neither stepped nor loaded.
-        # The copies of weights that hold no history. Weights may be loaded until the next step.
+        # The keys of weight copies, such as master weights, that no step or load has set. They are
+        # copied anew until the next step, as the caller may still load weights.
         self._unset: set[str] = set()
-        self._reads_weights = True  # Those of opaque parameters, which may not let it.
-        self._outline: Any = None  # Of the chain and parameters that the state was made for.
+        # Whether the chain reads the weights. Opaque parameters may not allow that.
+        self._reads_weights = True
+        self._outline: Any = None  # Describes the chain and parameters that the state was made for.
 
     @property
     def rates(self) -> list[int]:
-        """A module has a group for each learning rate. These are their places in the chain."""
+        """For an optimizer made from a module, the places of the rates that each get a group."""
         keys = enumerate(keys_of(stage).values() for stage in self.chain.stages)
         return [place for place, own in keys if self.parameters.owned and any(map(is_rate, own))]
 
     def follow(self, param_groups: ParamGroups, stepping: bool = False) -> None:
-        """A step leaves rates on the device where they are."""
+        """Catch up with changes to the parameters and groups, rebuilding the state if needed.
+
+        With `stepping`, learning rates on the device are not copied to the host.
+        """
         if self._outline and self.state._spent():  # If backward failed, only its window is lost.
             self.state = successor(self.state) or self.state
         if stepping and dispatch.capturing(self.state._plan.layout.home):
@@ -102,7 +110,7 @@ class Training:
     @_as_ordinary_tensors
     @torch.no_grad()
     def filled(self) -> State:
-        """The state, with memory for its moments and with the weights in its unset copies."""
+        """The state, with its moments allocated and its unset weight copies brought up to date."""
         state = usable(self.state)
         plan, layout = state._plan, state._plan.layout
         if self.hollow:
@@ -154,7 +162,8 @@ class Training:
         real = list(map(stand_ins.as_real, grads)) if self.source.real else grads
         run(self._request(real, list(leaves.values()), extra, scaler))
         for name, old in before.items():
-            if (change := leaves[name].sub_(old)).any():  # Writing may round it anew.
+            # Skip a change of zero, as any write may round the weight again.
+            if (change := leaves[name].sub_(old)).any():
                 stand_ins.add_to(trained[name], change)
 
     def _refuse_unclear(self, grads: list[Any]) -> None:
@@ -180,6 +189,7 @@ class Training:
         )  # fmt: skip
 
     def streams(self) -> bool:
+        """Whether the chain can take gradients one by one during backward."""
         return not obstacle(self.chain, self.state._plan)
 
     def stream(self, loss: Tensor, extra: dict[str, Any]) -> Request | None:
@@ -193,7 +203,9 @@ class Training:
             return None
         turns, hides = survey(loss, leaves)
         backward: Callable[[], None] = loss.backward
-        if hides:  # Its gradients still go in this way, as other ranks' may.
+        # A reentrant checkpoint hides leaves, so run backward first. The gradients still go through
+        # `streamed`, as other ranks may be streaming theirs.
+        if hides:
             backward()
             turns, backward = [None] * len(leaves), lambda: None
         self._begin()
@@ -209,7 +221,7 @@ class Training:
 
     def _advance(self, state: State) -> None:
         bound, self.state = self.groups, state
-        # The report's counts open the state's numbers.
+        # The state's first three numbers are the report's counts.
         if heard := self.mailbox.exchange(state._tensors[NUMBERS], 3):
             step, skipped, in_a_row = heard
             self.log.hear(skipped, in_a_row >= STUCK_AFTER, lambda: report(self.as_state()))
@@ -217,7 +229,7 @@ class Training:
                 bound.advance(self.param_groups, int(step))
 
     def wake(self, names: Collection[str]) -> None:
-        """Keep state for those of these parameters that there are, even if they are frozen."""
+        """Give state to the parameters with these names, even if frozen. Ignores unknown names."""
         if self.parameters.by_name.keys() & names - self.parameters.trained.keys():
             self._rebuild(self.param_groups, names)
 
@@ -227,7 +239,7 @@ class Training:
             self._rebuild(self.param_groups)
 
     def restart(self) -> None:
-        """Forget all that it has learned."""
+        """Go back to a fresh state."""
         if not self.fresh:
             self._outline, self.fresh = None, True
             self._rebuild(self.param_groups)
@@ -266,7 +278,7 @@ class Training:
         parameters.remember(param_groups)
 
     def _carry_over(self, source: Source, renames: Mapping[str, str]) -> None:
-        """Make a state for the parameters as they are now, with all of the last one's that fits."""
+        """Make a state for the current parameters, keeping all of the old state that fits."""
         parameters, new = self.parameters, copy.copy(self)
         self._refuse_repeated_names(source)
         new.source, new.chain, new.hollow, new.fresh = source, source.chain, True, True
@@ -330,7 +342,10 @@ class Training:
             self._hand_over()
 
     def _hand_over(self, then: Callable[[], Any] = lambda: None) -> None:
-        """What the groups can say lives there and not in the state, so a caller can change it."""
+        """Move overrides from the state into the groups' keys, where a caller can change them.
+
+        Overrides that no key can express stay in the state.
+        """
         values = _overrides(self.state)
         written = self.groups.write(self.param_groups, values)
         rest = {name: value for name, value in values.items() if name not in written}
@@ -341,7 +356,7 @@ class Training:
         self.groups.fixed = set(rest)
 
     def set_keys(self, values: ParamGroups) -> None:
-        """Give the groups these values. A schedule's key only ever shows the chain's."""
+        """Give the groups these values, except that a scheduled key keeps the chain's value."""
         for group, new in zip(self.param_groups, values, strict=True):
             group.update(new)
         self.groups.advance(self.param_groups, self.steps())
@@ -351,7 +366,7 @@ class Training:
 
     @_as_ordinary_tensors
     def load(self, entries: Any, then: Callable[[], Any] = lambda: None, **options: Any) -> None:
-        """`then` sets the keys whose values hold over the entries' hyperparameters."""
+        """Load entries in place. `then` sets keys that override the entries' hyperparameters."""
         unset = set(self._unset) if self.state._spent() else self._unset_once_filled()
         options |= {"unset": unset, "optional": self.source.optional}
         self.state = load(self.state, entries, in_place=True, **options)
@@ -366,7 +381,7 @@ class Training:
 
     @contextmanager
     def all_or_nothing(self) -> Iterator[None]:
-        """Undo a change that is refused. A load checks everything before it writes."""
+        """Undo the block's changes if it raises. A load checks everything before it writes."""
         parts = self, self.parameters, self.groups
         before = [dict(vars(part)) for part in parts]
         groups = [(group, dict(group), list(group["params"])) for group in self.param_groups]

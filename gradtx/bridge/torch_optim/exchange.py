@@ -32,8 +32,9 @@ from gradtx.optimizers.for_matrices import NoEmbeddings
 from gradtx.optimizers.muon import Orthogonalize
 from gradtx.transforms.matrices import stacks
 
-_LONG_AGO = 10**6  # torch's Muon has no bias correction, which a large count comes to.
-# Settings that are judged by their result, or that change only rounding or the first steps.
+_LONG_AGO = 10**6  # torch's Muon has no bias correction; a count this large turns it off.
+# Settings that `_meaning` ignores: `_check_leaf` checks their effect, or they change only rounding
+# or the first steps.
 _READINGS = ("layout", "dimension_numbers", "ns_dtype", "bias_correction")
 
 
@@ -46,7 +47,7 @@ class _Route(NamedTuple):
     stages: dict[str, Stage]
 
     def core(self) -> dict[str, Stage]:
-        """The optimizer proper. Guards and clips around it are the user's to add."""
+        """The stages of the optimizer itself, without the guards and clips that a user adds."""
         stages = {name: x for name, x in self.stages.items() if not (x.linear or _is_schedule(x))}
         if own := {name: x for name, x in stages.items() if is_torchs(x)}:
             return own
@@ -54,7 +55,7 @@ class _Route(NamedTuple):
         return dict(list(stages.items())[keyed[0] : keyed[-1] + 1]) if keyed else {}
 
     def slots(self, lr: float = 1.0) -> Iterator[tuple[str, str, float]]:
-        """torch's name, the entry's key, and the factor from the first's value to the second's."""
+        """For each slot: torch's name, gradtx's key, and the factor from torch's value to ours."""
         factor, seen = 1.0, set[str]()
         for name, stage in self.core().items():
             for theirs, slot in torch_names(stage).items():
@@ -85,7 +86,7 @@ def _routes(state: State) -> dict[str, _Route]:
 
 
 def _meaning(stages: Sequence[Stage], group: Group) -> list[Any]:
-    """What the stages compute, but for the numbers that the group gives them."""
+    """What the stages compute, apart from the numbers that the group gives them."""
 
     def decays(stage: Stage) -> bool:
         keys = [limit.key and limit.key.name for _, limit in stage.hyperparams.values()]
@@ -102,7 +103,7 @@ def _meaning(stages: Sequence[Stage], group: Group) -> list[Any]:
 
 
 def check_match(state: State, groups: ByName, resumes: bool) -> None:
-    """That the chain computes what torch's optimizer does, for each leaf with one of its groups."""
+    """Raise unless the chain computes what torch's optimizer does, for each leaf in `groups`."""
     checked = set()
     for name, route in _routes(state).items():
         if (group := groups.get(name)) is None:
@@ -166,6 +167,7 @@ def _check_leaf(layout: Layout, route: _Route, core: Sequence[Stage], what: str)
 
 
 def _inward(theirs: str, value: Any, route: _Route) -> Any:
+    """Convert a value of torch's state, which torch calls `theirs`, to gradtx's form."""
     if theirs == "step":
         return torch.tensor(int(value), device="cpu")
     value = value.to_dense() if isinstance(value, Tensor) else torch.tensor(value, device="cpu")
@@ -173,6 +175,7 @@ def _inward(theirs: str, value: Any, route: _Route) -> Any:
 
 
 def _outward(theirs: str, value: Tensor, param: Tensor) -> Tensor:
+    """The inverse of `_inward`."""
     if theirs == "step":
         return value.to("cpu", torch.float32)
     return torch.view_as_complex(value) if param.is_complex() and value.ndim > param.ndim else value
@@ -193,7 +196,7 @@ def take_out(
 
 
 def put_in(state: State, by_name: Mapping[str, dict[str, Any]]) -> dict[str, Any]:
-    """The way back from `take_out`."""
+    """The inverse of `take_out`: pop torch's names from `by_name`, and return flat entries."""
     entries: dict[str, Any] = {}
     for name, route in _routes(state).items():
         own, slots = by_name.get(name, {}), list(route.slots())
@@ -209,7 +212,7 @@ def may_lack(key: str) -> bool:
 
 
 def refuse_underflow(state: State, entries: Mapping[str, Any]) -> None:
-    """A second moment of 0 beside a first that is not would make a huge step."""
+    """Raise if a float16 second moment is 0 where the first is not, as the step would be huge."""
     if not any(getattr(value, "dtype", None) is torch.float16 for value in entries.values()):
         return
     for route in _routes(state).values():
@@ -228,8 +231,8 @@ def refuse_underflow(state: State, entries: Mapping[str, Any]) -> None:
 
 
 def from_torch(state: State, saved: ByName, groups: ByName) -> dict[str, Any]:
-    """The entries for torch's state. It and the groups go by the parameters' names."""
-    # What torch knows nothing of stays, such as the loss scale, but an open window is dropped.
+    """Checkpoint entries from torch's state. `saved` and `groups` are keyed by parameter name."""
+    # Keep state that torch lacks, such as the loss scale, but drop an open window.
     present = local_entries(state)
     entries: dict[str, Any] = split(state._plan, present)[1]
     entries |= {key: torch.zeros_like(x) for key, x in entries.items() if key.startswith(WINDOW)}
@@ -250,14 +253,14 @@ def from_torch(state: State, saved: ByName, groups: ByName) -> dict[str, Any]:
                 entries.pop(key, None)
         entries |= _implied(route, own, present)
         entries |= {f"{key}/{name}": value for key, value in own.items() if key not in used}
-    # Loading names the entries that it has no place for.
+    # Pass on the entries of unknown parameters, so that loading reports them.
     entries |= {f"{k}/{name}": x for name in saved.keys() - routes for k, x in saved[name].items()}
     refuse_underflow(state, entries)
     return entries | {VERSION_KEY: torch.tensor(VERSION), outcomes.STEP: torch.tensor(longest)}
 
 
 def _implied(route: _Route, own: Mapping[str, Any], present: Mapping[str, Any]) -> dict[str, Any]:
-    """What a chain keeps where torch's SGD and Muon only have a momentum buffer, or none yet."""
+    """The `count` and `started` entries that a momentum buffer of torch's SGD or Muon implies."""
     if (buffer := own.get("momentum_buffer")) is None or "step" in own:
         return {}
     values = {"count": _LONG_AGO, "started": float(local(buffer.to_dense()).any())}
@@ -292,7 +295,7 @@ def to_torch(
 
 
 def values_from_torch(group: dict[str, Any]) -> dict[str, Any]:
-    """torch's Adagrad adds its eps outside the root, and optax's inside."""
+    """A group's keys for optax's formulas: Adagrad's eps is squared, to go inside the root."""
     return group | {"eps": group["eps"] ** 2} if "lr_decay" in group else group
 
 

@@ -21,10 +21,11 @@ from gradtx.transforms.starts import Moment
 
 @dataclass(frozen=True, eq=False, repr=False)
 class TorchRule(Rule):
-    """A rule, inside what torch's optimizers have in common: `maximize` and the weight decay."""
+    """A rule wrapped in what all of torch's optimizers share: `maximize` and weight decay."""
 
     decays: bool = field(default=False, kw_only=True)
-    decoupled: bool = field(default=False, kw_only=True)  # Unless a group's key says which.
+    # Applies where the optimizer has no `decoupled_weight_decay` key.
+    decoupled: bool = field(default=False, kw_only=True)
 
     def key(self) -> Any:
         return super().key(), self.decays, self.decoupled
@@ -220,7 +221,7 @@ def factored_moments(shape: tuple[int, ...], _: torch.dtype) -> dict[str, Moment
 
 
 def least_of(layout: Layout, leaf: Leaf) -> dict[str, Hashable]:
-    """torch's `eps1` of None stands for that of the leaf's dtype. It comes as a negative number."""
+    """The epsilon of the leaf's dtype, for torch's `eps1=None`, which arrives as a negative."""
     return {
         "least": torch.finfo(layout.groups[layout.group_of[layout.owners[leaf.names[0]]]].dtype).eps
     }
@@ -263,7 +264,10 @@ def muon_momentum(g: Value, buffer: Value, *, momentum: Value, nesterov: Value) 
 
 
 def newton_schulz(g: Tensor, *, eps: Tensor, common: Any, **own: Tensor) -> Tensor:
-    """In bfloat16, as torch does. `common` spares a wait for the device if all groups agree."""
+    """The Newton-Schulz iteration in bfloat16, as in torch's Muon.
+
+    `common` holds the coefficients and steps if all groups agree, to avoid waiting for the device.
+    """
     a, b, c, steps = common or [float(own[name]) for name in ("a", "b", "c", "ns_steps")]
     x = g.bfloat16().T if g.shape[0] > g.shape[1] else g.bfloat16()
     x = x / x.norm().clamp(min=eps.to(x.dtype))

@@ -39,7 +39,7 @@ _KEYS = {
 
 
 def needs_of(groups: Iterable[Group]) -> frozenset[Any]:
-    """What these groups need that a chain has to be built for."""
+    """The options in these groups that change how the chain is built, such as `amsgrad`."""
     found: set[Any] = set()
     for group in groups:
         found.update(key for key in (*OPTIONAL.values(), "weight_decay") if group.get(key))
@@ -88,7 +88,7 @@ class Build(NamedTuple):
 
 
 def _scalars() -> torch.dtype:
-    """Of the numbers that torch keeps for each parameter."""
+    """The dtype of the scalars that torch keeps for each parameter."""
     return torch.float64 if torch.get_default_dtype() == torch.float64 else torch.float32
 
 
@@ -174,7 +174,8 @@ def _muon(build: Build) -> list[Stage]:
     ]
 
 
-# The chains of optax's transforms that compute the same, for one group. Their numbers do not count.
+# Each `_like_*` gives the chains of optax's transforms that match torch's optimizer for one group.
+# Only their stages are compared, so their numbers are arbitrary.
 _DECAY, _RATE = add_decayed_weights(), scale_by_learning_rate(1.0)
 
 
@@ -214,11 +215,13 @@ def _like_muon(group: Group) -> list[GradientTransformation]:
 
 
 class Kind(NamedTuple):
+    """One of torch's optimizers: its exact stages, and the optax-style chains that equal it."""
+
     classes: tuple[type[optim.Optimizer], ...]
     marks: str  # Keys that tell its groups from those of the kinds after it.
     exact: Callable[[Build], list[Stage]]
     equals: Callable[[Group], list[GradientTransformation]] = lambda _: []
-    counts: bool = True  # It keeps a `step`.
+    counts: bool = True  # Whether torch keeps a `step` in its state.
 
 
 TABLE = (
@@ -257,7 +260,7 @@ TABLE = (
 
 
 def kind_of(group: Group) -> Kind:
-    """Of the optimizer that has such a group."""
+    """The kind of optimizer that this param group belongs to, judged by its keys."""
     for kind in TABLE:
         if all(key in group for key in kind.marks.split()):
             return kind

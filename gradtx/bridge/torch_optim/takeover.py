@@ -31,7 +31,10 @@ _guards: weakref.WeakKeyDictionary[torch.optim.Optimizer, list[Any]] = weakref.W
 
 @dataclass(frozen=True)
 class Takeover(Source):
-    """The chain has moments only for the options that are in use, and grows when more are."""
+    """The source of a chain that computes what one of torch's optimizers does.
+
+    The chain has moments only for the options in use, and is rebuilt when more are turned on.
+    """
 
     defaults: Mapping[str, Any]
     needs: frozenset[Any]
@@ -90,7 +93,7 @@ def _built(
 
 
 def _refuse_climbing(before: tuple[Stage, ...], after: tuple[Stage, ...]) -> None:
-    """torch's optimizer has turned the sign of its updates, as a transform's own rate does."""
+    """Refuse stages that would reverse the step or the decay: torch's rule already negates."""
     if any(rule_of(stage) is _DESCENT for stage in (*before, *after)):
         raise ValueError(
             "before= or after= has a learning rate, which would turn the step round a second "
@@ -120,7 +123,7 @@ class _Old:
         ]
 
     def free(self) -> None:
-        """Its moments are out of date from the first step on."""
+        """Free the old optimizer's moments, which are out of date from the first step on."""
         if (optimizer := self._optimizer()) is not None and optimizer in _guards:
             optimizer.state.clear()
             _guards[optimizer].append(optimizer.register_state_dict_pre_hook(_refuse))
