@@ -23,7 +23,7 @@ def saved_shape(saved: Any) -> tuple[int, ...]:
 
 
 def load_batch(state: State, saved: Any, strict: bool) -> State:
-    """Each member takes its own entries, or all take those of a single state."""
+    """Load a batch of states: each member its own entries, or all those of a single state."""
     shape, found = batch_shape(state._plan, state._tensors), saved_shape(saved)
     if found not in ((), shape):
         held = f"a batch of {shape}" if shape else "a single one"

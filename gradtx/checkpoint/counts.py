@@ -13,7 +13,10 @@ SEEN = "accumulate/seen"
 
 
 def is_leaf_count(key: str, keys: Collection[str]) -> bool:
-    """Unlike a moment, whatever its name, it stands beside an entry for its whole stage."""
+    """Whether `key` is one leaf's count.
+
+    Unlike a moment, a leaf's count "stage/slot/path" always has a "stage/slot" beside it.
+    """
     *start, _ = key.split("/", 2)
     return len(start) == 2 and "/".join(start) in keys
 
@@ -33,7 +36,7 @@ def leaf_counts(state: State) -> dict[str, Tensor]:
 
 
 def counted_paths(plan: Plan) -> dict[str, list[str]]:
-    """For each of the stages' counts, the leaves that it is about."""
+    """For each of the stages' counts, the saved paths of the leaves that it covers."""
     layout, places = plan.layout, {name: place for place, name in enumerate(plan.names)}
     return {
         key: [layout.saved_paths[x.number] for x in layout.reaching(places[key.partition("/")[0]])]
@@ -46,11 +49,11 @@ def restored_counts(
     plan: Plan, found: Mapping[str, Any], fresh: Collection[str]
 ) -> tuple[Plan, dict[str, Tensor]]:
     """A plan that can hold the counts, and their values. Those of `fresh` moments start at 0."""
-    restarted = {tuple(key.split("/", 2)[::2]) for key in fresh}  # Each a stage and a path.
+    restarted = {tuple(key.split("/", 2)[::2]) for key in fresh}  # Pairs of stage and path.
     counts = {}
     for key, paths in counted_paths(plan).items():
         stage = key.partition("/")[0]
-        # Where a window did not count, every leaf has had a gradient if it is open.
+        # If an open window was saved without counts, every leaf is taken to have had a gradient.
         shared = int(found.get(key, found.get(f"{stage}/open", 0)))
         default = 0 if any(f"{key}/{path}" in found for path in paths) else shared
         counts[key] = [

@@ -1,8 +1,8 @@
 """Loading from the folders of `torch.distributed.checkpoint`.
 
-`dcp.load` fills the entries of a fresh state by key. It refuses a folder that lacks one, and passes
-over the folder's others. But whether leaves have their own counts is the folder's to say, so the
-version entry tells the planner which to read.
+`dcp.load` fills the entries of a fresh state by key. It refuses a folder that lacks one, and
+ignores the folder's other keys. But only the folder knows whether leaves have their own counts, so
+the version entry hooks into the planner and changes which keys it reads.
 """
 
 from collections.abc import Callable, Collection, Mapping
@@ -16,11 +16,11 @@ from gradtx.checkpoint.overrides import PREFIX
 from gradtx.checkpoint.schema import GROUPS, VERSION, VERSION_KEY
 from gradtx.internals import before_dcp_plans
 
-_ABSENT = -1  # In a count that the folder does not have.
+_ABSENT = -1  # The value of a count that the folder does not have.
 
 
 class Marker(Tensor):
-    """An entry that only `dcp` tells from a plain tensor. Operations and pickles give those."""
+    """A tensor subclass that matters only to `dcp`. Operations and pickling give plain tensors."""
 
     __torch_function__ = torch.nn.Parameter.__torch_function__
 
@@ -34,11 +34,11 @@ class Marker(Tensor):
 class _Planning(Marker):
     """A version entry that changes which entries `dcp.load` reads."""
 
-    found: Mapping[Any, Any] = {}  # What it has had read, beyond the entries around it.
+    found: Mapping[Any, Any] = {}  # The extra entries that it has made `dcp.load` read.
 
     @property
     def device(self) -> torch.device:  # type: ignore[override]
-        """The planner asks every tensor for it, before it compares any keys."""
+        """The hook into dcp's planner, which reads each tensor's device before comparing keys."""
         before_dcp_plans(self._follow)
         return super().device
 
@@ -64,9 +64,11 @@ class _Placeholder(_Planning):
 
 
 class _Version(_Planning):
-    counts: Collection[Tensor] = ()  # Those of the state's entries that a folder may lack.
-    group_keys: Collection[str] = ()  # The same among the keys of an optimizer's param groups.
-    extras: Collection[Tensor] = ()  # Those that a folder of torch's own optimizer lacks.
+    """A state's version entry. It skips entries that a folder may lack, and adds leaves' counts."""
+
+    counts: Collection[Tensor] = ()  # The state's counts that a folder may lack.
+    group_keys: Collection[str] = ()  # The param groups' keys that a folder may lack.
+    extras: Collection[Tensor] = ()  # The entries that torch's own optimizer may not save.
 
     def _follow(self, wanted: dict[str, Any], folder: Collection[str]) -> None:
         own = next((key for key, value in wanted.items() if value is self), None)
@@ -80,9 +82,8 @@ class _Version(_Planning):
         for key in [key for key in wanted if key not in folder]:
             if id(wanted[key]) in extras or key.startswith(start + GROUPS):
                 del wanted[key]
-            elif key.startswith(start + PREFIX) and key.endswith(
-                ".key"
-            ):  # Formats 1 and 2 lack it.
+            elif key.startswith(start + PREFIX) and key.endswith(".key"):
+                # Formats 1 and 2 have no entry for the hyperparameter `key`.
                 wanted.pop(key).zero_()
             elif id(wanted[key]) in counts:
                 wanted.pop(key).fill_(_ABSENT)
@@ -115,7 +116,7 @@ def placeholder(make: Callable[[], Mapping[int, Mapping[str, Any]]]) -> Tensor:
 
 
 def as_in_folder(saved: Mapping[str, Any]) -> dict[str, Any]:
-    """The same once it has filled them: with the folder's counts, and no others."""
+    """The entries after `dcp.load` has filled them, with the folder's counts and no others."""
     absent = {
         key
         for key, value in saved.items()

@@ -84,7 +84,10 @@ def _slot(key: str) -> str:
 
 
 def _outline(state: State, small: Mapping[str, Tensor], own: bool) -> schema.Outline:
-    """A rank's `own` checkpoint has its slices and declared pieces; any other has whole leaves."""
+    """The shape and dtype that the state expects of each entry.
+
+    A rank's `own` checkpoint holds its slices and declared pieces; any other holds whole leaves.
+    """
     outline = {key: (tuple(entry.shape), entry.dtype) for key, entry in small.items()}
     for key, leaf in () if own else users_pieces(state).items():
         outline[schema.spelled(state._plan, key)] = leaf.whole, state._tensors[key].dtype
@@ -101,7 +104,7 @@ def _callbacks_tensors(state: State, found: Mapping[str, Tensor], own: bool) -> 
     tensors = {key: state._tensors[key].detach().clone() for key in plan.batches}
     for key, row in plan.rows.items():
         if (value := found.get(schema.spelled(plan, key))) is not None:
-            value = whole(value)  # All ranks take part.
+            value = whole(value)  # A collective, so ranks that do not own the row call it too.
             if row.batch:
                 tensors[row.batch][row.place] = value.detach()
     for key, like in schema.own_tensors(state).items():
@@ -127,7 +130,7 @@ def _memory(state: State, in_place: bool) -> dict[str, Tensor]:
 def _fill_chunks(
     plan: Plan, tensors: Mapping[str, Tensor], found: Mapping[str, Tensor], own: bool
 ) -> None:
-    """One leaf at a time, so that no second copy of the state is held."""
+    """Write the loaded moments leaf by leaf, so that no second copy of the state is held."""
     for key, view in leaf_views(plan, tensors).items():
         chunks, device = view.chunks, view.group.device
         if key not in found:

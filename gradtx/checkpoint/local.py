@@ -21,7 +21,7 @@ from gradtx.layout.paths import listed
 from gradtx_kernels.torch_backend.formats import encode
 
 RANK = "rank"  # Marks entries that only this rank can use, where their own form does not say so.
-OWNER = "owner"  # The same for a portable checkpoint in which a user's state differs by rank.
+OWNER = "owner"  # Marks a portable checkpoint in which a user's state differs by rank.
 
 
 class LeafView(NamedTuple):
@@ -29,8 +29,8 @@ class LeafView(NamedTuple):
 
     chunks: Chunks
     group: Group
-    place: int  # Of the leaf in its group.
-    parts: Sequence[Tensor]  # Of its format, flat.
+    place: int  # The leaf's index in its group.
+    parts: Sequence[Tensor]  # One flat tensor for each part of the storage format.
 
     @property
     def leaf(self) -> Leaf:
@@ -38,21 +38,21 @@ class LeafView(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Of its values in this rank's own checkpoint, where a ZeRO slice stays flat."""
+        """The shape of its values in this rank's own checkpoint, where a ZeRO slice stays flat."""
         leaf = self.leaf
         return (
             (len(self.parts[0]),) if self.chunks.sliced else leaf.whole if leaf.form else leaf.shape
         )
 
     def entries(self) -> dict[str, Tensor]:
-        """By the start of their keys."""
+        """Its checkpoint entries, each by its key without the leaf's path."""
         if self.chunks.sliced:
             return dict(zip(part_names(self.chunks), self.parts, strict=True))
         pieces = pieces_of(self.chunks, self.leaf, self.parts).items()
         return {name: form.wrap(piece) for name, (form, piece) in pieces}
 
     def cut(self, piece: Tensor) -> Tensor:
-        """From values in the shape of this rank's piece of the leaf to those that it holds."""
+        """Flatten this rank's piece of the leaf, and under ZeRO cut out this rank's slice."""
         values = self.leaf.flat(piece)
         return slices.cut_one(self.group, self.place, values) if self.chunks.sliced else values
 
@@ -61,7 +61,7 @@ class LeafView(NamedTuple):
 
 
 def leaf_views(plan: Plan, tensors: Mapping[str, Tensor]) -> dict[str, LeafView]:
-    """By a checkpoint's key."""
+    """A view of each moment of each leaf, by its key in a checkpoint."""
     views, paths = {}, plan.layout.saved_paths
     for chunks in plan.chunks:
         group = plan.layout.groups[chunks.group]
@@ -72,7 +72,7 @@ def leaf_views(plan: Plan, tensors: Mapping[str, Tensor]) -> dict[str, LeafView]
 
 
 def local_entries(state: State) -> dict[str, Tensor]:
-    """They are not copies."""
+    """This rank's checkpoint entries. They may be views of the state's memory."""
     paths = state._plan.layout.saved_paths
     moments = {
         f"{name}/{paths[view.leaf.number]}": entry
@@ -100,7 +100,7 @@ def mark_of(ranks: ProcessGroup) -> Tensor:
 
 
 def rank_entry(state: State) -> dict[str, Tensor]:
-    """The mark, if `local_entries` are not those of a portable checkpoint."""
+    """The `RANK` entry, if `local_entries` differ from those of a portable checkpoint."""
     layout, topology = state._plan.layout, state._plan.layout.topology
     in_parts = topology.data or any(group.sharding.in_parts for group in layout.groups)
     cut = topology.scatter or any(leaf.cuts for leaf in layout.leaves)
@@ -112,7 +112,10 @@ def rank_entry(state: State) -> dict[str, Tensor]:
 
 
 def without_rank(plan: Plan, saved: Any) -> tuple[Any, bool]:
-    """The entries less any mark, and whether they are `local_entries`. Refuses another rank's."""
+    """The entries without any rank mark, and whether they are `local_entries`.
+
+    It refuses entries that another rank saved.
+    """
     ranks, saved = plan.layout.topology.process_group, dict(saved)
     is_local, mark = RANK in saved, saved.pop(RANK, saved.pop(OWNER, None))
     if mark is not None and (not ranks or mark.tolist() != [ranks.rank, ranks.size]):
@@ -130,7 +133,7 @@ def without_rank(plan: Plan, saved: Any) -> tuple[Any, bool]:
 
 
 def check_slices(state: State, misfits: Collection[str]) -> None:
-    """Slices that have moved lie in other ranks' files, so no part of such a file can be kept."""
+    """Raise if saved ZeRO slices were cut differently: the values lie in other ranks' files."""
     views = leaf_views(state._plan, state._tensors) if misfits else {}
     if moved := [key for key in misfits if key in views and views[key].chunks.sliced]:
         raise ValueError(

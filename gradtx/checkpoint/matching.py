@@ -21,6 +21,8 @@ logger = logging.getLogger("gradtx")
 
 @dataclass(frozen=True)
 class Match:
+    """The result of comparing a checkpoint with what a state expects."""
+
     found: dict[str, Tensor]  # The entries that fit, under the state's keys.
     missing: list[str]
     unknown: list[str]
@@ -28,7 +30,7 @@ class Match:
     problems: list[str]
 
     def require(self, new: Collection[str], spare: Collection[str]) -> None:
-        """That all fits. The entries of the `new` leaves may be missing, and the `spare` keys."""
+        """Raise unless all fits. Only the `new` leaves' entries and `spare` keys may be missing."""
         endings = tuple(separator + path for path in new for separator in "./")
         problems = list(self.problems)
         if missing := [key for key in self.missing if not (key.endswith(endings) or key in spare)]:
@@ -54,7 +56,7 @@ class Match:
 
 
 def match(state: State, saved: Mapping[str, Any], expected: Outline, others: set[str]) -> Match:
-    """`others` are the keys that other pipeline stages expect."""
+    """Pair saved entries with expected ones. `others` are other pipeline stages' keys."""
     counted = {key: [f"{key}/{x}" for x in own] for key, own in counted_paths(state._plan).items()}
     saved = with_own_paths(saved, others.union(expected, *counted.values()))
     saved = {key: value for key, value in saved.items() if key in expected or key not in others}
@@ -85,13 +87,17 @@ def match(state: State, saved: Mapping[str, Any], expected: Outline, others: set
                 found[own] = counts[own]
 
     missing, unknown = ([key for key in keys if _is_needed(key)] for keys in (missing, saved))
-    for key in schema.ROWS if missing or unknown else ():  # They may be about other leaves.
+    # These entries go by the leaves' positions, and the leaves may have changed.
+    for key in schema.ROWS if missing or unknown else ():
         found.pop(key, None)
     return Match(found, missing, unknown, misfits, problems)
 
 
 def _is_needed(key: str) -> bool:
-    """A parameter has a master copy only while it is narrow, and only some windows count."""
+    """Whether it is an error for only one of checkpoint and state to have this key.
+
+    A parameter has a master copy only in half precision, and only some windows keep counts.
+    """
     return not key.startswith("master_weights") and key != SEEN
 
 

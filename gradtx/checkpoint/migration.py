@@ -1,4 +1,4 @@
-"""`migrate`: from a checkpoint of any release to the newest format, which all else takes."""
+"""`migrate`: converts a checkpoint of any release to the newest format, which the loader takes."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -14,7 +14,7 @@ Entries = dict[str, Any]
 
 
 def _from_format_1(saved: Entries) -> Entries:
-    """It has one count for each stage. Any others are what `dcp.load` found no values for."""
+    """Drop the counts that format 1 never had, which `dcp.load` has left unfilled."""
     return {k: x for k, x in saved.items() if k != SEEN and not is_leaf_count(k, saved)}
 
 
@@ -40,10 +40,10 @@ def migrate(saved: Any) -> Entries:
 
 
 def migrate_group(version: Tensor, group: Entries, decay: float | None) -> Entries:
-    """The keys of a param group that was saved in this format.
+    """A param group that was saved in format `version`, converted to the newest format.
 
     `decay` is the chain's own weight decay, if that comes after the learning rate, as Adafactor's
-    does. Up to format 2 the key held that number itself, and now the rate multiplies it.
+    does. Up to format 2 the key holds that number itself; from format 3 the rate multiplies it.
     """
     if decay is None or version > 2 or "weight_decay" not in group:
         return group

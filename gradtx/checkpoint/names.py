@@ -16,7 +16,10 @@ def factory_of(stage: str) -> str:
 
 
 def with_own_paths(saved: Mapping[str, Any], keys: Collection[str]) -> dict[str, Any]:
-    """Paths may have been saved with the prefixes of torch's wrappers, or its older names."""
+    """`saved` with its paths spelled as in `keys`.
+
+    They may have been saved with the prefixes of torch's wrappers, or under torch's older names.
+    """
     ends = {key.partition("/")[2] for key in keys}
     # DDP's prefix is also a name that a submodule may have, and is left out only if all share it.
     spellings = {_DDP.sub("", end, count=1): end for end in ends} | {end: end for end in ends}
@@ -33,7 +36,10 @@ def with_own_paths(saved: Mapping[str, Any], keys: Collection[str]) -> dict[str,
 
 
 def with_own_stages(saved: Mapping[str, Any], keys: Collection[str]) -> dict[str, Any]:
-    """Repeats of a factory are numbered by their order, so they are told apart by their leaves."""
+    """`saved` with its stages named as in `keys`.
+
+    Repeats of a factory are numbered by their order, which may change, so their leaves match them.
+    """
     theirs = _ends_by_stage(key for key in saved if not is_leaf_count(key, saved))
     names = _paired(theirs, _ends_by_stage(keys))
     displaced = set(names.values()) - names.keys()
@@ -46,7 +52,7 @@ def with_own_stages(saved: Mapping[str, Any], keys: Collection[str]) -> dict[str
 
 
 def _paired(theirs: Mapping[str, set[str]], mine: Mapping[str, set[str]]) -> dict[str, str]:
-    """From their names to mine: those with most in common first, and then those of one name."""
+    """Map saved stage names to the state's: by most keys in common, then by equal names."""
     names = {name: name for name, ends in mine.items() if theirs.get(name) == ends}
     candidates = [
         (-len(ends & theirs[other]), other != name, name, other)

@@ -1,7 +1,7 @@
 """The entries of a slot in a narrow format: "stage/slot:part/path", as small as in memory.
 
 They have keys of their own, since torch.distributed.checkpoint would cast codes to numbers. Scales
-follow a leaf's memory, so their key has its order if that is not row-major, as in "scales_1_0".
+follow a leaf's memory order, so their key names that order if it is not row-major: "scales_1_0".
 """
 
 import math
@@ -38,10 +38,11 @@ def part_names(chunks: Chunks, order: Order = ()) -> list[str]:
 def pieces_of(
     chunks: Chunks, leaf: Leaf, parts: Sequence[Tensor], in_spans: bool = True
 ) -> dict[str, tuple[Leaf, Tensor]]:
-    """By the start of its key, the form of each entry of a leaf, and this rank's piece of it.
+    """Each entry of a leaf, by its key without the path: its form, and this rank's piece.
 
-    Where the ranks' pieces do not make up whole spans, the entry is the values. bfloat16 holds
-    them exactly, and they give the same codes again.
+    A span is a run of elements that share one scale. Where the ranks' pieces are not whole spans,
+    the entry holds the decoded values. bfloat16 holds them exactly, and they encode to the same
+    codes.
     """
     format = chunks.format
     if format.span > 1 and not (in_spans and (not leaf.form or _in_spans(leaf.form))):
@@ -60,7 +61,7 @@ def _in_spans(form: DTensorForm) -> bool:
 
 
 def ragged_pieces(state: State) -> set[int]:
-    """The declared leaves of which some rank's piece is not whole spans. It is collective."""
+    """The numbers of declared leaves whose piece is not whole spans on some rank. Collective."""
     layout = state._plan.layout
     ranks = any(stage.storage for stage in state._stages) and layout.topology.process_group
     mine = {x.number for x in layout.leaves if x.cuts and not _has_whole_spans(x)}
@@ -86,7 +87,7 @@ def _scales_of(leaf: Leaf) -> Leaf:
 
 @dataclass(frozen=True)
 class Coded:
-    """An entry that is decoded only when it is used, so that one leaf is wide at a time."""
+    """An encoded entry. It is decoded on use, so only one leaf is in full precision at a time."""
 
     format: Format
     parts: list[Tensor]
@@ -112,7 +113,7 @@ def values_of(entry: Any) -> Any:
 
 
 def joined(saved: Mapping[Any, Any]) -> dict[Any, Any]:
-    """With one `Coded` in the place of a leaf's parts, under the key that its values would have."""
+    """`saved` with each leaf's parts joined into one `Coded`, under the key of its values."""
     entries, found = {}, dict[str, dict[str, tuple[Any, str]]]()
     for key, value in saved.items():
         if match := _PART.fullmatch(str(key)):
@@ -143,21 +144,25 @@ def _checked(key: str, coded: Coded) -> Coded:
 
 
 def converted(values: Tensor, chunks: Chunks, parts: Sequence[Tensor]) -> Tensor:
-    """Master weights are saved whole or as remainders, and load as either. `parts` are the old."""
+    """Convert saved master weights, whole or remainders, to the form that `chunks` stores.
+
+    `parts` are the slot's contents before the load.
+    """
     if isinstance(chunks.format, Remainder):
         return _as_remainder(values) if values.is_floating_point() else values
     return _as_masters(values, parts[0]) if values.dtype == Remainder.dtype else values
 
 
 def _as_remainder(masters: Tensor) -> Tensor:
-    """Of master weights over their parameters, which torch has rounded."""
+    """The difference in bit pattern between master weights and their nearest bfloat16."""
     wide = masters.float()
     return (wide.view(torch.int32) - wide.bfloat16().float().view(torch.int32)).clamp(max=0x7FFF)
 
 
 def _as_masters(remainder: Tensor, copies: Tensor) -> Tensor:
-    """The way back, over the parameters that `copies` stand for."""
+    """The inverse of `_as_remainder`. `copies`, rounded to bfloat16, give the parameters."""
     weights = copies.bfloat16().float()
     bits = weights.view(torch.int32) + remainder * (weights != 0)
-    # Half way between two, a master has to round to its parameter or it is taken for stale.
+    # At a tie between two bfloat16 values, nudge the master so that it rounds to its parameter.
+    # Otherwise the next step would discard it as stale.
     return (bits + (bits.view(torch.float32).bfloat16() != weights)).view(torch.float32)

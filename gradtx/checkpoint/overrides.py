@@ -1,6 +1,6 @@
 """The entries of hyperparameters: `[tag, value]` if one was set, and otherwise zeros.
 
-A stage without state leaves no other trace, so the tag says which stage was meant, by its mask.
+A stage without state has no other entries, so the tag, a hash of its masks, identifies it.
 """
 
 import zlib
@@ -59,7 +59,7 @@ def override_entries(state: State) -> dict[str, Tensor]:
 def placed(state: State, saved: Mapping[str, Any]) -> tuple[dict[str, Tensor], list[str]]:
     """An entry for each of the state's hyperparameters, and the problems that were met.
 
-    Only those that were set matter, so stages without state may come and go.
+    Only hyperparameters that were set matter, so stages without state may be added or removed.
     """
     tags, problems = _tags(state), []
     entries, mine = dict.fromkeys(tags, torch.zeros(2, device="cpu")), _by_kind(tags)
@@ -78,7 +78,10 @@ def placed(state: State, saved: Mapping[str, Any]) -> tuple[dict[str, Tensor], l
 
 
 def _meant(key: str, tag: int, among: int, candidates: Mapping[str, int]) -> str | None:
-    """The candidate for a key that was one `among` so many of its kind, if that is clear."""
+    """The candidate that a saved key refers to, or None if that is unclear.
+
+    `among` is the number of saved keys with the same factory and hyperparameter.
+    """
     in_place = key if among == len(candidates) and key in candidates else None
     if tag == _PLAIN and among >= len(candidates):
         return in_place

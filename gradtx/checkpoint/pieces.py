@@ -32,7 +32,7 @@ def local_parts(
 def local_leaves(
     plan: Plan, chunks: Chunks, tensors: Mapping[str, Tensor]
 ) -> list[tuple[Leaf, Tensor]]:
-    """The same as values, in the leaves' shapes."""
+    """Like `local_parts`, but decoded and in the leaves' shapes."""
     pairs = local_parts(plan, chunks, tensors)
     return [(leaf, leaf.shaped(decode(chunks.format, parts))) for leaf, parts in pairs]
 
@@ -54,7 +54,10 @@ def entry_of(leaf: Leaf, piece: Tensor, topology: Topology, *, spread: bool, ful
 
 
 def _cut_anew(values: Tensor, topology: Topology) -> Tensor:
-    """ZeRO slices, uneven pieces and owners are not placements that a DTensor could have."""
+    """A whole tensor as a DTensor that is sharded along its longest dim.
+
+    No DTensor placement can describe ZeRO slices, uneven pieces or owners.
+    """
     from torch.distributed.tensor import Shard
 
     mesh = topology.stage_mesh(values.device)
@@ -64,7 +67,7 @@ def _cut_anew(values: Tensor, topology: Topology) -> Tensor:
 
 
 def owned_entries(state: State, full: bool) -> Iterator[tuple[str, Tensor]]:
-    """The moments that one rank alone keeps, on all ranks. They are sent one at a time."""
+    """The entries of moments that only their owner keeps, broadcast to its peers one by one."""
     plan, topology = state._plan, state._plan.layout.topology
     for key, row in plan.rows.items():
         if row.owner is not None and (ranks := topology.peers):
@@ -105,7 +108,7 @@ def users_pieces(state: State) -> dict[str, Leaf]:
 
 
 def unreduced_trees(state: State) -> list[str]:
-    """The stages with tensors of their own that see each data rank's own gradient."""
+    """The stages before `shard_reduce` that keep their own tensors, which may differ by rank."""
     plan, roles = state._plan, [stage.role for stage in state._stages]
     before = plan.names[: roles.index(Role.REDUCE)] if plan.layout.topology.data else ()
     return [name for name in before if plan.trees.get(name)]

@@ -78,7 +78,7 @@ def state_dict(state: State, *, full: bool = False) -> dict[str, Tensor]:
 
 
 def _interest(key: str) -> tuple[bool, bool]:
-    """For whoever prints it: the leaves' moments, the stages' numbers, then gradtx's records."""
+    """A sort key for readers: the leaves' moments, the stages' numbers, then gradtx's records."""
     return key.partition("/")[0] in ("report", OVERRIDES, schema.VERSION_KEY), key.count("/") < 2
 
 
@@ -108,7 +108,7 @@ def load_state_dict(state: Any, saved: Mapping[str, Tensor], *, strict: bool = T
 
 
 def _owner_entry(state: State) -> dict[str, Tensor]:
-    """The mark, if data ranks differ in a stage's own tensors. All ranks agree on that."""
+    """The `OWNER` entry, if a stage's own tensors differ between data ranks. All ranks agree."""
     plan, topology = state._plan, state._plan.layout.topology
     names = unreduced_trees(state)
     if not topology.process_group or not (names or (topology.pipeline and topology.data)):

@@ -13,17 +13,18 @@ from gradtx.core.plan import NUMBERS, OVERRIDES, POSITION, Plan
 from gradtx.core.state import State
 from gradtx.distributed.dtensors import whole
 
-GROUPS = "param_groups/"  # Opens the keys of an optimizer's values that differ between its leaves.
+GROUPS = "param_groups/"  # Prefixes the entries of param groups' values that differ between leaves.
 VERSION, VERSION_KEY = 3, "format_version"
 RANKS_KEPT = 256  # A fixed length, so that the entry fits any number of ranks.
 
-# Entries that hold several of the state's.
+# Checkpoint entries that each join several of the state's entries.
 _JOINED = {
     "report/norms": (outcomes.NORM, outcomes.LEAF_NORMS),
     "report/faults": (outcomes.NANS, outcomes.INFS),
     "report/rejection": outcomes.REJECTION,
 }
-ROWS = ("report/norms", "report/faults")  # They have a place for each leaf, and name none.
+# Entries that list the leaves by position, without their paths.
+ROWS = ("report/norms", "report/faults")
 
 Outline = dict[str, tuple[tuple[int, ...], torch.dtype]]
 
@@ -37,7 +38,7 @@ def spelled(plan: Plan, key: str) -> str:
 
 
 def own_tensors(state: State) -> dict[str, Tensor]:
-    """Those of users' transforms and other callbacks, as the kind of tensor that they were."""
+    """The tensors of users' transforms and other callbacks, as DTensors where they were such."""
     forms = {
         f"{n}/{key}": form for n, tree in state._plan.trees.items() for key, form in tree.items()
     }
@@ -58,7 +59,7 @@ def leaf_numbers(plan: Plan) -> dict[str, list[str]]:
 
 
 def leaf_starts(plan: Plan) -> dict[str, Tensor]:
-    """What those entries are for a leaf that a checkpoint does not have."""
+    """The starting values of `PerLeaf` entries, for leaves that a checkpoint does not have."""
     return {
         own: torch.tensor(plan.entries[key].start, dtype=torch.float64, device="cpu")
         for key, keys in leaf_numbers(plan).items()
@@ -67,7 +68,10 @@ def leaf_starts(plan: Plan) -> dict[str, Tensor]:
 
 
 def small_entries(state: State) -> dict[str, Tensor]:
-    """All that is not in chunks, with the largest of the leaves' counts. They may be views."""
+    """All entries that are not in chunks. They may be views.
+
+    A stage's count is the largest of its leaves' counts.
+    """
     plan = state._plan
     entries = {VERSION_KEY: torch.tensor(VERSION)}
     for key, entry in plan.entries.items():

@@ -11,7 +11,10 @@ from gradtx.layout.partial_sums import add_up_parts
 
 
 class Window:
-    """What is still apart in a state's window, which depends on its place in the chain."""
+    """Converts a window's sums between each rank's own and their total over the ranks.
+
+    Which sums have yet to be added up depends on where `accumulate` stands in the chain.
+    """
 
     def __init__(self, state: State) -> None:
         stages, self.plan = state._stages, state._plan
@@ -43,7 +46,7 @@ class Window:
         return result
 
     def share_out(self, tensors: dict[str, Tensor]) -> None:
-        """In place, give each rank that will be added up an equal part of the totals."""
+        """In place, split the totals equally among the ranks whose sums will later be added up."""
         size = self.topology.size
         tensors[NUMBERS][self.numbers] /= size(self.topology.data) if self.unreduced else 1
         for group, keys in self.sums:
