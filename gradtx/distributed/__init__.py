@@ -1,1 +1,1 @@
-"""All that crosses ranks."""
+"""Communication between ranks."""

@@ -32,7 +32,7 @@ class Shared:
 
 @contextmanager
 def together(group: ProcessGroup | None) -> Iterator[Shared]:
-    """A block that does not communicate. If it raises on any rank, it raises on all."""
+    """If the block raises on any rank, raise on all. The block itself must not communicate."""
     shared = Shared()
     try:
         yield shared
@@ -49,7 +49,10 @@ def together(group: ProcessGroup | None) -> Iterator[Shared]:
 def require_same(
     group: ProcessGroup | None, facts: Mapping[str, Any], what: str, among: Hashable = None
 ) -> None:
-    """Ranks with the same `among` must have the same facts. Details travel only on a mismatch."""
+    """Raise unless all ranks with the same `among` have the same facts.
+
+    Only hashes are sent, unless they differ.
+    """
     if group is None:
         return
     digest = hashlib.sha256(repr(sorted(facts.items())).encode()).digest()

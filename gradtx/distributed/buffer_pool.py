@@ -12,14 +12,17 @@ _WORTHWHILE = 1 << 20  # Bytes.
 
 
 class BufferPool:
-    """Fresh CPU memory costs more in page faults than sending it does. GPUs cache theirs."""
+    """Reuses large CPU buffers, as page faults on fresh memory cost more than sending it.
+
+    GPUs need no pool, as torch's allocator caches their memory.
+    """
 
     def __init__(self) -> None:
         self._free: dict[int, Tensor] = {}
         self._lock = threading.Lock()
 
     def take(self, length: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-        """A flat tensor, whose memory comes back when nothing refers to it any more."""
+        """A flat tensor, whose memory returns to the pool when nothing refers to it any more."""
         size = length * dtype.itemsize
         if device.type != "cpu" or size < _WORTHWHILE:
             return empty(length, dtype, device)

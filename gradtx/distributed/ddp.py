@@ -16,9 +16,12 @@ def wrappers_in(module: nn.Module) -> list[DistributedDataParallel]:
 
 
 class Lookout:
-    """An optimizer is seldom given the wrapper, and parameters do not point to it. So it watches
-    for modules being wrapped. For a wrapper that is older than itself it also watches modules being
-    called, which slows each call, until it sees the wrapper or is told to `stop`."""
+    """Finds the DDP wrapper of some parameters, through global module hooks.
+
+    An optimizer is seldom given the wrapper, and parameters do not point to it, so this watches for
+    modules being wrapped. To find an earlier wrapper it also watches modules being called, which
+    slows each call, until it sees the wrapper or is told to `stop`.
+    """
 
     def __init__(self, params: Callable[[], Collection[Tensor]], module: nn.Module | None) -> None:
         self.params, self.saw_forward = params, False

@@ -1,4 +1,4 @@
-"""Noticing data ranks that have drifted apart, from numbers that ride along with their weights."""
+"""Detecting data ranks that have drifted apart, from a few numbers added to an all-reduce."""
 
 from collections.abc import Sequence
 
@@ -23,7 +23,10 @@ def fingerprint(flats: Sequence[Tensor]) -> Tensor:
 
 
 def _word_sum(flat: Tensor) -> Tensor:
-    """In words of 64 bits, whose sum needs no copy and does not wrap to 0 for a constant tensor."""
+    """The sum of a tensor's bytes, read as 64-bit words.
+
+    At that width the sum needs no copy, and does not wrap to 0 for a constant tensor.
+    """
     if not flat.numel():
         return flat.new_zeros((), dtype=torch.int64)
     octets = flat.resolve_conj().contiguous().view(torch.uint8)
@@ -33,7 +36,10 @@ def _word_sum(flat: Tensor) -> Tensor:
 
 
 def refuse_unknown_peers(topology: Topology, what: str) -> None:
-    """Other ranks may be replicas under DDP, or may each train a model of their own."""
+    """Raise if there are other ranks, and no mesh or process group says what they do.
+
+    They may be replicas under DDP, or may each train a model of their own.
+    """
     if has_peers() and topology.process_group is None and topology.mesh is None:
         raise ValueError(
             f"{what}, so replicas under DDP would drift apart. Use gx.shard_reduce in place of "
@@ -42,8 +48,11 @@ def refuse_unknown_peers(topology: Topology, what: str) -> None:
 
 
 class DriftCheck:
-    """An all-reduce of a row that starts with three numbers of each rank: whether it has flushed,
-    the fingerprint of its parameters, and the digest of its hyperparameters."""
+    """All-reduces a row, and raises if it shows that the data ranks have drifted apart.
+
+    The row starts with three numbers for each rank: whether it has flushed, the fingerprint of its
+    parameters, and the digest of its hyperparameters.
+    """
 
     def __init__(self, ranks: ProcessGroup) -> None:
         self.ranks, self.mailbox = ranks, Mailbox()

@@ -14,7 +14,7 @@ from gradtx.internals import with_piece
 
 
 def is_dtensor(value: Any) -> bool:
-    # Nobody holds one before its module is imported, and not every build of torch has it.
+    # Avoid the import: no DTensor exists before it, and not every build of torch has the module.
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(value, module.DTensor)
 
@@ -30,7 +30,7 @@ def local(tensor: Any) -> Tensor:
 
 @dataclass(frozen=True)
 class DTensorForm:
-    """All of a DTensor but its values."""
+    """A DTensor's mesh, placements and shape, without its values."""
 
     mesh: Any
     ranks: tuple[int, ...]
@@ -75,7 +75,7 @@ class DTensorForm:
         return local(tensor)
 
     def part_of(self, tensor: Any, dims: tuple[int, ...]) -> Tensor:
-        """The same, as one of the parts that add up to it over these dims of the mesh."""
+        """Like `piece_of`, but as one term of a sum over these dims of the mesh."""
         from torch.distributed.tensor import Partial
 
         wanted = tuple(Partial() if i in dims else p for i, p in enumerate(self.placements))
@@ -92,7 +92,7 @@ def form_of(tensor: Any) -> DTensorForm | None:
     return DTensorForm(mesh, ranks_of(mesh), tuple(tensor.placements), tuple(tensor.shape))
 
 
-@lru_cache(maxsize=64)  # Also because a trace cannot read a mesh's tensor.
+@lru_cache(maxsize=64)  # Cached for speed, and as a trace cannot read a mesh's tensor.
 def ranks_of(mesh: Any) -> tuple[int, ...]:
     return tuple(mesh.mesh.flatten().tolist())
 
@@ -113,12 +113,12 @@ def whole(tensor: Any) -> Tensor:
 
 
 def sendable(dtype: torch.dtype) -> torch.dtype:
-    """Collectives have no int16."""
+    """The dtype to send `dtype` in, as collectives do not support int16."""
     return torch.int32 if dtype == torch.int16 else dtype
 
 
 def summed(tensor: Any) -> Tensor:
-    """With `Partial` placements added up."""
+    """The tensor with its `Partial` placements added up, in at least float32."""
     if not is_dtensor(tensor) or not any(p.is_partial() for p in tensor.placements):
         return tensor
     from torch.distributed.tensor import Replicate

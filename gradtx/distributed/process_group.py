@@ -28,6 +28,8 @@ def has_peers() -> bool:
 
 
 class ProcessGroup:
+    """One of torch's process groups (`handle`), with the collectives that gradtx uses."""
+
     def __init__(self, handle: Any) -> None:
         self.handle, self.size, self.rank = handle, handle.size(), handle.rank()
         self.ranks = dist.get_process_group_ranks(handle)
@@ -42,18 +44,21 @@ class ProcessGroup:
 
     @staticmethod
     def of(handle: Any) -> ProcessGroup | None:
-        """A group of one has nothing to exchange."""
+        """The shared wrapper of `handle`, or None for a single rank, which exchanges nothing."""
         if handle.size() == 1:
             return None
         group = ProcessGroup(handle)
         return _known.setdefault(group.key, group)
 
     def spells_out(self, device: torch.device, nbytes: int) -> bool:
-        """But for all-reduce, gloo's collectives are slower than the same sends and receives."""
+        """Whether to replace a collective with sends and receives.
+
+        For large messages those are faster than gloo's collectives, except for all-reduce.
+        """
         return device.type == "cpu" and self.backends.get("cpu") == "gloo" and nbytes >= BULKY
 
     def broadcast(self, tensors: Sequence[Tensor], owners: Sequence[int]) -> None:
-        """In place, each from its owner."""
+        """Broadcast each tensor in place from its owner."""
         self._exchange("broadcast", [], list(tensors), owners)
 
     def all_reduce(self, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -69,7 +74,10 @@ class ProcessGroup:
         return self._at_once("all_gather", slices)
 
     def begin(self, kind: str, tensors: Sequence[Tensor]) -> tuple[list[Tensor], Callable[[], Any]]:
-        """Start one of those three. Returns its results, and what waits for them."""
+        """Start an "all_reduce", "reduce_scatter" or "all_gather".
+
+        Returns its result tensors, and a function that waits until they are filled.
+        """
         sources, targets = [], list(tensors)
         if kind != "all_reduce":
             grow, shrink = (self.size, 1) if kind == "all_gather" else (1, self.size)
@@ -110,7 +118,7 @@ Messages = Iterable[tuple[Tensor, int]]  # Each with its peer.
 def _exchange(
     group: ProcessGroup, kind: str, sources: list[Tensor], targets: list[Tensor], peers: list[int]
 ) -> Iterator[None]:
-    """It pauses once, when everything has been started."""
+    """Run an exchange, as a generator that yields once, when all of it has been started."""
     sent, received = ([_carried(group, t, kind) for t in tensors] for tensors in (sources, targets))
     flight: deque[Pending] = deque()
     try:
@@ -137,7 +145,7 @@ def _carried(group: ProcessGroup, tensor: Tensor, kind: str) -> Tensor:
     if tensor.device.type not in group.backends and not tensor.is_meta:
         tensor = tensor.to(next(iter(group.backends)))
     if kind == "swap" and group.backends.get(tensor.device.type) == "gloo":
-        tensor = tensor.cpu()  # gloo sends from nowhere else.
+        tensor = tensor.cpu()  # gloo can send only from the CPU.
     return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).view(-1)
 
 
@@ -216,7 +224,7 @@ def _swap(
 
 
 def _post(group: ProcessGroup, sent: Messages, received: Messages) -> Pending:
-    """Receives come first, since gloo sends nothing until the peer is ready for it."""
+    """Start receives and then sends, since gloo sends nothing until the peer is ready for it."""
     operations = [
         dist.P2POp(operation, tensor, group.ranks[peer], group.handle)
         for operation, messages in ((dist.irecv, received), (dist.isend, sent))

@@ -10,7 +10,8 @@ from gradtx_kernels.norms import combine
 def gather_statistics(topology: Topology, row: Tensor, leaves: int, ord: float, own: bool) -> None:
     """In place: the first `leaves` entries become norms over the ranks, and the rest sums.
 
-    With `own`, norms stay within each data rank. It gathers, as gloo's maximum drops NaN.
+    With `own`, norms stay within each data rank. It uses an all-gather and not an all-reduce, as
+    gloo's maximum drops NaN.
     """
     ranks, data = topology.process_group, topology.along(topology.data) if own else None
     assert ranks is not None

@@ -16,13 +16,13 @@ from gradtx.distributed.dtensors import ranks_of
 from gradtx.distributed.process_group import ProcessGroup, has_peers
 from gradtx.internals import flat_mesh
 
-WORLD = "world"  # The only dim where there is no mesh.
+WORLD = "world"  # The name of the only dim when there is no mesh.
 
 
 def process_group_for(
     mesh: Any, dtensor_meshes: Iterable[Any], reduces: bool
 ) -> ProcessGroup | None:
-    """The ranks that share norms and verdicts: the smallest known set that holds everything."""
+    """The ranks that share norms and verdicts: a mesh that holds all the others, or the world."""
     meshes = [m for m in (mesh, *dtensor_meshes) if m is not None]
     if not (meshes or reduces) or not (dist.is_available() and dist.is_initialized()):
         return None
@@ -42,6 +42,8 @@ def _process_group_of(mesh: Any) -> ProcessGroup | None:
 
 @dataclass(frozen=True)
 class Topology:
+    """The mesh dims of a chain's ranks, this rank's place in them, and their process groups."""
+
     process_group: ProcessGroup | None
     mesh: Any = field(repr=False)
     sizes: dict[str, int]
@@ -61,7 +63,7 @@ class Topology:
         pipeline: str | None,
         reduce: tuple[tuple[str, ...] | None, bool] | None,
     ) -> Topology:
-        """`reduce` is the `dims` and `scatter` of the chain's `shard_reduce`."""
+        """A checked topology. `reduce` is the `dims` and `scatter` of the `shard_reduce`."""
         sizes, coordinates = (
             {WORLD: process_group.size if process_group else 1},
             {WORLD: process_group.rank if process_group else 0},
@@ -79,7 +81,7 @@ class Topology:
         if dims is None and len(sizes) > 1:
             raise ValueError(f"the mesh has the dims {list(sizes)}; name some: shard_reduce(dims)")
         if dims is not None and mesh is None and process_group is None:
-            dims = ()  # One process runs the program of many unchanged.
+            dims = ()  # So a script for many ranks runs unchanged in one process.
         for dim in dims or ():
             bare.require(dim, "shard_reduce")
         data = tuple(d for d, n in sizes.items() if n > 1 and (dims is None or d in dims))
@@ -133,7 +135,7 @@ class Topology:
         return self.process_groups[dims]
 
     def connect(self) -> None:
-        """Make the groups that steps need. All ranks must, even those that will not use them."""
+        """Make the groups that steps need. Every rank must call it, even if it uses none."""
         for n in range(1, len(self.data) + 1):
             for dims in itertools.combinations(self.data, n):
                 self.along(dims)
@@ -142,7 +144,7 @@ class Topology:
             dist.all_gather_object([None] * stages.size, None, group=stages.handle)
 
     def sum_over(self, dims: Iterable[str], tensors: Sequence[Tensor]) -> None:
-        """In place, one dim after the other, so that no new group is needed."""
+        """Sum in place over `dims`, one after the other, so that no new group is needed."""
         for dim in dims:
             if process_group := self.along([dim]):
                 process_group.all_reduce(tensors)
