@@ -1,6 +1,6 @@
-"""The door through which `torch.compile` enters a call.
+"""The entry point of a call under `torch.compile`.
 
-Dynamo does not look behind it. The compiler's tracer then runs the same Python as eager code
+Dynamo does not trace into `_traced`. The compiler's tracer then runs the same Python as eager code
 does, on fake tensors, and sees one custom operator, or plain torch under `vmap` and `grad`.
 """
 
@@ -26,7 +26,8 @@ from gradtx.runtime.request import Request, without
 from gradtx_kernels.internals import transformed
 
 Flat = tuple[Sequence[str], Sequence[Any]]  # A tree's paths and leaves.
-_SCAN_DROPS_DERIVATIVES = torch.__version__ < "2.13"  # Those of a carry that starts without grad.
+# Older scans lose the derivatives of a carry that starts without grad.
+_SCAN_DROPS_DERIVATIVES = torch.__version__ < "2.13"
 
 
 def compiled_call(
@@ -37,7 +38,10 @@ def compiled_call(
     window: tuple[bool, bool, int],
     extra: dict[str, Any],
 ) -> tuple[Tree, State]:
-    """`trees` are the gradients, parameters and updates' form; `window` is from `State._next`."""
+    """Trace one call of a chain. Returns the updates or new parameters, and the new state.
+
+    `trees` are the gradients, the parameters and the updates' form; `window` is from `State._next`.
+    """
     held, flushed, position = window
     plan, (grads, params, like) = state._plan, trees
     given = None if params is None else by_path(params)
@@ -51,7 +55,8 @@ def compiled_call(
     enter: Any = _traced
     if extra and state._chain.searches:
         enter = partial(outside_graph, _traced)
-    # torch differentiates a body after tracing it, which the operator would stop.
+    # torch differentiates a body of scan or cond after tracing it, which the custom operator would
+    # prevent, so a body is traced as plain torch.
     if looped := bool(control_flow()):
         _check_loopable(plan, donates)
     inputs = chain_inputs(transformation, looped or _is_tracked(state, flat, extra), donates)
@@ -70,7 +75,8 @@ def compiled_call(
         if is_input(state._tensors[key]):
             setattr(state._tensors[key], SPENT, state._lineage)
     found = dict(zip(form or given or (), leaves, strict=True))
-    for name, first in plan.layout.aliases.items():  # Dynamo does not know that they are one.
+    # Dynamo does not know that tied names are one tensor.
+    for name, first in plan.layout.aliases.items():
         if name in found and first in found and not looped:
             found[name] = found[first]
     new = dict(zip(plan.tensors, values, strict=True))
@@ -83,7 +89,10 @@ def compiled_call(
 
 
 def _once_for_ties(plan: Plan, grads: dict[str, Any], params: Any) -> dict[str, Any]:
-    """A tied weight's `.grad` under several names counts once, and a graph knows no `.grad`."""
+    """Keep a tied weight's `.grad` under its first name only, so that it counts once.
+
+    This must be done while Dynamo traces, as a graph cannot see `.grad`.
+    """
     for name, first in plan.layout.aliases.items() if plan.layout.tied_grads == "auto" else ():
         param, grad = params and params.get(name), grads.get(name)
         seen = grad is not None and grad is grads.get(first)
@@ -114,7 +123,7 @@ def _check_loopable(plan: Plan, donates: bool) -> None:
 
 
 def _as_tensor(n: Any) -> Any:
-    """Arithmetic, unlike a factory's argument, does not tie the graph to the number's value."""
+    """A number as a tensor. Unlike `torch.tensor(n)`, a product does not specialise the graph."""
     return n if n is None or isinstance(n, Tensor) else torch.ones((), dtype=torch.float64) * n
 
 
@@ -125,10 +134,14 @@ def _traced(
     state: Sequence[Tensor],
     trees: Sequence[Flat | None],
     flags: tuple[bool, bool, bool, bool],
-    due: bool | None,  # Whether the window's count is taken to close it. None under `flush=`.
+    # Whether the graph assumes that this call fills the window. None under `flush=`.
+    due: bool | None,
     extra: dict[str, Any],
 ) -> tuple[list[Any], list[Tensor], list[Tensor]]:
-    """Only what a graph can hold comes in: chain and plan by key, and trees as lists."""
+    """Run the call inside the graph.
+
+    A graph holds only tensors and constants, so chain and plan come by key, and trees as lists.
+    """
     plan, (donates, held, flushed, looped) = plans[plan_key], flags
     grads, params, like = (
         Given(match_paths(plan.layout, tree[0]), tree[1]) if tree else None for tree in trees
@@ -148,5 +161,5 @@ def _traced(
     leaves = finish(plan.layout, like or params, pieces)
     hyperparams = [x.detach() for x in tensors.values()]
     made = list(leaves), [after._tensors[key] for key in plan.tensors], hyperparams
-    # What a body returns must not share memory.
+    # The results of a body of scan or cond must not share memory.
     return mapped(lambda _, x: x if x is None else x.clone(), made) if looped else made

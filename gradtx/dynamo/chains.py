@@ -25,11 +25,12 @@ Inputs = tuple[str, list[Tensor], str | None, list[Tensor]]
 
 
 class _Deferred:
-    """A transform that a compiled function makes. It is made again from each trace's tensors."""
+    """A transform made inside a compiled function. It is rebuilt from each trace's tensors."""
 
     def __init__(self, recipe: Recipe, tensors: Sequence[Tensor], hidden: bool) -> None:
         self.recipe, self.traced = recipe, []  # type: ignore[var-annotated]
-        self.hidden = hidden  # A function closes over tensors, which the operator cannot pass it.
+        # Whether a function closes over tensors, which the custom operator cannot pass to it.
+        self.hidden = hidden
         with closures_allowed():
             self.transformation = rebuilt(recipe, tensors)
             self.blank = chain = self.transformation._chain
@@ -42,7 +43,7 @@ class _Deferred:
 
     def chain(self, tensors: Sequence[Tensor]) -> Chain:
         chain = rebuilt(self.recipe, tensors)._chain
-        if observed():  # The operator refers to it weakly.
+        if observed():  # Keep the chain alive, as the custom operator refers to it weakly.
             self.traced.append(chain)
         return chain
 
@@ -52,7 +53,10 @@ def _unknown(step: Tensor, *_: Tensor) -> Tensor:
 
 
 def _deferred_key(recipe: Recipe, tensors: Sequence[Tensor], hidden: bool) -> str:
-    """Equal for equal recipes, so that states from several graphs are alike to a guard."""
+    """The key in `kept` of a recipe's `_Deferred`, which is made on first use.
+
+    Equal recipes have equal keys, so that states from several graphs pass the same guards.
+    """
     key = "_" + hashlib.sha256(repr(recipe).encode()).hexdigest()
     if not hasattr(kept, key):
         setattr(kept, key, _Deferred(recipe, tensors, hidden))
@@ -83,7 +87,11 @@ def _closures(key: str, plain: bool, differentiable: bool) -> str | None:
 
 
 def chain_inputs(transformation: Any, plain: bool, donates: bool = False) -> Inputs:
-    """`plain` says that the call is traced as plain torch. The operator reads closures itself."""
+    """The graph's inputs for a chain.
+
+    `plain` says that the call is traced as plain torch, so closures' tensors must be inputs too.
+    The custom operator reads closures itself.
+    """
     key, tensors = _key_and_tensors(transformation)
     differentiable = torch.is_grad_enabled() and not donates
     plain = plain or (differentiable and any(x.requires_grad for x in tensors))
@@ -94,7 +102,7 @@ def chain_inputs(transformation: Any, plain: bool, donates: bool = False) -> Inp
 
 def _closed_over(name: str) -> list[Tensor]:
     closures = getattr(kept, name)
-    at_compile_time(len, [read(place) for place in closures.others])  # For the guards.
+    at_compile_time(len, [read(place) for place in closures.others])  # Makes Dynamo guard on them.
     return [read(place) for place in closures.tensors]
 
 
@@ -124,7 +132,7 @@ def _scheduled(
 
 @contextmanager
 def resolved(inputs: Inputs, example: Tensor | None) -> Iterator[tuple[Chain, Any, bool]]:
-    """In the graph: the chain, its tensors, and whether the operator cannot run it."""
+    """Turn `inputs` back into the chain, its tensors, and whether it must run as plain torch."""
     key, tensors, name, closed = inputs
     deferred = getattr(kept, key, None)
     tracing = example is not None and not is_real(example)

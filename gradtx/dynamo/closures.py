@@ -1,7 +1,8 @@
 """What a user's functions close over, for a step that is traced as plain torch.
 
-Dynamo does not trace those functions, so their tensors would be constants of the graph, without a
-gradient and deaf to change. It reads them here, which makes them inputs and guards the rest.
+Dynamo does not trace those functions, so their tensors would become constants of the graph, which
+get no gradient and never change. Having Dynamo `read` each closed-over value makes the tensors
+inputs of the graph, and guards the other values.
 """
 
 import dis
@@ -31,7 +32,8 @@ from gradtx.core.hyperparams import Curve
 from gradtx.runtime.tracking import UNREACHED
 from gradtx_kernels.tensors import PLAIN
 
-# A function that returns a variable, and the way on from it: (is an attribute, name or key).
+# Where a value lives: a function that returns a variable, and the steps from that to the value.
+# Each step is (is an attribute, name or key).
 Place = tuple[Callable[[], Any], tuple[tuple[bool, Any], ...]]
 _LIBRARIES = {"torch", "numpy", "optree", "gradtx", *sys.stdlib_module_names}
 
@@ -44,11 +46,12 @@ def read(place: Place) -> Any:
 
 
 def is_real(tensor: Tensor) -> bool:
+    """Whether it is an ordinary tensor, and not one of a trace's fake ones."""
     return type(torch.func.debug_unwrap(tensor)) in PLAIN
 
 
 class Closures:
-    """The places of all that the code of these values names."""
+    """The places of the tensors, constants and functions that some values' code refers to."""
 
     def __init__(self, values: Iterable[Any]) -> None:
         self.tensors: list[Place] = []
@@ -59,7 +62,7 @@ class Closures:
         self.requires_grad = any(read(place).requires_grad for place in self.tensors)
 
     def _root(self, value: Any) -> None:
-        """A stage never changes, so only what its functions lead to is of interest."""
+        """Search one field of a stage. Stages never change, so only its functions matter."""
         if isinstance(value, dict | list | tuple | Curve):
             items: Any = (
                 value.values() if isinstance(value, dict) else getattr(value, "args", value)
@@ -113,7 +116,10 @@ class Closures:
             self._follow(_then(place, *way))
 
     def _function(self, function: Any, owner: Place | None = None) -> None:
-        """Of a library's function only the cells count, which may hold a function that it wraps."""
+        """Follow the variables that a function reads. `owner` is the place of a method's `self`.
+
+        In a library's function only the closure cells count, as they may hold a wrapped function.
+        """
         if not isinstance(function, FunctionType):
             return
         code, users = function.__code__, _is_users(function)
@@ -123,7 +129,7 @@ class Closures:
         elif owner:
             return
         for name, *names in _variables(code) if users or cells else ():
-            with suppress(ValueError, NameError):  # It has no value yet.
+            with suppress(ValueError, NameError):  # The variable has no value yet.
                 if name in cells:
                     self._follow((_reader(cells[name]), ()), names)
                 elif users and owner and code.co_varnames[:1] == (name,):
@@ -163,6 +169,7 @@ def _then(place: Place, is_attribute: bool, key: Any) -> Place:
 
 
 def _reader(cell: CellType, value: Any = None) -> Callable[[], Any]:
+    """A function that returns the contents of `cell`. `value` only makes the lambda a closure."""
     return FunctionType((lambda: value).__code__, globals(), closure=(cell,))
 
 

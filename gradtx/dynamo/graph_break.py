@@ -1,4 +1,4 @@
-"""The way out of a compiled graph."""
+"""Running a function outside the compiled graph."""
 
 from collections.abc import Callable
 from typing import Any

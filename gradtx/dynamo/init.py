@@ -36,7 +36,7 @@ def _new_site(recipe: Recipe, frozen: Sequence[str]) -> str:
 
 
 def compiled_init(transformation: Any, params: Tree, options: Options) -> State | None:
-    """None after a graph break, where other ranks take part."""
+    """The first state, made in the graph. If other ranks take part: a graph break, and None."""
     leaves = by_path(params)
     if options.mesh is None and not any(is_dtensor(x) for x in leaves.values()):
         # Only Dynamo knows a Parameter from a tensor.
@@ -72,7 +72,10 @@ def _traced(inputs: Inputs, name: str, leaves: Sequence[Tensor]) -> tuple[list[T
 
 
 def _stand_ins(params: Tree, frozen: Sequence[str]) -> Tree:
-    """Fake tensors of fixed sizes. They have no addresses, so a tie must be one object."""
+    """Fake tensors like `params`, with fixed sizes.
+
+    Fakes have no addresses by which to find ties, so tied leaves become one object.
+    """
     views: dict[Hashable, Tensor] = {}
 
     def stand_in(path: str, x: Any) -> Any:

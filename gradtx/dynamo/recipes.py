@@ -23,7 +23,10 @@ _made: dict[str, Any] = {}  # Programs are cached by the identity of a user's fu
 
 
 class _Kept:
-    """What graphs refer to by name. Dynamo would miss a key that a dict gains as it traces."""
+    """Holds, as attributes, the objects that graphs refer to by name.
+
+    It is not a dict, as Dynamo would miss a key that is added while it traces.
+    """
 
 
 kept = _Kept()
@@ -35,7 +38,10 @@ def keep(value: Any) -> str:
 
 
 def described(value: Any, tensors: list[tuple[Tensor, bool]], hidden: bool = False) -> Recipe:
-    """Its tensors are added to `tensors`, each with whether a function or an object hides it."""
+    """The recipe for `value`.
+
+    Its tensors are added to `tensors`, each with whether it lies inside a function or an object.
+    """
     if isinstance(value, Tensor):
         tensors.append((value, hidden))
         return _TENSOR, len(tensors) - 1
@@ -52,6 +58,7 @@ def described(value: Any, tensors: list[tuple[Tensor, bool]], hidden: bool = Fal
 
 
 def rebuilt(recipe: Recipe, tensors: Sequence[Any]) -> Any:
+    """The value that a recipe describes, made from these tensors."""
     if type(recipe) is not tuple:
         return recipe
     if recipe[0] == _CALL_ONCE:
@@ -81,7 +88,7 @@ def _in_view(value: Any) -> Sequence[Any] | None:
 
 
 def _out_of_view(value: Any) -> Sequence[Any] | None:
-    """The same for a function or an object, unless it exists outside the compiled function."""
+    """Like `_in_view`, for a function or object. None if the existing one can be used as is."""
     if isinstance(value, partial):
         return called, partial, (value.func, *value.args), dict(value.keywords)
     if isinstance(value, MethodType):

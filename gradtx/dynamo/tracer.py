@@ -1,7 +1,7 @@
-"""Questions to Dynamo about its own picture of a value, a `variable`. This is its private API.
+"""Queries about Dynamo's model of a value, a `variable`. They use Dynamo's private API.
 
-Dynamo traces the public functions here. Those that an ordinary compiled step asks have an answer
-that is safe, should a new torch break them. The others then fail with a message that says so.
+Dynamo traces the public functions here. Should a new torch break that API, those that an ordinary
+compiled step uses fall back to a safe answer, and the others raise an error that says so.
 """
 
 from collections.abc import Callable
@@ -22,25 +22,30 @@ _BROKEN = (
 
 
 def at_compile_time(function: Callable[..., Any], *args: Any) -> Any:
-    """Call it once, with fake tensors. The graph is guarded on the other arguments."""
-    if not torch.compiler.is_dynamo_compiling():  # It has given up on the caller's frame.
+    """Call `function` once, with fake tensors. The graph is guarded on the other arguments."""
+    if not torch.compiler.is_dynamo_compiling():  # Dynamo has given up on the caller's frame.
         return function(*args)
     return _ask(_result, (function, *args))
 
 
 def is_new(value: Any) -> bool:
-    """Whether the compiled function made or changed it."""
+    """Whether the compiled function made or changed `value`."""
     return _ask(_is_new, value)
 
 
 def is_input(tensor: torch.Tensor) -> bool:
-    """Whether it came from outside the compiled function. No other takes a new attribute."""
+    """Whether `tensor` came from outside the compiled function.
+
+    Only such a tensor can be given a new attribute.
+    """
     return not _ask(_is_new, tensor, True)
 
 
 def mark_static(tensors: list[Any]) -> None:
-    """Say that these inputs stay where they are, or Inductor, which sees them written to, would
-    leave the whole graph out of its CUDA graph."""
+    """Tell Inductor that these inputs keep their addresses.
+
+    Otherwise it would not use a CUDA graph, as the inputs are written to.
+    """
     _ask(_mark_static, tensors, None)
 
 
@@ -50,12 +55,15 @@ def attributes_of(value: Any) -> tuple[str, ...]:
 
 
 def closure_of(function: Any) -> tuple[Any, ...]:
-    """Of a new function: one with its code and globals, its cells' values, and both defaults."""
+    """The parts of a function that was defined inside the compiled function.
+
+    They are a function with its code and globals, its cells' values, and both kinds of defaults.
+    """
     return _ask(_closure, function)
 
 
 def control_flow() -> tuple[str, ...]:
-    """Which of `scan`, `cond` and torch's other loops this is the body of."""
+    """The names of the control-flow operators, such as `scan`, whose body is being traced."""
     return _ask(_control_flow, None, ())
 
 
@@ -65,7 +73,7 @@ def make_returnable(value: Any, leaves: list[torch.Tensor]) -> None:
 
 
 def _ask(question: Callable[[Any, Any], Any], value: Any, answer: Any = _NO_ANSWER) -> Any:
-    """`answer` stands if Dynamo gives none."""
+    """Call `question(tracer, variable)` on `value` at compile time. `answer` is the fallback."""
     comptime(_answer)
     if isinstance(answer, str) and answer == _NO_ANSWER:
         raise RuntimeError(_BROKEN)
@@ -73,6 +81,7 @@ def _ask(question: Callable[[Any, Any], Any], value: Any, answer: Any = _NO_ANSW
 
 
 def _answer(context: Any) -> None:
+    """Run by `comptime` inside `_ask`: it reads that frame's locals, and sets its `answer`."""
     with suppress(AttributeError, KeyError):  # What a private name raises once it is gone.
         tracer = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
         names = tracer.symbolic_locals
@@ -85,7 +94,8 @@ def _result(tracer: Any, call: Any) -> Any:
     with tracer.fake_mode:
         try:
             return function(*args)
-        except (AttributeError, KeyError) as error:  # This one is no fault of Dynamo's.
+        # The function's own error, which `_answer` must not take for a change in Dynamo's API.
+        except (AttributeError, KeyError) as error:
             raise RuntimeError(repr(error)) from error
 
 
