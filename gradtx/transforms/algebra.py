@@ -13,11 +13,12 @@ from gradtx_kernels.ir import Node
 
 
 def with_fewer_passes(roots: Sequence[Node]) -> list[Node]:
+    """The same graph, rewritten so that its reductions share passes where they can."""
     roots = _rewritten(roots, _factored)
     passes = [n for n in ir.walk(roots) if _is_pass(n)]
 
     def from_finer(n: Node, args: list[Node]) -> Node:
-        """A total is the total of the rows' totals, where those are taken anyway."""
+        """Compute a reduction from a finer one, such as the rows' totals, if that is needed too."""
         finer = (
             other.attr[2]
             for other in passes
@@ -35,7 +36,7 @@ def with_fewer_passes(roots: Sequence[Node]) -> list[Node]:
 
 
 def _factored(n: Node, args: list[Node]) -> Node:
-    """A factor that is the same along a row comes out of the row's sum of squares."""
+    """Move a factor that is constant along a row out of the row's sum of squares."""
     if not _is_pass(n):
         return ir.rebuilt(n, args)
     (how, _, to), (x,) = n.attr, args

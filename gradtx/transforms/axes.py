@@ -32,7 +32,7 @@ def torch_axes(layout: Layout, leaf: Leaf, reading: str | None) -> tuple[Sequenc
 
 
 def _refuse_transposed(layout: Layout, leaf: Leaf, path: str) -> None:
-    """A bias has an entry for each output, so it shows a weight that is not torch's way round."""
+    """Raise if a weight's bias, which has an entry for each output, shows it to be (in, out)."""
     rows, columns = leaf.whole
     bias = path.removesuffix("weight") + "bias"
     shape = layout.leaves[layout.owners[bias]].whole if bias in layout.owners else None

@@ -11,7 +11,7 @@ from gradtx.layout.layout import Group, Layout, Leaf
 from gradtx.transforms.matrices import Stack
 
 # The most elements in a batch, unless one leaf has more. A CPU is fastest while they stay in its
-# cache. Elsewhere, and for a batch that is sent, it bounds the memory.
+# cache. On other devices, and for a batch that is sent, the limit only bounds the memory.
 _ON_CPU, _SENT, _ELSEWHERE = 1 << 18, 1 << 22, 1 << 26
 
 
@@ -20,13 +20,13 @@ class Form(NamedTuple):
 
     shape: tuple[int, ...]
     stack: Stack
-    parts: tuple[int, ...]  # The outputs of each matrix that a fused one is made of.
+    parts: tuple[int, ...]  # The number of outputs of each matrix in a fused one, such as QKV.
     dtype: torch.dtype
     device: torch.device
 
     @property
     def cost(self) -> int:
-        """About that of a product with its Gram matrix."""
+        """Roughly the work of multiplying each of a leaf's matrices by its Gram matrix."""
         inputs = self.stack.fans[0]
         return self.stack.height * sum(n * inputs * min(n, inputs) for n in self.parts)
 
@@ -47,7 +47,10 @@ def is_shared(layout: Layout, group: Group) -> bool:
 def batches_of(
     layout: Layout, groups: Mapping[int, Group], forms: Mapping[int, Form]
 ) -> list[Batch]:
-    """The dearest leaf first, each to the rank with the least work so far. Ranks agree on it."""
+    """Batch the leaves by form, and give shared ones owners. All ranks get the same owners.
+
+    The costliest leaf goes first, each to the rank with the least work so far.
+    """
     ranks = layout.topology.peers
     loads, alike = [0] * (ranks.size if ranks else 1), defaultdict(list)
     shared = {i for i, group in groups.items() if is_shared(layout, group)}
@@ -70,7 +73,7 @@ def batches_of(
 
 
 def rounds_of(batches: list[Batch]) -> Iterator[dict[int, int]]:
-    """By owner, the place of the batch that it works on while the others work on theirs."""
+    """The rounds in which owners work at the same time: for each, every owner's batch index."""
     queues: dict[Any, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
     for place, batch in enumerate(batches):
         if batch.owner is not None:

@@ -9,7 +9,7 @@ from gradtx.transforms.rules import checked
 
 
 def _cautious(update: Tensor, *, grad: Tensor) -> Tensor:
-    agrees = update.sign() * grad > 0  # A product of the two themselves could underflow.
+    agrees = update.sign() * grad > 0  # `update * grad` could underflow to 0.
     kept = agrees.to(update.dtype)
     return update * kept * (update.numel() / torch.clamp(kept.sum(), min=1))
 

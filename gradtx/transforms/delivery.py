@@ -12,14 +12,15 @@ from gradtx_kernels.internals import eager
 from gradtx_kernels.memory import shares_memory
 from gradtx_kernels.packing import Packing
 
-# From a batch's place and some values of its leaves, each stacked, to as many as are wanted back.
+# Takes a batch's index and its stacked inputs, and returns its stacked outputs.
 Work = Callable[[int, Sequence[Tensor]], list[Tensor]]
 
 
 class Delivery:
-    """Each value comes as one flat tensor for each group, with its leaves in one of `orders`.
+    """Runs work on each batch of whole leaves, on the rank that owns the batch.
 
-    So a batch that needs no other rank is a view of that tensor.
+    Each value comes as one flat tensor for each group, with its leaves in one of `orders`. So a
+    batch that needs no other rank is a view of that tensor.
     """
 
     def __init__(self, layout: Layout, groups: Mapping[int, Group], batches: list[Batch]) -> None:
@@ -40,7 +41,7 @@ class Delivery:
     def run(
         self, layout: Layout, values: Sequence[Sequence[Tensor]], outputs: int, work: Work
     ) -> list[list[Tensor]]:
-        """The first `outputs` of the values, anew. It may overwrite those that it was given."""
+        """Run `work` on all batches. Returns the first `outputs` values, perhaps in place."""
         results = [list(flats) for flats in values[:outputs]]
         joins = set()
         local: dict[int, list[list[Tensor]]] = {}
@@ -90,7 +91,10 @@ class Delivery:
 
 
 def _overwrite(given: Sequence[Tensor], found: Sequence[Tensor]) -> None:
-    """So a batch's results are freed before the next is made. They may be views of `given`."""
+    """Copy a batch's results over its inputs, so that they are freed before the next batch.
+
+    A result may itself be a view of `given`.
+    """
     changed = [(old, new) for old, new in zip(given, found, strict=False) if not old.is_set_to(new)]
     for old, new in [(old, x.clone() if shares_memory(x, given) else x) for old, x in changed]:
         old.copy_(new)

@@ -32,9 +32,10 @@ _NEEDS_NUMBERS = "it needs the value of a hyperparameter or of the count, or a d
 
 @dataclass(frozen=True, eq=False, repr=False)
 class RetracedRule(Elementwise, Retraced):
-    """It is traced again whenever what it refers to may have changed. Equal traces share a program.
+    """A user's elementwise rule, traced again whenever what it refers to may have changed.
 
-    A rule that no kernel can compute runs on plain torch, between its neighbours' passes.
+    Equal traces share a program. A rule that no kernel can compute runs on plain torch, between its
+    neighbours' passes.
     """
 
     def init(self, setup: Setup) -> Mapping[str, Slot]:
@@ -62,7 +63,7 @@ class RetracedRule(Elementwise, Retraced):
 
     @cached_property
     def _traceable(self) -> bool:
-        """Whether it gives the same on symbols as on tensors, which a test of types may not."""
+        """Whether the rule gives the same on symbols as on tensors. A type test can break that."""
         names = [*self.given, "count"]
         samples = dict(
             zip(names, [*(0.5 + 0.1 / n for n in range(1, len(names))), 3.0], strict=True)
@@ -90,7 +91,7 @@ class RetracedRule(Elementwise, Retraced):
                 return f"no kernel has {missing}"
             if not observed() and not self._traceable:
                 return _NEEDS_NUMBERS
-        except Exception:  # A rule that is at fault fails again, on real numbers.
+        except Exception:  # A faulty rule will raise again when it runs on real numbers.
             return _NEEDS_NUMBERS
         return roots
 
@@ -126,7 +127,7 @@ class RetracedRule(Elementwise, Retraced):
 
 
 class _FlatRootAtZero(TorchFunctionMode):
-    """The square root has the slope at 0 that it has in a fused rule."""
+    """Gives `sqrt` a derivative of 0 at 0, as it has in a fused rule."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         is_root = func in (torch.sqrt, Tensor.sqrt) and not kwargs

@@ -15,7 +15,7 @@ from gradtx.transforms.starts import Moment
 from gradtx.transforms.symbols import UNFUSED, Symbol
 from gradtx_kernels import ir
 
-_READINGS = 16  # The most that are tried, where moments' shapes fit a leaf's dims in several ways.
+_READINGS = 16  # The most ways of matching the moments' dims to a leaf's dims that are tried.
 
 
 class Kind(NamedTuple):
@@ -31,7 +31,7 @@ class Argument(NamedTuple):
 
     name: str
     shape: Shape
-    offset: int | None  # In the leaf's tensor of this name. None if it lies in chunks.
+    offset: int | None  # Its start in the leaf's tensor of this name. None if it lies in chunks.
 
 
 def arguments_of(moments: Mapping[str, Moment], in_chunks: Mapping[str, float]) -> list[Argument]:
@@ -51,7 +51,7 @@ def traced(
     numbers: Sequence[str],
     leaves: Sequence[str],
 ) -> list[ir.Node]:
-    """The update and each new moment, and then the old value of each that is a kept summary.
+    """Trace a rule. Returns the update, the new moments, then the old value of each kept summary.
 
     `numbers` and `leaves` are the keywords that are one number, and those that are like the leaf.
     """
@@ -68,7 +68,7 @@ def traced(
 
 
 def _readings(leaf: Shape, shape: Shape) -> Iterator[Dims]:
-    """Each way for a moment's dims to be some of its leaf's. That of broadcasting comes first."""
+    """Each way to match a moment's dims to its leaf's. The way of broadcasting comes first."""
     long = [n for n in shape if n != 1]
     aligned = [len(leaf) - len(shape) + i for i, n in enumerate(shape) if n != 1]
     ways = sorted(combinations(range(len(leaf)), len(long)), key=lambda way: list(way) != aligned)
@@ -108,6 +108,7 @@ def _traced(
 
 
 def _in_place_of(old: Shaped, new: Any) -> ir.Node:
+    """The node of the rule's result `new`, broadcast to the form of its argument `old`."""
     if not isinstance(new, Shaped):
         return lift(new).node
     result = new.expand_as(old) if old.summary or new.summary else new

@@ -53,7 +53,7 @@ class _Survey:
         describe = stage.describe or (lambda *_, **__: {})
         distinct = dict.fromkeys(self.kinds.values())
         self.moments = {x: describe(x.shape, x.dtype, **stage.options) for x in distinct}
-        self.in_chunks: dict[str, float] = {}  # Each with its start.
+        self.in_chunks: dict[str, float] = {}  # The moments that lie in chunks, with their starts.
         for name, first in next(iter(self.moments.values()), {}).items():
             own = [(kind, found.get(name)) for kind, found in self.moments.items()]
             if all(
@@ -66,7 +66,10 @@ class _Survey:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Leafwise(Rule, Retraced):
-    """A moment of the leaf's shape lies in chunks. Any other is whole on every rank."""
+    """The stage of a rule for one whole leaf.
+
+    A moment of the leaf's shape lies in chunks. Any other is whole on every rank.
+    """
 
     describe: Describe | None = field(default=None, kw_only=True)
     # From the layout, a leaf and the options: more keywords for the rule. It may refuse the leaf.
@@ -123,7 +126,7 @@ class Leafwise(Rule, Retraced):
             ]
         except Unfusable as why:
             return str(why)
-        except Exception as error:  # A rule that is at fault fails again, on real tensors.
+        except Exception as error:  # A faulty rule will raise again when it runs on real tensors.
             return f"it needs real tensors ({error})"
 
     def update(self, g: Grads, state: Values, ctx: Context) -> tuple[Grads, Values]:
@@ -142,7 +145,7 @@ class Leafwise(Rule, Retraced):
         return g.with_values(new[0]), counts | moments | {KEPT: kept}
 
     def _run(self, ctx: Context, survey: _Survey, names: list[str], given: Arguments) -> Any:
-        """The rule on real tensors, for which each rank gathers each leaf in turn."""
+        """Run the rule unfused, on real tensors. Each rank gathers each leaf in turn."""
         outputs: list[list[Tensor]] = [[] for _ in range(1 + len(survey.in_chunks))]
         state: dict[str, Tensor] = {}
         for i, (leaf, *pieces) in enumerate(zip(ctx.leaves, *given.leaves, strict=True)):
@@ -184,7 +187,7 @@ class Leafwise(Rule, Retraced):
 
 
 def _wide(start: Tensor, moment: Moment, dtype: torch.dtype) -> Tensor:
-    """gradtx's own whole moments are real, even for a complex leaf."""
+    """Cast a moment's start for the state. gradtx's `whole` moments are real for any leaf."""
     if moment.whole:
         return start.real.contiguous()
     return start.to(dtype if start.is_complex() else dtype.to_real())
@@ -193,7 +196,7 @@ def _wide(start: Tensor, moment: Moment, dtype: torch.dtype) -> Tensor:
 def _fused(
     ctx: Context, survey: _Survey, given: Mapping[Any, Value]
 ) -> tuple[list[Value], dict[ir.Node, ir.Node]]:
-    """The update and the moments in chunks; and the new summaries, by the old ones."""
+    """The fused rule's results: the update and moments in chunks, and new summaries by old."""
     (roots, captured), by_kind = ctx.variant, {}
     rest = iter(roots)
     for kind, arguments in survey.arguments.items():
@@ -222,7 +225,8 @@ def _fused(
             elements = update, *(n for x, n in pairs if x.offset is None)
             for result, n in zip(results, elements, strict=True):
                 result[i] = ir.pointwise("where", chosen, n, result.get(i, n))
-        for result, value in zip(results, given.values(), strict=False):  # All leaves are empty.
+        # A group whose leaves are all empty has no template, so its inputs pass through.
+        for result, value in zip(results, given.values(), strict=False):
             result.setdefault(i, value.at(i))
     return list(map(Value, results)), kept
 
@@ -235,7 +239,7 @@ def leaf_rule(
     role: Role = Role.OPTIMIZER,
     **traits: Any,
 ) -> GradientTransformation:
-    """One of gradtx's own. `traits` are the other fields of `Leafwise`."""
+    """A transform from one of gradtx's own leaf rules. `traits` are more fields of `Leafwise`."""
     return of_stages(Leafwise(name, role, rule, hyper, options or {}, **traits))
 
 

@@ -75,7 +75,7 @@ def _given(scope: Scope, numbers: Any) -> dict[str, _Entry]:
 
 @dataclass(frozen=True, eq=False)
 class Labels(OfScope):
-    """Whether each leaf is one of the "matrices", or for "adam"."""
+    """Labels each leaf "matrices" if the matrix rule takes it, and otherwise "adam"."""
 
     layout: str | None
     numbers: Any
@@ -102,7 +102,7 @@ class Labels(OfScope):
 
 
 def refuse_embeddings(layout: Layout, leaves: Sequence[Leaf], numbers: Any) -> None:
-    """Muon does not suit one, whose rows are looked up and not multiplied."""
+    """Raise if a leaf is an embedding. Muon does not suit those, as their rows are looked up."""
     tables = [x.path for x in leaves if layout.holders.get(x.names[0]) is Holder.EMBEDDING]
     given = _given(layout.scope(), numbers) if tables else {}
     if tables := [path for path in tables if path not in given]:
@@ -132,13 +132,13 @@ class Stack(NamedTuple):
         return (self.columns, self.rows) if self.outputs_first else (self.rows, self.columns)
 
     def matrices(self, leaves: Tensor) -> Tensor:
-        """Of stacked leaves: all their (out, in) matrices."""
+        """All the (out, in) matrices of some stacked leaves."""
         x = leaves.permute(0, *(1 + axis for axis in self.order))
         x = x.reshape(len(leaves) * self.height, self.rows, self.columns)
         return x if self.outputs_first else x.mT
 
     def leaves(self, matrices: Tensor, shape: Sequence[int]) -> Tensor:
-        """The way back."""
+        """The inverse of `matrices`."""
         x = matrices if self.outputs_first else matrices.mT
         back = (1 + self.order.index(axis) for axis in range(len(shape)))
         return x.reshape(-1, *(shape[axis] for axis in self.order)).permute(0, *back)
@@ -147,7 +147,7 @@ class Stack(NamedTuple):
 def stacks(
     layout: Layout, leaves: Sequence[Leaf], reading: str | None, numbers: Any, what: str = "muon"
 ) -> dict[int, Stack]:
-    """By leaf number. Dimension numbers come before the `layout=` that is the `reading`."""
+    """Each leaf's `Stack`, by leaf number. `numbers` override `reading`, the `layout=`."""
     given = {} if numbers is None else _given(layout.scope(), numbers)
     found = {}
     for leaf in leaves:
@@ -189,7 +189,7 @@ def _stack(leaf: Leaf, numbers: MuonDimensionNumbers) -> Stack:
 def parts_of(
     layout: Layout, leaves: Sequence[Leaf], found: Mapping[int, Stack], split: Split
 ) -> dict[int, tuple[int, ...]]:
-    """By leaf number, the outputs of each matrix that a fused one is made of."""
+    """By leaf number, how many outputs each part has once `split` has cut a fused matrix."""
     entries = {glob: _Parts(parts) for glob, parts in (split or {}).items()}
     given, result = layout.scope().spread(entries, "split") if entries else {}, {}
     for leaf in leaves:

@@ -81,7 +81,11 @@ class _Survey:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Matrixwise(Rule, OnOwners):
-    """A moment of the matrix's shape lies in chunks, and travels with the gradient."""
+    """The stage of a rule for one matrix.
+
+    A moment of the matrix's shape lies in chunks, and is sent to the owner with the gradient. The
+    owner keeps any other.
+    """
 
     starts: Mapping[str, Any] = field(default_factory=dict, kw_only=True)
     layout: str | None = field(default=None, kw_only=True)
@@ -91,7 +95,7 @@ class Matrixwise(Rule, OnOwners):
 
     @property
     def has_moments(self) -> bool:  # type: ignore[override]
-        """Even with none it must come after `shard_reduce`, as one rank works for all."""
+        """Always true, to force it after `shard_reduce`: one rank does the work for all."""
         return True
 
     @property
@@ -207,7 +211,7 @@ class Matrixwise(Rule, OnOwners):
         numbers: Mapping[str, Tensor],
         counts: list[int] | None,
     ) -> tuple[list[Tensor], dict[str, Tensor]]:
-        """The new stacked leaves, and those of the kept moments that have changed."""
+        """Run the rule on a batch. Returns the new stacked leaves, and changed kept moments."""
         form, outputs, new = batch.form, 1 + len(survey.in_chunks), {}
         names, path = ["the update", *self.starts], batch.leaves[0].path
         parts = zip(*(form.stack.matrices(x).split(form.parts, 1) for x in leaves), strict=True)
@@ -237,7 +241,7 @@ class Matrixwise(Rule, OnOwners):
             results.append([(args | changed)[name] for name in (names[0], *survey.in_chunks)])
             for name, (key, _) in keys.items():
                 if name in changed or not is_untouched(lent[name]):
-                    # In another order, a pure step's next products would round otherwise.
+                    # With other strides, the next pure step's products would round differently.
                     x = changed.get(name, lent[name]).reshape(old[key].shape).contiguous()
                     new[key] = x.clone() if shares_memory(x, [*leaves, *old.values()]) else x
         joined = (x[0] if len(x) == 1 else torch.cat(x, 1) for x in zip(*results, strict=True))
@@ -245,7 +249,7 @@ class Matrixwise(Rule, OnOwners):
 
 
 def _counts(stage: str, count: Tensor, leaves: int) -> list[int]:
-    """Each leaf's, on the host."""
+    """Each leaf's count, as a Python int."""
     if observed():
         raise TypeError(
             f"{stage} takes count as a Python int, which a trace does not know; under vmap or "

@@ -21,7 +21,7 @@ def debiased(moment: Tensor, decay: Tensor, count: Tensor) -> Tensor:
 
 
 def quotient(a: Any, b: Any) -> Any:
-    """`a / b`, but 0 where `b` is: with no epsilon, a zero gradient would give NaN for good."""
+    """`a / b`, or 0 where `b` is 0. With no epsilon, a zero gradient would leave a lasting NaN."""
     return a / torch.where(b == 0, torch.inf, b)
 
 

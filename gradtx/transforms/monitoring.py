@@ -15,7 +15,8 @@ from gradtx.transformation.signatures import init_empty_state
 from gradtx.transforms.storage import require_float32
 
 Measure = Callable[[Tree], Tree]
-Measures = Mapping[str, tuple[Callable[..., Any], Callable[..., Any]]]  # Each an init and update.
+# Pairs of init and update functions.
+Measures = Mapping[str, tuple[Callable[..., Any], Callable[..., Any]]]
 
 
 class MonitorState(NamedTuple):
@@ -45,7 +46,7 @@ def _watch(
 
 
 def _start(measures: Measures, params: Tree) -> MonitorState:
-    """A trial on the parameters gives the measurements their shapes."""
+    """The first state. A trial run on the parameters gives the measurements their shapes."""
     state = MonitorState({}, tuple(init(params) for init, _ in measures.values()))
     return state._replace(
         measurements=_zeros(_watch(measures, params, state, params)[1].measurements)

@@ -14,7 +14,7 @@ from gradtx.transformation.chain import GradientTransformation, factory, of_stag
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Keyed(Stage):
-    """It draws noise from a `seed`, and from the hyperparameter `key`, which a state can set."""
+    """A stage that draws noise from a fixed `seed` and the settable hyperparameter `key`."""
 
     role = Role.OPTIMIZER
 

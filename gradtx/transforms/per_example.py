@@ -28,7 +28,7 @@ def _norms(leaf: Tensor) -> Tensor:
 
 
 def _clipped_sum(leaves: dict[str, Tensor], limit: Any) -> tuple[dict[str, Tensor], Tensor]:
-    """The sums are at least float32."""
+    """The leaves' sums over clipped examples, in at least float32, and the number clipped."""
     if not leaves:
         return {}, torch.tensor(0)
     wide = widest(next(iter(leaves.values())).device)
@@ -59,7 +59,7 @@ def per_example_global_norm_clip(grads: Tree, l2_norm_clip: Any) -> tuple[Tree, 
 def per_example_layer_norm_clip(
     grads: Tree, global_l2_norm_clip: Any, uniform: bool = True
 ) -> tuple[Tree, Tree]:
-    """The same for each leaf alone, with a tree of counts.
+    """Clip each example's gradient leaf by leaf. Returns their sums, and a tree of counts.
 
     The leaves' squared limits add up to the square of the global one: in equal parts if `uniform`,
     and otherwise in proportion to their sizes.

@@ -29,7 +29,7 @@ class ShardReduce(Stage):
     def update(self, g: Grads, state: Values, ctx: Context) -> tuple[Grads, Values]:
         if not ctx.layout.topology.data:
             return g, state
-        # The totals come first, so that what is sent is a mean and cannot overflow.
+        # Sum the weights first, so that each rank sends its share of a mean, which cannot overflow.
         shares = {"weight": g.weight, "seen": g.brought, "value": g.summed_value}
         shares = {name: x for name, x in shares.items() if name == "weight" or x.node.known is None}
         totals = dict(zip(shares, ctx.sum_over_data_ranks(*shares.values()), strict=True))

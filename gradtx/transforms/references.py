@@ -14,7 +14,8 @@ from typing import Any
 
 import torch
 
-Reference = tuple[Callable[[], Any], Any]  # What reads a variable, and what that holds now.
+# A function that reads a variable, and the value that it held.
+Reference = tuple[Callable[[], Any], Any]
 _LIBRARIES = {"torch", "math", "operator", "_operator", "_functools"}
 _BUILTINS = {"abs", "min", "max", "pow", "round", "sum", "len", "range", "zip", "enumerate"}
 _BUILTINS |= {"bool", "int", "float", "tuple", "list", "dict", "isinstance", "reversed"}
@@ -29,17 +30,17 @@ class _Unknown(Exception):
 
 
 def references(rule: Any) -> list[Reference] | None:
-    """None if it may depend on something that cannot be watched."""
+    """The variables that a rule depends on, or None if some of them cannot be watched."""
     found: list[Reference] = []
     try:
         _follow(rule, found, set())
-    except (_Unknown, ValueError):  # The second is for a variable that has no value yet.
+    except (_Unknown, ValueError):  # ValueError means that a variable has no value yet.
         return None
     return found
 
 
 def tests_types(rule: Any) -> bool:
-    """Whether it, or a function that it names, may tell a traced value from a tensor."""
+    """Whether the rule, or a function that it names, may tell a traced value from a tensor."""
     found: list[Reference] = []
     with suppress(_Unknown, ValueError):
         _follow(rule, found, set())
@@ -51,7 +52,7 @@ def tests_types(rule: Any) -> bool:
 
 
 def unchanged(found: list[Reference]) -> bool:
-    for read, value in found:  # noqa: SIM110  # A small step would notice a generator.
+    for read, value in found:  # noqa: SIM110  # `all` would slow a small step.
         if read() is not value:
             return False
     return True
@@ -65,7 +66,8 @@ def _follow(value: Any, found: list[Reference], seen: set[int]) -> None:
         return
     elif type(value) is FunctionType and not vars(value):
         seen.add(id(value))
-        found.append((partial(getattr, value, "__code__"), value.__code__))  # Reloading swaps it.
+        # Reloading a module can swap a function's code.
+        found.append((partial(getattr, value, "__code__"), value.__code__))
         for read in _variables(value):
             found.append((read, read()))
             _follow(read(), found, seen)

@@ -22,7 +22,7 @@ from gradtx.transformation.custom import factory_name
 from gradtx_kernels import ir
 
 T = TypeVar("T")
-_HEADROOM = 1024  # For sums of many such elements.
+_HEADROOM = 1024  # Keeps sums of many `saturated` elements from overflowing.
 Hyperparams = Mapping[str, tuple[Hyperparam, Limit]]
 
 
@@ -54,12 +54,12 @@ class Rule(Stage):
 
     @property
     def leaf_keywords(self) -> list[str]:
-        """Those of its keywords that have a value for each element."""
+        """The rule's keywords that have a value for each element."""
         return [name for name in ("param", "grad") if name in self._keywords]
 
     @cached_property
     def _keywords(self) -> set[str]:
-        """A rule may also call its first argument `grad`."""
+        """The rule's arguments after the first, which may itself be called `grad`."""
         return set(list(inspect.signature(self.rule).parameters)[1:])
 
     def leaf_values(self, ctx: Context) -> dict[str, Any]:
@@ -138,7 +138,7 @@ class Elementwise(Rule):
         return super().init(setup)
 
     def trial(self, number: Callable[[str], Any], call: Callable[..., Any]) -> list[ir.Node]:
-        """The rule's results, on stand-ins for the elements that are named by their place."""
+        """Trace the rule on symbolic arguments. The gradient and moments are named by index."""
         elements = [argument(i, ir.Elements(-1)) for i in range(1 + len(self.moments))]
         keywords = {name: number(name) for name in (*self.given, *self.wants & {"count"})}
         keywords |= {name: argument(name, ir.Elements(-1)) for name in self.leaf_keywords}
@@ -158,16 +158,17 @@ def refuse_complex(setup: Setup) -> None:
 
 
 def saturated(g: Grads, power: float) -> Value:
-    """So that a finite gradient cannot leave an inf in the state for good."""
+    """The gradient, clamped so that its `power` cannot overflow and leave an inf in the state."""
     values = g.values
 
     def of(i: int, group: Group) -> Value:
         x, limit = Value(values.at(i)), (torch.finfo(group.compute).max / _HEADROOM) ** (1 / power)
         if group.dtype.is_complex:
             return x * where(abs(x) > limit, limit / abs(x), 1)
-        cut = where(x < -limit, -limit, x)  # One after the other, each is one instruction.
+        cut = where(x < -limit, -limit, x)  # As two selects, each is a single instruction.
         cut = where(cut > limit, limit, cut)
-        return cut if g.verdict else cut + x * 0  # Without a check, an inf is not hidden.
+        # With no earlier check, `x * 0` turns an inf into NaN, so the clamp does not hide it.
+        return cut if g.verdict else cut + x * 0
 
     return g.ctx.per_group(of)
 
@@ -188,12 +189,15 @@ def with_keys(hyperparams: Mapping[str, Hyperparam]) -> Hyperparams:
 def checked(
     tx: GradientTransformation, given: Hyperparams, **traits: Any
 ) -> GradientTransformation:
-    """A rule from a public maker, with limits on its hyperparameters and on its place."""
+    """`tx` with checked hyperparameters, and with `traits` that restrict its place in a chain."""
     return of_stages(*(replace(stage, given=given, **traits) for stage in tx._stages))  # type: ignore[call-arg]
 
 
 def users_rule(maker: str, rule: Callable[..., Any], name: str | None, words: Sequence[str]) -> str:
-    """The stage's name. `words` are those of its moments and hyperparameters."""
+    """Check a user's rule, and return its stage's name.
+
+    `words` are the names of its moments and hyperparameters.
+    """
     if not callable(rule):
         raise TypeError(f"{maker} takes a function as its rule, not {type(rule).__name__}")
     own = getattr(rule, "__name__", "")
@@ -207,7 +211,7 @@ def users_rule(maker: str, rule: Callable[..., Any], name: str | None, words: Se
 
 
 def as_result(stage: str, path: str, what: str, value: Any, like: Tensor) -> Tensor:
-    """What a rule has returned on real tensors, in the form of the argument that it stands for."""
+    """A rule's real result, with the dtype, device and shape of the argument that it replaces."""
     value = torch.as_tensor(value, device=like.device).to(like.dtype)
     if value.shape == like.shape:
         return value
@@ -221,7 +225,7 @@ def as_result(stage: str, path: str, what: str, value: Any, like: Tensor) -> Ten
 
 
 def without_autocast(device: str) -> AbstractContextManager[Any]:
-    """A step inside the model's autocast block must still multiply matrices in float32."""
+    """Turn autocast off, so that a step inside the model's autocast block still uses float32."""
     active = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
     return torch.autocast(device, enabled=False) if active else nullcontext()
 
@@ -264,7 +268,7 @@ def rule_stage(
     holds_back: bool = False,
     **options: Any,
 ) -> GradientTransformation:
-    """One of gradtx's own rules. One that takes `ctx` can reduce over leaves."""
+    """A transform from one of gradtx's own rules. One that takes `ctx` can reduce over leaves."""
     kind = Rule if "ctx" in inspect.signature(rule).parameters else Elementwise
     return of_stages(
         kind(

@@ -23,7 +23,7 @@ ELEMENTS = ir.Elements(-1)  # In a trace, all that is not one number has this ex
 
 
 class Unfusable(Exception):
-    """Its text finishes the sentence "It is not fused, as ..."."""
+    """Raised when a rule cannot be fused. Its text finishes "It is not fused, as ..."."""
 
 
 def _operators(*names: str) -> list[Callable[..., Shaped]]:
@@ -34,6 +34,8 @@ def _operators(*names: str) -> list[Callable[..., Shaped]]:
 
 
 class Shaped:
+    """A `Symbol` with a shape, which stands for a tensor while a leaf rule is traced."""
+
     __array_ufunc__ = None  # NumPy's numbers leave the arithmetic to this class.
 
     __add__, __sub__, __mul__, __truediv__ = _operators("add", "sub", "mul", "truediv")
@@ -121,7 +123,7 @@ class Shaped:
         return Shaped(self.symbol, self.leaf, tuple(dims), self.summary)
 
     def spread(self, extent: Shape | None) -> Symbol:
-        """As the entries of a summary of this shape, or for None as the leaf's elements."""
+        """Its symbol, broadcast to a summary of shape `extent`, or for None to the elements."""
         if not self.node.per_element or self.extent == extent:
             return self.symbol
         node = ir.node("spread", self.node, attr=(self.extent, extent), extent=ELEMENTS)
@@ -231,7 +233,8 @@ def _pointwise(function: Callable[..., Symbol], *args: Any, **named: Any) -> Sha
         raise Unfusable("it joins tensors")
     leaf, dims = operands[0].leaf, _broadcast([x.dims for x in operands])
     shape: Shape | None = summary_shape(leaf, dims)
-    # A row's entry with a column's is an element, and must not be stored.
+    # A row summary combined with a column summary is as large as the leaf, so treat it as elements,
+    # which are not stored.
     outer = shape == leaf and not any(x.extent == leaf for x in operands)
     if outer or any(x.node.per_element and not x.summary for x in operands):
         shape = None

@@ -28,7 +28,8 @@ from gradtx.core.value import lift, maximum, minimum, where
 from gradtx.transformation.chain import GradientTransformation, factory, of_stages
 
 USUAL_NORM = "skip_spikes/typical"
-LOSSES = "skip_spikes/loss", "skip_spikes/typical_loss"  # Of the latest spike, and the usual one.
+# The keys of the latest spike's loss, and of the usual loss.
+LOSSES = "skip_spikes/loss", "skip_spikes/typical_loss"
 _FURTHEST_BELOW = 1e-6  # So that one vanishing norm cannot make the usual ones look like spikes.
 
 
@@ -52,7 +53,7 @@ class SkipSpikes(Stage):
         return slots | ({"typical_loss": Number(), "loss": Number()} if self.needs_value else {})
 
     def update(self, g: Grads, state: Values, ctx: Context) -> tuple[Grads, Values]:
-        if g.verdict is None:  # No check has come, and an inf is the worst of spikes.
+        if g.verdict is None:  # Without an earlier check, skip non-finite gradients here.
             g = g.skip_unless(g.all_finite(), "nonfinite")
         norm, typical, seen = g.norm().detach(), state["typical"], state["seen"]
         counts = g.gate & (norm < math.inf) & (norm > 0)
@@ -62,13 +63,13 @@ class SkipSpikes(Stage):
             margin, usable = self.loss_factor.detach() - 1, abs(loss) < math.inf
             high = high | (loss - usual > margin * abs(usual))
         high = (seen >= self.warmup) & high
-        # Above 0 it counts skips. Below, it counts the steps for which a new level is on trial.
+        # Above 0, `in_a_row` counts skips. Below, it counts down the steps of a new level's trial.
         streak = state["in_a_row"]
         accepted = counts & usable & ~(high & (streak < self.patience))
         spike = counts & ~accepted
-        # A norm that outlasts our patience is the new level, unless the old one comes back.
+        # A norm still high after `patience` skips is the new level, unless the old one comes back.
         restarts = high | (seen == 0) | ((streak < 0) & (norm * self.factor < typical))
-        # The mean is geometric, so that an outlier moves it little. At first it is a plain one.
+        # The mean is geometric, so an outlier moves it little. The first norms weigh equally.
         rate = maximum(1 - self.decay.detach(), 1 / (seen + 1))
         moved = typical * maximum(norm * inverse(typical), _FURTHEST_BELOW) ** rate
         after_accepting = where(high, -self.warmup, where(restarts, 0, minimum(streak + 1, 0)))

@@ -15,7 +15,7 @@ Results = list[Tensor | None]
 
 
 class Stacker:
-    """It uses `vmap`, under which no operation can mix two matrices, or else a loop."""
+    """Runs a rule over a stack with `vmap`, which cannot mix two matrices, or else in a loop."""
 
     def __init__(self, batched: bool) -> None:
         self.batched = batched
@@ -23,7 +23,10 @@ class Stacker:
     def __call__(
         self, rule: OnMatrix, tensors: Sequence[Tensor], named: Mapping[str, Tensor], counts: Any
     ) -> Results:
-        """A `named` tensor is 0-d, or stacked as the others are. `counts` is a list or None."""
+        """Run the rule, once for each run of matrices with the same count.
+
+        A `named` tensor is 0-d, or stacked as the others are. `counts` is a list or None.
+        """
         runs, at = [], 0
         for count, alike in groupby(counts or [None] * len(tensors[0])):
             cut = slice(at, at := at + len(list(alike)))
@@ -40,7 +43,8 @@ class Stacker:
             versions = list(map(version_of, tensors))
             try:
                 return _vmapped(rule, tensors, named, fixed)
-            except RuntimeError:  # It may branch on a value. A real fault shows again in the loop.
+            # The rule may branch on a value. A real fault is raised again by the loop.
+            except RuntimeError:
                 if versions != list(map(version_of, tensors)):
                     raise
                 self.batched = False
@@ -56,7 +60,7 @@ class Stacker:
 def _vmapped(
     rule: OnMatrix, tensors: list[Tensor], named: Mapping[str, Tensor], fixed: Any
 ) -> Results:
-    """Tensors go in and out as flat tuples, since `vmap` takes long over nested ones."""
+    """Run the rule under `vmap`, with flat tuples of tensors, as nested ones are slow."""
     own = {name: x for name, x in named.items() if x.ndim}
     count = len(tensors)
     places: list[int] = []
@@ -75,7 +79,7 @@ def _vmapped(
 def _joined(
     runs: Sequence[tuple[Sequence[Tensor], Results]], join: Callable[..., Tensor]
 ) -> Results:
-    """Each run is its arguments and its results."""
+    """Join the results of several runs, each a pair of arguments and results."""
     if len(runs) == 1:
         return runs[0][1]
     return [

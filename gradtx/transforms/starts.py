@@ -1,4 +1,4 @@
-"""What a user's function, which makes a moment's start from a leaf, comes to."""
+"""Finding out a moment's shape and starting value from the user's function that makes it."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -23,7 +23,8 @@ class Moment(NamedTuple):
     shape: Shape
     start: Start | float = 0.0
     reads: bool = False  # Its start depends on the leaf's values.
-    parts: tuple[Shape, ...] = ()  # If the rule takes it as several, which lie end to end.
+    # The shapes of its parts, end to end, if the rule takes it as several arguments.
+    parts: tuple[Shape, ...] = ()
     whole: bool = False  # It stays whole on every rank, even where it has the leaf's shape.
 
     def is_elementwise(self, shape: Shape) -> bool:
@@ -49,14 +50,14 @@ def named_starts(what: str, moments: Starts) -> dict[str, Start | float]:
 
 
 def moment_of(what: str, start: Start | float, shape: Shape, dtype: torch.dtype) -> Moment:
-    """It tries the function on a tensor without values."""
+    """Describe the moment that `start` makes, by trying it on a meta tensor."""
     if not callable(start):
         return Moment(shape, float(start))
     with untraced():
         try:
             with _Watch(torch.empty(shape, dtype=dtype, device="meta")) as watch:
                 result = start(watch.leaf)
-        except (RuntimeError, NotImplementedError):  # It asks for a value.
+        except (RuntimeError, NotImplementedError):  # The function needs the leaf's values.
             result, watch.reads = (
                 start(torch.ones((), dtype=dtype, device="cpu").expand(shape)),
                 True,
@@ -69,6 +70,8 @@ def moment_of(what: str, start: Start | float, shape: Shape, dtype: torch.dtype)
 
 
 class _Watch(TorchFunctionMode):
+    """Notes whether a start function reads the leaf, and whether it returns a constant fill."""
+
     def __init__(self, leaf: Tensor) -> None:
         super().__init__()
         self.leaf, self.reads, self.value = leaf, False, 0.0

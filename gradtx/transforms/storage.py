@@ -41,7 +41,7 @@ def store_moments(
 
 
 def stored_as(slot: str, **argument: Any) -> tuple[Storage, ...]:
-    """What one of optax's arguments, such as `mu_dtype`, asks for this slot."""
+    """The storage that one of optax's dtype arguments, such as `mu_dtype`, asks for `slot`."""
     ((name, dtype),) = argument.items()
     if dtype not in (None, torch.float32, torch.bfloat16):
         raise ValueError(

@@ -19,12 +19,12 @@ UNFUSED = "unfused"  # The operation of a node that no kernel has. Its `attr` is
 _TESTS = {"lt", "le", "gt", "ge", "eq", "ne", "invert"}
 _KEEP_BOOLS = {"add", "mul", "and", "or", "max", "min", "maximum", "minimum", "clone", "detach"}
 _KEEP_BOOLS |= {"zeros_like", "ones_like"}
-# For those that choose between operands, the place of the condition.
+# For functions that choose between operands, the position of the condition.
 _CONDITIONS = {"where": 0, "method_where": 1, "masked_fill": 1}
 _CASTS = {"float": torch.float32, "double": torch.float64, "bool": torch.bool}
 _CASTS |= {"half": torch.float16, "bfloat16": torch.bfloat16, "long": torch.int64, "int": torch.int}
 _FUNCTIONS: dict[str, Callable[..., Value]] = FUSED | {
-    "sign": lambda input: where(lift(input) > 0, 1, where(lift(input) < 0, -1, 0)),  # 0 of NaN.
+    "sign": lambda input: where(lift(input) > 0, 1, where(lift(input) < 0, -1, 0)),  # NaN gives 0.
     "invert": operator.invert,
     "max": maximum,
     "min": minimum,
@@ -45,6 +45,8 @@ def _operator(name: str, reflected: bool = False) -> Callable[..., Symbol]:
 
 
 class Symbol:
+    """A `Value` that stands for a tensor while a rule is traced, and knows if it is a bool."""
+
     __slots__ = ("is_bool", "real", "value")
     __array_ufunc__ = None  # NumPy's numbers leave the arithmetic to this class.
 

@@ -19,7 +19,7 @@ _VARYING = ("constant", "reduce", "spread", "kept")  # Their `attr` may differ f
 def templates(
     ctx: Context, group: Group, traces: Sequence[Sequence[Node] | None]
 ) -> list[tuple[tuple[Node, ...], dict[int, list[Any]]]]:
-    """Each with its leaves' places in the group, and for each of those its varying attributes."""
+    """A group's templates, each with its leaves' varying attributes by their place in the group."""
     known = {id(roots): _abstracted(roots) for roots in traces if roots}
     members: dict[Hashable, dict[int, list[Any]]] = defaultdict(dict)
     for place, (leaf, roots) in enumerate(zip(group.leaves, traces, strict=True)):
@@ -52,9 +52,10 @@ def filled_in(
     source: Callable[[Node], Node],
     kept: Callable[[Sequence[Any]], Any],
 ) -> list[Node]:
-    """The template over the group `i`.
+    """The template as nodes over the leaf group `i`.
 
-    `source` gives its arguments, and `kept` makes the `attr` of a kept summary from each leaf's.
+    `source` gives the nodes of its arguments. `kept` makes a kept summary's `attr` from the leaves'
+    own.
     """
     group = ctx.layout.groups[i]
     places = range(len(group.leaves))

@@ -12,6 +12,8 @@ from gradtx_kernels.internals import observed
 
 
 class Traces:
+    """Caches a rule's trace until something that the rule refers to changes."""
+
     def __init__(self, rule: Any) -> None:
         """`rule` is a function, or a tuple of all those that a trace calls."""
         self._rule = rule
@@ -23,18 +25,18 @@ class Traces:
         return Traces, (self._rule,)
 
     def current(self, trace: Callable[[], Sequence[ir.Node] | str]) -> Variant:
-        """`trace` gives the rule's results, or a reason why it has none."""
+        """The cached trace, or a new one from `trace`, which gives results or why it has none."""
         if (last := self._last) and unchanged(last[0]):
             return last[1]
         watched, roots = references(self._rule), trace()
         variant = (roots, ()) if isinstance(roots, str) else self._with_inputs(roots)
-        # A tensor that the rule has made itself may be another each time.
+        # Cache no trace that captured a tensor: the rule may make a new one on each call.
         lasts = not (observed() or any(isinstance(x, Tensor) for x in variant[1]))
         self._last = (watched, variant) if watched is not None and lasts else None
         return variant
 
     def _with_inputs(self, roots: Sequence[ir.Node]) -> Variant:
-        """Its tensors become inputs. So do numbers that change, or each would need a kernel."""
+        """Make inputs of the trace's tensors, and of numbers that change, to avoid recompiling."""
         outside = [n for n in ir.walk(roots) if n.op in ("captured", "constant")]
         texts = [n.attr if n.op == "constant" else None for n in outside]
         known = self._constants.setdefault(_numbered(roots, outside), texts)

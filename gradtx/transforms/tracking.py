@@ -5,7 +5,7 @@ from gradtx.transformation.chain import GradientTransformation, factory, of_stag
 
 
 class TrackNorms(Stage):
-    """The tracer takes the norms, as only it knows what a call finally writes."""
+    """A marker: the tracer takes the norms, as only it knows what a call finally writes."""
 
     factory, role, linear = "track_norms", Role.WATCH, True
 

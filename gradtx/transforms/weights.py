@@ -44,7 +44,7 @@ class MasterWeights(Surrounding):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class SplitWeights(Surrounding):
-    """A weight is the upper half of a float32's pattern, and the state some of the lower half."""
+    """Master weights split in two: the bfloat16 parameter, and `extra_bits` more in the state."""
 
     factory, linear = "master_weights", True
     extra_bits: int
@@ -66,7 +66,7 @@ class SplitWeights(Surrounding):
         params = ctx.params.on(range(len(ctx.layout.groups)))
         for i, remainder in state["params"].nodes.items() if state else ():
             bits = Word.bits(stored := ctx.stored.at(i), Elements(i))
-            # Below the pattern of a weight that has been set to 0 lie NaNs.
+            # A weight set to 0 ignores its remainder, as a negative one would wrap to a NaN's bits.
             params[i] = (bits + Word(remainder)).where(stored, bits).from_bits()
         return replace(ctx, params=Value(params))
 
