@@ -9,7 +9,7 @@ from torch import Tensor
 from gradtx.core.plan import Plan
 from gradtx.core.stage import Role
 from gradtx.core.state import State
-from gradtx.layout.owners import paths_in
+from gradtx.layout.state_keys import paths_in
 
 # Prefixes entries that belong to no leaf. They are saved with the first parameter's.
 SHARED = "shared/"
@@ -60,7 +60,7 @@ def renamed(
     for key, value in shared.items():
         stage, _, rest = key.partition("/")
         for start, path, end in paths_in(rest, theirs) if stage in old.trees else ():
-            if f"{stage}/{start}{theirs[path]}{end}" in old.owners:
+            if f"{stage}/{start}{theirs[path]}{end}" in old.leaf_of:
                 if (name := names.get(theirs[path])) in paths:
                     result[f"{stage}/{start}{paths[name]}{end}"] = value
                 break
@@ -77,6 +77,6 @@ def unclear_leaves(state: State) -> dict[str, str]:
     plan, shapes = state._plan, {}
     for name, stage in zip(plan.names, state._stages, strict=True):
         for key in () if stage.role is Role.OPTIMIZER else plan.trees.get(name, ()):
-            if (key := f"{name}/{key}") not in plan.owners and state._tensors[key].numel() > 1:
+            if (key := f"{name}/{key}") not in plan.leaf_of and state._tensors[key].numel() > 1:
                 shapes[tuple(state._tensors[key].shape)] = key
     return {x.names[0]: shapes[x.shape] for x in plan.layout.leaves if x.shape in shapes}

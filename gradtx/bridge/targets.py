@@ -42,7 +42,7 @@ def is_rate(key: Key) -> bool:
 
 def reached(chain: Chain, layout: Layout, params: Mapping[str, Tensor]) -> list[list[str]]:
     """For each stage, the names of its leaves, and then of the frozen ones that it selects."""
-    frozen = [name for name in params if name not in layout.owners and name not in layout.frozen]
+    frozen = [name for name in params if name not in layout.leaf_of and name not in layout.frozen]
     scope, found = Scope(dict(params), frozen, list(params), layout.holders), []
     for place, stage in enumerate(chain.stages):
         found.append([leaf.names[0] for leaf in layout.reaching(place)])
@@ -96,7 +96,7 @@ def find_targets(
             if members or not names:
                 spares.append(Target(0, key, name, place, np.zeros(0, int), np.zeros(0), usual))
         scaled.update(names if stage.rate_factor == "learning_rate" else ())
-    idle = [i for i, names in enumerate(groups) if layout.owners.keys().isdisjoint(names)]
+    idle = [i for i, names in enumerate(groups) if layout.leaf_of.keys().isdisjoint(names)]
     return _with_aliases(_with_spares(targets, spares, idle))
 
 

@@ -94,10 +94,10 @@ def _window(leaf: Leaf, values: Tensor) -> Tensor:
 def users_pieces(state: State) -> dict[str, Leaf]:
     """The tensors of users' transforms that follow a declared piece of a leaf."""
     cut = {leaf.number: leaf for leaf in state._plan.layout.leaves if leaf.cuts}
-    owners = (
-        x for x in state._plan.owners.items() if x[0].partition("/")[0] not in state._plan.whole
+    keyed = (
+        x for x in state._plan.leaf_of.items() if x[0].partition("/")[0] not in state._plan.whole
     )
-    pieces = {key: cut[number] for key, number in owners if number in cut}
+    pieces = {key: cut[number] for key, number in keyed if number in cut}
     for key, leaf in pieces.items():
         if state._tensors[key].shape != leaf.shape:
             raise ValueError(

@@ -31,7 +31,7 @@ Outline = dict[str, tuple[tuple[int, ...], torch.dtype]]
 
 def spelled(plan: Plan, key: str) -> str:
     """The key of one of a callback's tensors, with its leaf's path as checkpoints have it."""
-    if (number := plan.owners.get(key)) is None:
+    if (number := plan.leaf_of.get(key)) is None:
         return key
     path, saved = plan.layout.paths[number], plan.layout.saved_paths[number]
     return key.removesuffix(path) + saved if key.endswith(path) else key

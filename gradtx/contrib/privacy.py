@@ -96,7 +96,7 @@ class PrivateAggregate(Keyed, Adapter):
         for path, copies in weights.items():
             first, *rest = distinct_gradients(layout, path, copies)
             examples[path] = sum(rest, first)
-            shape = layout.leaves[layout.owners[path]].shape if path in layout.owners else None
+            shape = layout.leaves[layout.leaf_of[path]].shape if path in layout.leaf_of else None
             if shape is not None and (first.ndim == 0 or first.shape[1:] != shape):
                 raise ValueError(
                     f"the gradient {path!r} has the shape {tuple(first.shape)}; {self.factory} "

@@ -95,7 +95,7 @@ def _ascend(
         point = [x if x is y else x.to(y.dtype) for x, y in zip(point, given.leaves, strict=True)]
         with torch.enable_grad():
             found = match_tree(layout, grad_fn(given.holding(point), index))
-        places = {path: layout.owners[path] for path in moving}
+        places = {path: layout.leaf_of[path] for path in moving}
         pieces = {path: piece_of(layout, i, found, GRADIENT) for path, i in places.items()}
         grads = filled(
             weights,

@@ -94,7 +94,7 @@ class Plan:
     # By stage, the keys of the tensors in its `Tensors` slot, each with its DTensor form.
     trees: dict[str, dict[str, DTensorForm | None]]
     specs: dict[str, Any]  # By stage, the pytree structure of those tensors.
-    owners: dict[str, int]  # By key, the leaf's number for each such tensor that belongs to one.
+    leaf_of: dict[str, int]  # By key, the leaf's number for each such tensor that belongs to one.
     rows: dict[str, Row]  # By a checkpoint's key, where one leaf's part lies in a batched tensor.
     whole: tuple[str, ...]  # The stages whose own tensors are about whole leaves.
     skips_missing: bool  # A leaf without a gradient is left alone, not given zeros.

@@ -104,14 +104,13 @@ def _geometry(leaf: Leaf) -> tuple[int, list[tuple[int, int]]]:
     `distance`. A row-major leaf, or some of its rows, has no jumps.
     """
     strides = [math.prod(leaf.whole[dim + 1 :]) for dim in range(len(leaf.whole))]
-    origin = leaf.form.origin() if leaf.form else leaf.origin
     jumps, period, expected = [], 1, 1
     for dim in reversed(leaf.order or range(len(strides))):
         if (length := leaf.shape[dim]) > 1:
             if strides[dim] != expected:
                 jumps.append((min(period, 2**32 - 1), strides[dim] - expected))
             period, expected = period * length, strides[dim] * length
-    return sum(at * stride for at, stride in zip(origin, strides, strict=False)), jumps
+    return sum(at * stride for at, stride in zip(leaf.corner, strides, strict=False)), jumps
 
 
 def _threefry(k0: Word, k1: Word, x: Word, y: Word) -> tuple[Word, Word]:

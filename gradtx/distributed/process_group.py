@@ -85,7 +85,7 @@ class ProcessGroup:
             targets = [
                 self.buffers.take(len(t) * grow // shrink, t.dtype, t.device) for t in sources
             ]
-        exchange = _exchange(self, kind, sources, targets, [])
+        exchange = _in_flight(self, kind, sources, targets, [])
         next(exchange)
         return targets, partial(list, exchange)
 
@@ -107,7 +107,7 @@ class ProcessGroup:
     def _exchange(
         self, kind: str, sources: list[Tensor], targets: list[Tensor], peers: Sequence[int] = ()
     ) -> list[Tensor]:
-        list(_exchange(self, kind, sources, targets, list(peers)))
+        list(_in_flight(self, kind, sources, targets, list(peers)))
         return targets
 
 
@@ -115,7 +115,7 @@ Pending = tuple[list[Any], Callable[[], Any]]  # Work to wait for, and what to d
 Messages = Iterable[tuple[Tensor, int]]  # Each with its peer.
 
 
-def _exchange(
+def _in_flight(
     group: ProcessGroup, kind: str, sources: list[Tensor], targets: list[Tensor], peers: list[int]
 ) -> Iterator[None]:
     """Run an exchange, as a generator that yields once, when all of it has been started."""

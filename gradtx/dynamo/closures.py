@@ -5,12 +5,11 @@ get no gradient and never change. Having Dynamo `read` each closed-over value ma
 inputs of the graph, and guards the other values.
 """
 
-import dis
 import inspect
 import sys
 from argparse import Namespace
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 from types import (
@@ -30,6 +29,7 @@ from torch.overrides import TorchFunctionMode
 
 from gradtx.core.hyperparams import Curve
 from gradtx.runtime.tracking import UNREACHED
+from gradtx.transforms.references import instructions
 from gradtx_kernels.tensors import PLAIN
 
 # Where a value lives: a function that returns a variable, and the steps from that to the value.
@@ -177,7 +177,7 @@ def _variables(code: CodeType) -> list[tuple[str, ...]]:
     """Each `name.attribute.attribute` that the code reads and never assigns to."""
     found: list[list[str]] = []
     stored, goes_on = set(), False
-    for op in _instructions(code):
+    for op in instructions(code):
         kind, name = (
             op.opname,
             op.argval[-1] if type(op.argval) is tuple and op.argval else op.argval,
@@ -189,12 +189,6 @@ def _variables(code: CodeType) -> list[tuple[str, ...]]:
         elif kind in ("STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR"):
             stored.add(name)
     return list(dict.fromkeys(tuple(names) for names in found if stored.isdisjoint(names)))
-
-
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    yield from dis.get_instructions(code)
-    for constant in code.co_consts:
-        yield from _instructions(constant) if isinstance(constant, CodeType) else ()
 
 
 class Substitution(TorchFunctionMode):

@@ -189,7 +189,7 @@ class Layout:
         return any(group.has_dtensors for group in self.groups)
 
     @cached_property
-    def owners(self) -> dict[str, int]:
+    def leaf_of(self) -> dict[str, int]:
         """For each trained name, its place in `leaves`."""
         return {name: i for i, leaf in enumerate(self.leaves) for name in leaf.names}
 

@@ -14,7 +14,7 @@ class Match:
     """Where a tree of one structure holds each of `Layout.leaves`."""
 
     paths: Sequence[str]
-    owners: list[int | None]  # For each position, its leaf.
+    leaf_of: list[int | None]  # For each position, its leaf.
     places: list[list[int]]  # For each leaf, its positions.
     first: list[int]  # For each leaf, its first position, or -1.
     shared: list[int]  # The leaves with several positions.
@@ -39,13 +39,13 @@ class Given(NamedTuple):
 
 
 def match_paths(layout: Layout, paths: Sequence[str]) -> Match:
-    owners = [layout.owners.get(path) for path in paths]
+    leaf_of = [layout.leaf_of.get(path) for path in paths]
     places: list[list[int]] = [[] for _ in layout.leaves]
     # In the order of a leaf's names, so that a sum over them does not depend on the containers.
     position = {path: i for i, path in enumerate(paths)}
     for leaf, found in zip(layout.leaves, places, strict=True):
         found += [position[name] for name in leaf.names if name in position]
-    strangers = {p: i for i, p in enumerate(paths) if owners[i] is None and p not in layout.frozen}
+    strangers = {p: i for i, p in enumerate(paths) if leaf_of[i] is None and p not in layout.frozen}
     missing = [
         leaf.names[0]
         for leaf, found in zip(layout.leaves, places, strict=True)
@@ -53,7 +53,7 @@ def match_paths(layout: Layout, paths: Sequence[str]) -> Match:
     ]
     first = [found[0] if found else -1 for found in places]
     shared = [i for i, found in enumerate(places) if len(found) > 1]
-    return Match(paths, owners, places, first, shared, list(strangers.values()), missing)
+    return Match(paths, leaf_of, places, first, shared, list(strangers.values()), missing)
 
 
 def match_tree(layout: Layout, tree: Tree) -> Given:
@@ -86,7 +86,7 @@ def firsts(layout: Layout, given: Given, what: str) -> list[Any]:
     """What the tree holds for each leaf, or None. Refuses a tree with other paths."""
     match, problems = given.match, []
     if unknown := [match.paths[i] for i in match.strangers if given.leaves[i] is not None]:
-        hint = nearest(unknown[0], [*layout.owners, *layout.frozen])
+        hint = nearest(unknown[0], [*layout.leaf_of, *layout.frozen])
         problems.append(f"have {listed(unknown)}, which init did not see ({hint})")
     if match.missing:
         problems.append(f"lack {listed(match.missing)}")

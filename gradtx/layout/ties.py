@@ -28,12 +28,12 @@ def refuse_untied(layout: Layout, params: Tree) -> None:
 
     A donated step would write the new values of each into the other.
     """
-    leaves, owners = by_path(params), layout.owners
+    leaves, leaf_of = by_path(params), layout.leaf_of
     for a, b in (pair for names in layout.untied for pair in combinations(names, 2)):
         x, y = leaves.get(a), leaves.get(b)
-        if owners.get(a) != owners.get(b) and isinstance(x, Tensor) and isinstance(y, Tensor):
+        if leaf_of.get(a) != leaf_of.get(b) and isinstance(x, Tensor) and isinstance(y, Tensor):
             # A graph checks the memory of trained leaves when it runs, and never sees a frozen one.
-            unseen = torch.compiler.is_dynamo_compiling() and not (a in owners and b in owners)
+            unseen = torch.compiler.is_dynamo_compiling() and not (a in leaf_of and b in leaf_of)
             if unseen or found_ties({a: x, b: y}):
                 raise ValueError(
                     f"cannot donate: init found one tensor under {a!r} and {b!r}, which with "
@@ -51,7 +51,7 @@ def distinct_gradients(
     ambiguous = len(distinct) < len(found) and layout.tied_grads == "auto"
     if ambiguous and not any(grad is not None and identity(grad) in distinct for grad in held):
         raise ValueError(
-            f"the tied names {layout.leaves[layout.owners[path]].names} hold the very same "
+            f"the tied names {layout.leaves[layout.leaf_of[path]].names} hold the very same "
             "gradient. From .grad that is one gradient seen twice, and from torch.func.grad of "
             'a + b it is two equal parts; say which with tx.init(params, tied_grads="once") or '
             'tied_grads="sum"'

@@ -135,7 +135,7 @@ class Call:
             return False
         if self.guard.may_ask_for_a_graph and tracking.leaves_ask_for_a_graph(request):
             return True
-        tensors = request.chain.tensors if request.tensors is None else request.tensors
+        tensors = request.hyperparam_tensors
         if not (tensors or self.asking):
             return False
         given = [*map(request.extra.get, self.asking), *tensors.values()]
@@ -152,7 +152,7 @@ class Call:
             tracking.refuse_tracked_search()
         if layout.has_dtensors and request.held and request.grads and self.guard.odd_grads:
             warn_of_partial(layout, request.grads)
-        if tensors := request.chain.tensors if request.tensors is None else request.tensors:
+        if tensors := request.hyperparam_tensors:
             inputs.update(tensors)
         if self.filler.takes_given:
             self.filler.add_given(inputs, request, leaves[2])

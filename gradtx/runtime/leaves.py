@@ -19,17 +19,16 @@ from gradtx_kernels.tensors import arranged
 PARAMETER, GRADIENT = "parameter", "gradient"
 
 
-class Leaves(NamedTuple):
+class Checked(NamedTuple):
     """A tree that has been checked in full."""
 
-    pieces: list[
-        Any
-    ]  # This rank's piece of each leaf, in that leaf's memory order. None if missing.
+    # This rank's piece of each leaf, in that leaf's memory order. None if missing.
+    pieces: list[Any]
     dtypes: tuple[torch.dtype, ...]  # By group.
     odd: list[int]  # The leaves that had to be converted, added up or redistributed.
 
 
-def read(layout: Layout, given: Given, what: str, params: Given | None = None) -> Leaves:
+def read(layout: Layout, given: Given, what: str, params: Given | None = None) -> Checked:
     """Check a tree in full, and convert its leaves for kernels.
 
     Tied names' gradients are summed. `params` tells which of them are a `.grad`.
@@ -49,7 +48,7 @@ def read(layout: Layout, given: Given, what: str, params: Given | None = None) -
             pieces[i] = arranged(piece, leaf.order) if eager else piece
     summed = set(given.match.shared if what != PARAMETER else ())
     odd = [i for i, x in enumerate(pieces) if x is not values[i] or i in summed]
-    return Leaves(pieces, dtypes, odd)
+    return Checked(pieces, dtypes, odd)
 
 
 def piece_of(layout: Layout, i: int, given: Given, what: str, params: Given | None = None) -> Any:
@@ -59,8 +58,8 @@ def piece_of(layout: Layout, i: int, given: Given, what: str, params: Given | No
     found = [given.leaves[place] for place in given.match.places[i]]
     if what == PARAMETER:
         return _parameter(group, leaf, found[0] if found else None)
-    owners = [params.leaves[place] for place in params.match.places[i]] if params else []
-    return _gradient(layout, group, leaf, found, owners, what)
+    weights = [params.leaves[place] for place in params.match.places[i]] if params else []
+    return _gradient(layout, group, leaf, found, weights, what)
 
 
 def _kind(dtype: torch.dtype) -> tuple[bool, bool]:
@@ -100,7 +99,7 @@ def _parameter(group: Group, leaf: Leaf, value: Any) -> Tensor:
 
 
 def _gradient(
-    layout: Layout, group: Group, leaf: Leaf, found: list[Any], owners: list[Any], what: str
+    layout: Layout, group: Group, leaf: Leaf, found: list[Any], weights: list[Any], what: str
 ) -> Tensor | None:
     found = [value for value in found if value is not None]
     for value in found:
@@ -110,7 +109,7 @@ def _gradient(
                 f"the {what} {leaf.names[0]!r} is {value.dtype}, and its parameter is "
                 f"{group.dtype}; cast it"
             )
-    held = (p.grad for p in owners if isinstance(p, Tensor) and p.is_leaf)
+    held = (p.grad for p in weights if isinstance(p, Tensor) and p.is_leaf)
     found = distinct_gradients(layout, leaf.names[0], found, held)
     parts = []
     for value in found:

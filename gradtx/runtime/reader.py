@@ -11,7 +11,7 @@ from gradtx.internals import dtensor_specs, local_pieces
 from gradtx.layout.aliasing import identity
 from gradtx.layout.layout import Layout
 from gradtx.layout.match import Given, firsts
-from gradtx.runtime.leaves import Leaves, piece_of
+from gradtx.runtime.leaves import Checked, piece_of
 from gradtx_kernels.tensors import arranged
 
 
@@ -22,7 +22,7 @@ class Reader:
     are checked and converted anew on each call.
     """
 
-    def __init__(self, layout: Layout, given: Given, what: str, seen: Leaves) -> None:
+    def __init__(self, layout: Layout, given: Given, what: str, seen: Checked) -> None:
         self.layout, self.what, self.dtypes, self.odd = layout, what, seen.dtypes, seen.odd
         self._regular = sorted(set(range(len(layout.leaves))) - set(seen.odd))
         self._strangers = bool(given.match.strangers)

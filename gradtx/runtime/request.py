@@ -36,6 +36,10 @@ class Request(NamedTuple):
     turns: Sequence[int | None] | None = None
     intake: Any = None
 
+    @property
+    def hyperparam_tensors(self) -> Mapping[int, Tensor]:
+        return self.chain.tensors if self.tensors is None else self.tensors
+
 
 def weighting_of(extra: Keywords) -> str | None:
     """Which keyword gives the number of items: "weight", "count" or None."""

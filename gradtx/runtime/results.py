@@ -18,8 +18,8 @@ def new_params(layout: Layout, params: Given, pieces: Pieces) -> Sequence[Any]:
     if not pieces and not params.match.shared:
         return params.leaves
     values = _wrapped(layout, pieces) if pieces else firsts(layout, params, "parameters")
-    pairs = zip(params.match.owners, params.leaves, strict=True)
-    return [leaf if owner is None else values[owner] for owner, leaf in pairs]
+    pairs = zip(params.match.leaf_of, params.leaves, strict=True)
+    return [leaf if number is None else values[number] for number, leaf in pairs]
 
 
 def updates(layout: Layout, like: Given, pieces: Pieces) -> list[Any]:
@@ -34,8 +34,8 @@ def updates(layout: Layout, like: Given, pieces: Pieces) -> list[Any]:
         ]
     )
     return [
-        values[owner] if owner is not None else (f := layout.frozen.get(path)) and _zero(*f)
-        for owner, path in zip(like.match.owners, like.match.paths, strict=True)
+        values[number] if number is not None else (f := layout.frozen.get(path)) and _zero(*f)
+        for number, path in zip(like.match.leaf_of, like.match.paths, strict=True)
     ]
 
 

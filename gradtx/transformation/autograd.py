@@ -115,12 +115,12 @@ class Objective:
         layout, weights = self.layout, {}
         for name, leaf in leaves.items():
             if name not in layout.frozen and not (
-                name in layout.owners and isinstance(leaf, Tensor)
+                name in layout.leaf_of and isinstance(leaf, Tensor)
             ):
                 raise ValueError(
                     f"{name!r} is not a tensor that init saw; pass the parameters given to init"
                 )
-            if name in layout.owners and layout.aliases.get(name) not in leaves:
+            if name in layout.leaf_of and layout.aliases.get(name) not in leaves:
                 weights[name] = leaf
         return weights
 

@@ -107,7 +107,7 @@ def first_state(chain: Chain, layout: Layout, params: Tree, skips_missing: bool 
         tuple(slots.chunks),
         slots.trees,
         slots.specs,
-        slots.owners,
+        slots.leaf_of,
         slots.rows,
         tuple(slots.whole),
         skips_missing,

@@ -26,8 +26,8 @@ from gradtx.core.stage import (
 from gradtx.distributed.drift import refuse_unknown_peers
 from gradtx.distributed.dtensors import DTensorForm, form_of, local
 from gradtx.layout.layout import Layout
-from gradtx.layout.owners import find_owners
 from gradtx.layout.paths import flatten, paths_of
+from gradtx.layout.state_keys import leaves_by_key
 from gradtx.transformation.chunks import first_chunks, hollow_chunks
 from gradtx_kernels.formats import Bfloat16, Format, Logarithmic, Remainder
 from gradtx_kernels.internals import transformed
@@ -48,7 +48,7 @@ class Slots:
     chunks: list[Chunks] = dataclasses.field(default_factory=list)
     tensors: dict[str, Tensor] = dataclasses.field(default_factory=dict)
     trees: dict[str, dict[str, DTensorForm | None]] = dataclasses.field(default_factory=dict)
-    owners: dict[str, int] = dataclasses.field(default_factory=dict)
+    leaf_of: dict[str, int] = dataclasses.field(default_factory=dict)
     specs: dict[str, Any] = dataclasses.field(default_factory=dict)
     rows: dict[str, Row] = dataclasses.field(default_factory=dict)
     whole: list[str] = dataclasses.field(default_factory=list)
@@ -115,8 +115,8 @@ class Slots:
                     self._tree(name, tree)
                     self.whole += [name] * whole
                     own = {key: self.tensors[f"{name}/{key}"] for key in self.trees[name]}
-                    owners = find_owners(own, layout.reaching(place))
-                    self.owners |= {f"{name}/{key}": number for key, number in owners.items()}
+                    leaf_of = leaves_by_key(own, layout.reaching(place))
+                    self.leaf_of |= {f"{name}/{key}": number for key, number in leaf_of.items()}
 
     def finished(self, hyperparams: int) -> dict[str, Tensor]:
         home = self.layout.home
@@ -176,7 +176,7 @@ class Slots:
         self.whole.append(name)
         for key, row in rows.items():
             self.rows[f"{name}/{key}"] = row._replace(batch=row.batch and f"{name}/{row.batch}")
-            self.owners[f"{name}/{key}"] = row.leaf
+            self.leaf_of[f"{name}/{key}"] = row.leaf
 
     def _tree(self, name: str, tree: Any) -> None:
         leaves, spec = flatten(tree)

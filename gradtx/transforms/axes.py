@@ -35,7 +35,7 @@ def _refuse_transposed(layout: Layout, leaf: Leaf, path: str) -> None:
     """Raise if a weight's bias, which has an entry for each output, shows it to be (in, out)."""
     rows, columns = leaf.whole
     bias = path.removesuffix("weight") + "bias"
-    shape = layout.leaves[layout.owners[bias]].whole if bias in layout.owners else None
+    shape = layout.leaves[layout.leaf_of[bias]].whole if bias in layout.leaf_of else None
     if rows != columns and (shape or (layout.frozen.get(bias) or [()])[0]) == (columns,):
         raise ValueError(
             f"{path!r} has the shape {leaf.whole} and its bias {columns} entries, so it is "

@@ -11,7 +11,7 @@ from gradtx.core.hyperparams import FINITE, NON_NEGATIVE, Hyperparam
 from gradtx.core.stage import Role, Stage, Values, hyperparam
 from gradtx.core.value import Value, maximum, where
 from gradtx.transformation.chain import GradientTransformation, factory, of_stages
-from gradtx.transforms.axes import Reading
+from gradtx.transforms.axes import Reading, check_layout
 from gradtx.transforms.leafwise import leaf_rule
 from gradtx.transforms.rules import rule_stage
 
@@ -77,6 +77,5 @@ def centralize(*, layout: Reading = None) -> GradientTransformation:
     >>> tx.update(torch.tensor([[1.0, 3.0]]), tx.init(torch.zeros(1, 2)))[0]
     tensor([[-1.,  1.]])
     """
-    if layout not in (None, "optax", "torch"):
-        raise ValueError(f'centralize: layout must be "optax" or "torch", not {layout!r}')
+    check_layout("centralize", layout)
     return leaf_rule("centralize", _centralize, {})

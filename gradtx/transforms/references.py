@@ -46,7 +46,7 @@ def tests_types(rule: Any) -> bool:
         _follow(rule, found, set())
     codes = [value for _, value in found if isinstance(value, CodeType)]
     names = (
-        op.argval for code in codes for op in _instructions(code) if op.opname.startswith("LOAD")
+        op.argval for code in codes for op in instructions(code) if op.opname.startswith("LOAD")
     )
     return any(name in ("isinstance", "is_tensor", "type") for name in names if type(name) is str)
 
@@ -88,7 +88,7 @@ def _variables(function: FunctionType) -> Iterator[Callable[[], Any]]:
     yield from (partial(defaults.get, name) for name in defaults)
     yield from (partial(getattr, cell, "cell_contents") for cell in function.__closure__ or ())
     names = set()
-    for op in _instructions(function.__code__):
+    for op in instructions(function.__code__):
         outer = op.opname == "STORE_DEREF" and op.argval in function.__code__.co_freevars
         if outer or op.opname in ("STORE_GLOBAL", "STORE_ATTR", "IMPORT_NAME"):
             raise _Unknown
@@ -100,7 +100,8 @@ def _variables(function: FunctionType) -> Iterator[Callable[[], Any]]:
     yield from (partial(function.__globals__.get, name) for name in names)
 
 
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+def instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    """The bytecode of a function, and of the functions that it defines."""
     yield from dis.get_instructions(code)
     for constant in code.co_consts:
-        yield from _instructions(constant) if isinstance(constant, CodeType) else ()
+        yield from instructions(constant) if isinstance(constant, CodeType) else ()

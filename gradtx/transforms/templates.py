@@ -70,7 +70,7 @@ def filled_in(
         if n.op == "varying constant":
             usual = next(filter(None, attrs))
             return per_leaf(group, [float(attr or usual) for attr in attrs])
-        *_, before, after = ([attr and attr[k] for attr in attrs] for k in (-2, -1))
+        before, after = ([attr and attr[k] for attr in attrs] for k in (-2, -1))
         if n.op == "varying kept":
             return ir.node("kept", attr=kept(before), extent=extent(after))
         if n.op == "varying spread":

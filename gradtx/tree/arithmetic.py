@@ -132,7 +132,9 @@ def add_scale(tree_x: Tree, scalar: Scalar, tree_y: Tree) -> Tree:
     {'w': tensor([  9., -12.])}
     """
     # A narrower y is widened first, or the product would be rounded in y's dtype.
-    return _map(lambda x, y: x + scalar * y.to(torch.result_type(x, y)), tree_x, tree_y)
+    return _map(
+        lambda x, y: x + scalar * y.to(torch.promote_types(x.dtype, y.dtype)), tree_x, tree_y
+    )
 
 
 def conj(tree: Tree) -> Tree:

@@ -100,7 +100,7 @@ def _like_params(layout: Layout, pairs: Sequence[tuple[Leaf, Any]]) -> Tree:
 def _entries(layout: Layout, leaves: Sequence[Leaf], tree: Tree, what: str) -> list[Any]:
     """What a tree like the parameters holds for these leaves, under any of their names."""
     given = {path: x for path, x in by_path(tree).items() if x is not None}
-    if unknown := [p for p in given if p not in layout.owners and p not in layout.frozen]:
+    if unknown := [p for p in given if p not in layout.leaf_of and p not in layout.frozen]:
         raise ValueError(f"{what} must be a tree like the parameters, which lack {listed(unknown)}")
     if missing := [leaf.path for leaf in leaves if given.keys().isdisjoint(leaf.names)]:
         raise ValueError(f"{what} has no value for {listed(missing)}; give each leaf one")

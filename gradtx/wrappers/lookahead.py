@@ -82,7 +82,7 @@ class Lookahead(Wrapper, Adapter):
         if not isinstance(params, LookaheadParams):
             raise TypeError("lookahead needs its parameters as LookaheadParams.init_synced(params)")
         layout, fast, slow = state._plan.layout, by_path(params.fast), by_path(params.slow)
-        names = [name for name in fast if name in layout.owners]
+        names = [name for name in fast if name in layout.leaf_of]
         for name in names:
             _check_slow(name, fast[name], slow.get(name), how.donate and how.steps)
         share = current(state, "slow_step_size")[self.factory]
@@ -91,7 +91,7 @@ class Lookahead(Wrapper, Adapter):
         syncs = applied & (state._read(f"{self.factory}/steps_since_sync") == 0)
 
         def rounding(name: str) -> Tensor:
-            return state._read(outcomes.STEP).long() * len(layout.leaves) + layout.owners[name]
+            return state._read(outcomes.STEP).long() * len(layout.leaves) + layout.leaf_of[name]
 
         moved = by_path(result)
         others = slow if how.steps else {k: x if x is None else x * 0 for k, x in moved.items()}

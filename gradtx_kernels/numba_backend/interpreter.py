@@ -58,7 +58,7 @@ def kernel(args):
             if op == {norm}:
                 ord, total, peak = ys[0], 0.0, peak_float64(top)
                 if n > 1 and ord < inf and 0 < peak < inf:
-                    # Scaling rounds, so powers that are in range go without.
+                    # Dividing by the peak rounds, so do it only if a power could overflow.
                     unit = 1.0 if ord == 1 or (ord == 2 and 1e-140 < peak < 1e140) else peak
                     while i > 0:
                         i -= 1

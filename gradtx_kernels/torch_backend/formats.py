@@ -10,6 +10,7 @@ from gradtx_kernels import ir
 from gradtx_kernels.formats import Format
 from gradtx_kernels.kernel import Step, lower
 from gradtx_kernels.torch_backend.integers import gathered, spread
+from gradtx_kernels.torch_backend.shortcuts import Steps
 from gradtx_kernels.torch_backend.steps import Evaluator
 from gradtx_kernels.words import Word
 
@@ -46,9 +47,6 @@ def _pieces(
 ) -> Iterator[tuple[Tensor, Sequence[Tensor]]]:
     pieces = (x.split(_PIECE // part.span) for x, part in zip(parts, format.parts, strict=True))
     return zip(values.split(_PIECE), zip(*pieces, strict=True), strict=True)
-
-
-Steps = tuple[tuple[Step, ...], list[int]]
 
 
 @cache

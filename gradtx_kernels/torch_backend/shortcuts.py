@@ -11,16 +11,14 @@ from torch import Tensor
 
 from gradtx_kernels.internals import differentiated, observed, readable
 from gradtx_kernels.kernel import Step
+from gradtx_kernels.source import needed
 
 Steps = tuple[tuple[Step, ...], list[int]]  # The steps, and the indices of the wanted ones.
 
 
 def pruned(steps: Sequence[Step], wanted: Sequence[int]) -> Steps:
     """The steps that `wanted` depends on, renumbered."""
-    needed = set(wanted)
-    for i in reversed(range(len(steps))):
-        needed.update(steps[i].args if i in needed else ())
-    places = {old: new for new, old in enumerate(sorted(needed))}
+    places = {old: new for new, old in enumerate(needed(steps, wanted, lambda _: True))}
     kept = (steps[i] for i in places)
     renumbered = (Step(op, tuple(places[i] for i in args), *rest) for op, args, *rest in kept)
     return tuple(renumbered), [places[i] for i in wanted]

@@ -223,7 +223,9 @@ def factored_moments(shape: tuple[int, ...], _: torch.dtype) -> dict[str, Moment
 def least_of(layout: Layout, leaf: Leaf) -> dict[str, Hashable]:
     """The epsilon of the leaf's dtype, for torch's `eps1=None`, which arrives as a negative."""
     return {
-        "least": torch.finfo(layout.groups[layout.group_of[layout.owners[leaf.names[0]]]].dtype).eps
+        "least": torch.finfo(
+            layout.groups[layout.group_of[layout.leaf_of[leaf.names[0]]]].dtype
+        ).eps
     }
 
 

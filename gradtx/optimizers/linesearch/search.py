@@ -95,7 +95,7 @@ class LineSearch(Search):
         line = Line(layout, ctx.leaves, function, tree, origin, direction)
         grad = match_tree(layout, given.keywords["grad"])
         firsts(layout, grad, "entries of grad=")
-        places = (layout.owners[leaf.names[0]] for leaf in ctx.leaves)
+        places = (layout.leaf_of[leaf.names[0]] for leaf in ctx.leaves)
         pieces = (piece_of(layout, i, grad, GRADIENT, params) for i in places)
         pairs = zip(pieces, direction, strict=True)
         grads = [torch.zeros_like(d) if x is None else x.detach() for x, d in pairs]
@@ -109,7 +109,7 @@ class LineSearch(Search):
             new[f"grad/{leaf.path}"] = x.clone()  # It may be the caller's.
         updates = [d * end.step for d in direction]
         for k, leaf in enumerate(ctx.leaves):
-            i = layout.group_of[layout.owners[leaf.names[0]]]
+            i = layout.group_of[layout.leaf_of[leaf.names[0]]]
             # Rounded at random, a weight would not land on the point that was evaluated.
             if layout.groups[i].dtype != updates[k].dtype and ctx.params.at(i) is ctx.stored.at(i):
                 x = origin[k].to(updates[k].dtype)

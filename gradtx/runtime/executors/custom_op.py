@@ -57,7 +57,7 @@ def through_op(
     run: Callable[[Request], tuple[Pieces, State]],
 ) -> tuple[Pieces, State]:
     """Put the call into the graph being traced, which will call `run` on real tensors."""
-    plan, tensors = request.state._plan, request.tensors or request.chain.tensors
+    plan, tensors = request.state._plan, request.hyperparam_tensors
     leaves, keywords = flatten(dict(request.extra))
     constants = [
         Tensor if isinstance(x, Tensor) else float if isinstance(x, _SYMBOLIC) else x

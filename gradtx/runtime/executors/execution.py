@@ -152,9 +152,9 @@ class Execution:
             if new is None or new is old:  # States share all of a stage's tensors, or none.
                 self.new[key] = old if donates else copy_on_write(old)
                 continue
-            gate, owner = tree, self.plan.owners.get(key)
-            if leaves.ndim and owner is not None:
-                gate = leaves[owner]
+            gate, number = tree, self.plan.leaf_of.get(key)
+            if leaves.ndim and number is not None:
+                gate = leaves[number]
             elif leaves.ndim and (members := self.plan.batches.get(key)):
                 gate = picked(leaves, members).view(-1, *[1] * (old.ndim - 1))
             self.new[key] = torch.where(gate.to(old.device), new, old, out=old if donates else None)

@@ -20,7 +20,7 @@ def paths_in(key: str, paths: Container[str]) -> Iterator[tuple[str, str, str]]:
             yield key[:a], key[a:b], key[b:]
 
 
-def find_owners(state: Mapping[str, Tensor], leaves: Sequence[Leaf]) -> dict[str, int]:
+def leaves_by_key(state: Mapping[str, Tensor], leaves: Sequence[Leaf]) -> dict[str, int]:
     """By key, the number of the leaf that a tensor belongs to, where the key holds its path.
 
     A key may hold a path by chance: a user's `count` is not the state of a parameter of that name,
@@ -33,11 +33,11 @@ def find_owners(state: Mapping[str, Tensor], leaves: Sequence[Leaf]) -> dict[str
     alike: dict[tuple[str, str], set[int]] = defaultdict(set)
     for start, path, end in (reading for found in readings.values() for reading in found):
         alike[start, end].add(by_path[path].number)
-    owners: dict[str, int] = {}
+    leaf_of: dict[str, int] = {}
     for key, found in readings.items():
         for start, path, end in found:
             leaf, shape = by_path[path], state[key].shape
             named = "." in path or start.endswith("/") or (shape and shape == leaf.shape)
             if named or len(alike[start, end]) == len(leaves):
-                owners.setdefault(key, leaf.number)
-    return owners
+                leaf_of.setdefault(key, leaf.number)
+    return leaf_of
