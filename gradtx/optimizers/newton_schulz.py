@@ -89,9 +89,10 @@ def _factor(gram: Tensor, steps: Sequence[Sequence[float]]) -> Tensor:
 
     All the products are polynomials in that, and so symmetric.
     """
-    identity, total = torch.eye(len(gram), dtype=gram.dtype, device=gram.device), gram
+    total = gram
     for i, (a, b, c) in enumerate(steps):
-        factor = _symmetric(gram, gram).mul_(c).add_(gram, alpha=b).add_(identity, alpha=a)
+        factor = _symmetric(gram, gram).mul_(c).add_(gram, alpha=b)
+        factor.diagonal().add_(a)
         total = _symmetric(factor, total) if i else factor
         gram = _symmetric(_symmetric(factor, gram), factor) if i + 1 < len(steps) else gram
     return total

@@ -44,9 +44,10 @@ def _soap(
         return torch.zeros_like(g), mu, nu, left, right, *bases
     g = _between(q_left, g, q_right.mH)
     mu, nu = mu.lerp(g, (1 - b1).to(g.dtype)), nu.lerp(g * g.conj(), rate)
-    size = nu.real.clamp_min(_NOISE**2 * nu.real.mean()).sqrt() + eps
+    floor = (_NOISE**2 * nu.real.mean()).clamp_min(torch.finfo(g.dtype).tiny)
+    size = nu.real.clamp_min(floor).sqrt() + eps
     debias = (1 - b2**step).sqrt() / (1 - b1**step)
-    update = _between(q_left.mH, quotient(mu, size), q_right) * debias
+    update = _between(q_left.mH, mu / size, q_right) * debias
     if step % frequency == 0:
         mu = _between(q_left.mH, mu, q_right)
         q_left, nu = _refreshed(left, q_left, nu)

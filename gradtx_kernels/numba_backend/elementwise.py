@@ -11,10 +11,11 @@ from gradtx_kernels.kernel import IN_PASSING, Kernel
 from gradtx_kernels.numba_backend.build import build
 from gradtx_kernels.numba_backend.frames import BLOCK
 from gradtx_kernels.numba_backend.threads import Call
+from gradtx_kernels.numba_backend.unswitching import unswitched
 from gradtx_kernels.source import block_lines, element_lines, entry, literal, nested, tiny
 
 # The block of a kernel that expands summaries, whose buffers must stay in the cache.
-SPREAD_BLOCK = 1 << 12
+SPREAD_BLOCK = 1 << 11
 _RUN = 1024  # Elements summed in float32 lanes at a time: few enough for a relative error of 1e-6.
 
 SUMMARIES = "\nfrom gradtx_kernels.numba_backend.summaries import *"
@@ -153,7 +154,9 @@ def compiled(kernel: Kernel) -> Any:
     body += column_lines(kernel)
     head = f"cast = {kernel.dtype}"
     if kernel.measures or INTEGER.isdisjoint(step.op for step in kernel.steps):
-        body += block_lines(kernel, lambda s: f"words[row[{scalars + s}]]") + _pass(kernel)
+        body += block_lines(kernel, lambda s: f"words[row[{scalars + s}]]")
+        # Other kernels wait for memory, whatever they compute.
+        body += unswitched(kernel, _pass) if kernel.measures or kernel.spreads else _pass(kernel)
     else:
         head = _IN_SPANS.format(kernel)
         columns = "".join(f"c{c}, " for c in range(len(kernel.columns)))
@@ -161,6 +164,9 @@ def compiled(kernel: Kernel) -> Any:
         body.append(f"loop(start, n, ({columns}), ({numbers}))")
     for m in range(len(kernel.measures)):
         body += _partial(kernel, m, partials + m)
+    if kernel.spreads:  # Threads that claimed such short blocks would read memory in turns.
+        each = f"for start in range(block[1], block[1] + block[2], {SPREAD_BLOCK}):"
+        body = nested(each, [f"n = min({SPREAD_BLOCK}, block[1] + block[2] - start)", *body])
     head += SUMMARIES if kernel.spreads or IN_PASSING in (ord for _, ord in kernel.measures) else ""
     return build(_TEMPLATE.format(head=head, width=width, body="\n        ".join(body)))
 
@@ -171,4 +177,4 @@ def block(kernel: Kernel) -> int:
 
 def elementwise(kernel: Kernel, operands: Operands, frame: Frame) -> Launch:
     elements = int(operands.sizes.sum())
-    return Call(compiled(kernel), elements, frame, *operand_tables(operands, block(kernel)))
+    return Call(compiled(kernel), elements, frame, *operand_tables(operands, BLOCK))

@@ -222,11 +222,8 @@ def factored_moments(shape: tuple[int, ...], _: torch.dtype) -> dict[str, Moment
 
 def least_of(layout: Layout, leaf: Leaf) -> dict[str, Hashable]:
     """The epsilon of the leaf's dtype, for torch's `eps1=None`, which arrives as a negative."""
-    return {
-        "least": torch.finfo(
-            layout.groups[layout.group_of[layout.leaf_of[leaf.names[0]]]].dtype
-        ).eps
-    }
+    group = layout.groups[layout.group_of[leaf.number]]
+    return {"least": torch.finfo(group.dtype).eps}
 
 
 def factored(
@@ -237,10 +234,11 @@ def factored(
     news = [
         old.lerp(x, (count**beta2_decay).to(g.dtype)) for old, x in zip(moments, news, strict=True)
     ]
-    variance = news[0]
-    if g.ndim > 1:
-        variance = variance * news[1] / variance.mean(-2, keepdim=True).clamp(min=eps1)
-    return g * variance.clamp(min=eps1 * eps1).rsqrt(), *news
+    scale = news[0].rsqrt()
+    if g.ndim > 1:  # Roots are taken for each row and column, which is far fewer than elements.
+        rows = news[0] / news[0].mean(-2, keepdim=True).clamp(min=eps1)
+        scale = rows.rsqrt() * news[1].rsqrt()
+    return g * scale.clamp(max=1 / eps1), *news
 
 
 def adafactor(
