@@ -11,10 +11,15 @@ class Mailbox:
 
     def __init__(self) -> None:
         self._waiting: tuple[Tensor, torch.Event] | None = None
+        self._address, self._view = 0, memoryview(b"")
 
     def exchange(self, row: Tensor, count: int) -> list[float] | None:
         """The first `count` numbers of `row`, or on a GPU of the previous row, if there are any."""
-        if not row.is_cuda:  # Slicing a tensor costs more than listing hundreds of numbers.
+        if row.is_cpu:  # Donation keeps the memory, and a view reads it faster than torch does.
+            if (address := row.data_ptr()) != self._address:
+                self._address, self._view = address, row.detach().numpy().data
+            return list(self._view[:count])
+        if not row.is_cuda:
             return None if row.is_meta else row.tolist()[:count]
         # Nothing runs during a capture, and a graph's replay tells the host nothing.
         if dispatch.capturing(row.device):

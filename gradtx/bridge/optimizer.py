@@ -50,7 +50,7 @@ def _hooked_on_demand(step: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(step)
     def either(self: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
-        watched = torch.compiler.is_compiling() or step_is_watched(self)
+        watched = torch.compiler.is_dynamo_compiling() or step_is_watched(self)
         # torch wraps the `step` of a subclass by itself.
         return (hooked if watched and type(self).step is either else step)(self, *args, **kwargs)
 
@@ -141,7 +141,7 @@ class Optimizer(torch.optim.Optimizer):
     def param_groups(self) -> list[dict[str, Any]]:
         """torch's param groups. Reading them first adds any new parameters of the module."""
         groups = vars(self)["param_groups"]
-        if self._ready and not torch.compiler.is_compiling():
+        if self._ready and not torch.compiler.is_dynamo_compiling():
             self._training.parameters.gather(groups)
         return groups
 
@@ -205,7 +205,7 @@ class Optimizer(torch.optim.Optimizer):
         >>> optimizer.backward(model(torch.ones(1)).sum())
         >>> optimizer.step()
         """
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_dynamo_compiling():
             return torch.compiler.disable(self.backward)(loss, **extra)
         if self._begun:
             raise RuntimeError(
@@ -250,7 +250,7 @@ class Optimizer(torch.optim.Optimizer):
                 extra = self._search_with(closure, loss) | extra
             extra = extra if loss is None else with_loss(self._training.chain, loss, extra)
         step = self._step_after_backward if self._begun else self._step
-        (torch.compiler.disable(step) if torch.compiler.is_compiling() else step)(extra)
+        (torch.compiler.disable(step) if torch.compiler.is_dynamo_compiling() else step)(extra)
         return loss
 
     def _search_with(self, closure: Callable[[], Any], loss: Tensor) -> dict[str, Any]:

@@ -152,7 +152,7 @@ class Training:
         self._begin()
         if self._stand_ins:
             return self._step_stand_ins(grads, extra, scaler)
-        run(self._request(grads, list(self.parameters.trained.values()), extra, scaler))
+        run(self._request(grads, self._weights, extra, scaler))
 
     @torch.no_grad()
     def _step_stand_ins(self, grads: list[Any], extra: dict[str, Any], scaler: Any) -> None:
@@ -160,7 +160,8 @@ class Training:
         leaves = {name: self._leaf(name) for name in trained}
         before = {x: leaves[x].clone() for x, p in trained.items() if stand_ins.is_opaque(p)}
         real = list(map(stand_ins.as_real, grads)) if self.source.real else grads
-        run(self._request(real, list(leaves.values()), extra, scaler))
+        weights = self._weights._replace(leaves=list(leaves.values()))
+        run(self._request(real, weights, extra, scaler))
         for name, old in before.items():
             # Skip a change of zero, as any write may round the weight again.
             if (change := leaves[name].sub_(old)).any():
@@ -176,16 +177,14 @@ class Training:
                 )
 
     def _request(
-        self, grads: list[Any] | None, params: list[Any], extra: dict[str, Any], scaler: Any = None
+        self, grads: list[Any] | None, params: Given, extra: dict[str, Any], scaler: Any = None
     ) -> Request:
-        state, bound, (match, _, names) = self.state, self.groups, self._given
-        given, window = (
-            None if grads is None else Given(match, grads),
-            state._next(extra.get("flush")),
-        )
+        state, bound = self.state, self.groups
+        given = None if grads is None else Given(params.match, grads)
+        window = state._next(extra.get("flush"))
         return Request(
-            bound.chain, state, given, Given(match, params, names), True, True, extra, *window,
-            bound.numbers, bound.inputs(), scaler, self._advance, False,
+            bound.chain, state, given, params, True, True, extra, *window,
+            bound.inputs(), bound.numbers, scaler, self._advance, False,
         )  # fmt: skip
 
     def streams(self) -> bool:
@@ -209,7 +208,7 @@ class Training:
             backward()
             turns, backward = [None] * len(leaves), lambda: None
         self._begin()
-        request = self._request(None, list(trained.values()), extra)
+        request = self._request(None, self._weights, extra)
         if not (rest := streamed(request, leaves, turns, backward)):
             backward()
         return rest
@@ -217,7 +216,7 @@ class Training:
     def finish(self, rest: Request, param_groups: ParamGroups) -> None:
         bound = self.groups
         bound.read(param_groups, waits=False)
-        run(rest._replace(numbers=bound.numbers, tensors=bound.inputs()))
+        run(replace(rest, numbers=bound.numbers, tensors=bound.inputs()))
 
     def _advance(self, state: State) -> None:
         bound, self.state = self.groups, state
@@ -270,7 +269,8 @@ class Training:
         groups.show(param_groups, self.steps(), vars(self).get("groups"))
         groups.read(param_groups)
         groups.fixed, self.groups = set(_overrides(self.state)), groups
-        self._given = Given(match_paths(plan.layout, list(trained)), (), tuple(trained))
+        match = match_paths(plan.layout, list(trained))
+        self._weights = Given(match, list(trained.values()), tuple(trained))
         self._stand_ins = any(
             stand_ins.is_opaque(p) or (source.real and p.is_complex()) for p in trained.values()
         )

@@ -21,10 +21,11 @@ from gradtx.distributed.buffer_pool import BufferPool
 IN_FLIGHT = 4
 BULKY = 1 << 18  # Bytes from which bandwidth counts for more than latency.
 _known: WeakValueDictionary[str, ProcessGroup] = WeakValueDictionary()
+_AVAILABLE = dist.is_available()
 
 
 def has_peers() -> bool:
-    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+    return _AVAILABLE and dist.is_initialized() and dist.get_world_size() > 1
 
 
 class ProcessGroup:

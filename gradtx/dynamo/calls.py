@@ -154,7 +154,7 @@ def _traced(
         before = State(chain, plan, old, 0, Lineage())
         request = Request(
             chain, before, grads, params, like is None, donates, extra,
-            held, flushed, 0, tensors=tensors, tracked=functional or looped or None,
+            held, flushed, 0, tensors, tracked=functional or looped or None,
         )  # fmt: skip
         pieces, after = run(request)
     finish: Any = results.new_params if like is None else results.updates

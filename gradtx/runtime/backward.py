@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -69,7 +70,7 @@ def streamed(
     expected = [
         0 if x.grad is not None and t is None else t for x, t in zip(leaves, turns, strict=True)
     ]
-    if not (intake := _intake_for(request := request._replace(turns=expected))):
+    if not (intake := _intake_for(request := replace(request, turns=expected))):
         return None
 
     def hand_over(i: int, leaf: Tensor) -> None:
@@ -90,7 +91,7 @@ def streamed(
     finally:
         for hook in hooks:
             hook.remove()
-    return request._replace(intake=intake)
+    return replace(request, intake=intake)
 
 
 def _intake_for(request: Request) -> Intake | None:

@@ -55,7 +55,8 @@ def run(request: Request) -> tuple[Pieces, State]:
 
 def prepared(request: Request) -> tuple["Call", Leaves, Inputs]:
     """The call that serves a request, the request's leaves, and the inputs of users' rules."""
-    chain, state, grads, params, steps, donates, extra, held = request[:8]
+    chain, state, grads, params = request.chain, request.state, request.grads, request.params
+    steps, donates, extra, held = request.steps, request.donates, request.extra, request.held
     variants, inputs = variants_of(chain, state._plan) if chain.retraced else ((), {})
     # A guard cannot check traced or `torch.func` tensors, so the call is not cached.
     if not eager():
@@ -111,7 +112,7 @@ class Call:
 
     def run(self, request: Request, leaves: Leaves, inputs: Inputs) -> tuple[Pieces, State]:
         if self.ignored:
-            request = request._replace(extra=without(request.extra, self.ignored))
+            request.extra = without(request.extra, self.ignored)
         tracked = self.is_tracked(request) if request.tracked is None else request.tracked
         self.check(request, leaves, inputs, tracked)
         if self.traced and not tracked:
@@ -135,7 +136,7 @@ class Call:
             return False
         if self.guard.may_ask_for_a_graph and tracking.leaves_ask_for_a_graph(request):
             return True
-        tensors = request.hyperparam_tensors
+        tensors = request.tensors
         if not (tensors or self.asking):
             return False
         given = [*map(request.extra.get, self.asking), *tensors.values()]
@@ -152,7 +153,7 @@ class Call:
             tracking.refuse_tracked_search()
         if layout.has_dtensors and request.held and request.grads and self.guard.odd_grads:
             warn_of_partial(layout, request.grads)
-        if tensors := request.hyperparam_tensors:
+        if tensors := request.tensors:
             inputs.update(tensors)
         if self.filler.takes_given:
             self.filler.add_given(inputs, request, leaves[2])

@@ -34,7 +34,7 @@ def keep_quiet(state: Mapping[str, Tensor]) -> None:
 def watch(request: Request, results: Sequence[Tensor], after: State) -> None:
     """Count an eager call that kept a graph, and raise if the graph has grown by mistake."""
     run, new = getattr(debug_unwrap(request.state._tensors[NUMBERS]), _RUN, None), after._tensors
-    tensors = request.hyperparam_tensors
+    tensors = request.tensors
     learned = list(map(debug_unwrap, (*tensors.values(), new[OVERRIDES])))
     if run == _SETTLED or any_requires_grad(learned):
         return keep_quiet(new)

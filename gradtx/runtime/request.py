@@ -1,7 +1,8 @@
 """All that a caller brings to one step."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
@@ -13,7 +14,8 @@ Pieces = Sequence[Tensor]  # This rank's piece of each of `Layout.leaves`.
 Keywords = Mapping[str, Any]
 
 
-class Request(NamedTuple):
+@dataclass(slots=True)  # A step reads its fields often, and a named tuple's are slower to read.
+class Request:
     chain: Chain
     state: State
     grads: Given | None  # None if backward is still to make them.
@@ -24,8 +26,8 @@ class Request(NamedTuple):
     held: bool  # The window stays open.
     flushed: bool  # The call closes its window early.
     position: int  # The number of calls in the open window after this one.
+    tensors: Mapping[int, Tensor]  # `chain.tensors`, or what stands in for them.
     numbers: Sequence[Any] | None = None  # If given, these replace `chain.numbers`.
-    tensors: Mapping[int, Tensor] | None = None  # If given, these replace `chain.tensors`.
     scaler: tuple[Tensor | float, Tensor] | None = None  # GradScaler's scale and `found_inf`.
     # Called with the new state, before a Ctrl-C that waited for the writes takes effect.
     then: Callable[[State], None] | None = None
@@ -35,10 +37,6 @@ class Request(NamedTuple):
     # has taken them.
     turns: Sequence[int | None] | None = None
     intake: Any = None
-
-    @property
-    def hyperparam_tensors(self) -> Mapping[int, Tensor]:
-        return self.chain.tensors if self.tensors is None else self.tensors
 
 
 def weighting_of(extra: Keywords) -> str | None:

@@ -248,17 +248,9 @@ class GradientTransformation:
 
             return compiled_call(self, state, (grads, params, like), bool(donate), window, extra)
         given: Any = None if params is None else match_tree(layout, params)
+        chain, grads = self._chain, match_tree(layout, grads)
         pieces, state = run(
-            Request(
-                self._chain,
-                state,
-                match_tree(layout, grads),
-                given,
-                steps,
-                bool(donate),
-                extra,
-                *window,
-            )
+            Request(chain, state, grads, given, steps, bool(donate), extra, *window, chain.tensors)
         )
         if steps:
             if not (pieces or given.match.shared) and type(given.structure) is tuple:

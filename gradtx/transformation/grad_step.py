@@ -97,7 +97,9 @@ class _Stream:
             refuse_unused(loss, self.may_be_constant)
         given, window = match_tree(layout, self.params), self.state._next(self.extra.get("flush"))
         extra = with_loss(self.chain, loss_of(result, self.has_aux), self.extra)
-        request = Request(self.chain, self.state, None, given, True, donate, extra, *window)
+        request = Request(
+            self.chain, self.state, None, given, True, donate, extra, *window, self.chain.tensors
+        )
         backward = partial(loss.backward, inputs=leaves) if loss.requires_grad else lambda: None
         self.rest = streamed(request, leaves, turns, backward)
         return self.rest is not None

@@ -37,7 +37,8 @@ class Table:
         # The low bits of all the addresses are tested at once, as one long integer.
         self.misaligned = int.from_bytes(self.pack(*[alignment - 1] * len(entries)), "little")
         self.nbytes, self.end = nbytes, first + len(nbytes[0] if nbytes else ())
-        self.gradients, self.ranges = entries[first : self.end], Ranges([], [], [])
+        self.first, self.gradients = first, entries[first : self.end]
+        self.ranges = Ranges([], [], [])
 
     def enter(self, tensors: Sequence[Any], missing: bool, on_overlap: Callable[[], None]) -> bool:
         """Write the tensors' addresses, and return False if a kernel cannot follow one of them."""
@@ -53,7 +54,7 @@ class Table:
         if self.nbytes:
             if (own := addresses[self.end :]) != self.ranges.addresses:
                 self.ranges = Ranges(own, self.nbytes[1], self.nbytes[0])
-            if self.ranges.may_overlap(self.gradients):
+            if self.ranges.may_overlap(addresses[self.first : self.end], self.gradients):
                 on_overlap()
         return True
 
@@ -69,14 +70,13 @@ class Ranges:
         kind: Any = list if self.few else np.array
         self.starts, self.ends, self.sizes = map(kind, ([*starts, 2**63 - 1], ends, gradient_bytes))
 
-    def may_overlap(self, entries: np.ndarray) -> bool:
+    def may_overlap(self, grads: list[int], entries: np.ndarray) -> bool:
         """Whether a parameter overlaps another, or one of the gradients at these addresses.
 
         Of each gradient it asks if the first parameter to end after its start starts before its
         end.
         """
         if self.few:
-            grads = entries.tolist()
             starts = map(self.starts.__getitem__, map(bisect_right, repeat(self.ends), grads))
             return self.meet or any(map(lt, starts, map(add, grads, self.sizes)))
         following = self.starts[self.ends.searchsorted(entries, "right")]

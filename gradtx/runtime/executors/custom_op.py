@@ -5,7 +5,7 @@ The operator runs the eager call, with all its checks, when the graph runs.
 
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary
@@ -57,7 +57,7 @@ def through_op(
     run: Callable[[Request], tuple[Pieces, State]],
 ) -> tuple[Pieces, State]:
     """Put the call into the graph being traced, which will call `run` on real tensors."""
-    plan, tensors = request.state._plan, request.hyperparam_tensors
+    plan, tensors = request.state._plan, request.tensors
     leaves, keywords = flatten(dict(request.extra))
     constants = [
         Tensor if isinstance(x, Tensor) else float if isinstance(x, _SYMBOLIC) else x
@@ -69,7 +69,7 @@ def through_op(
     ]
     present = [grad is not None for grad in grads]
     dropped: Any = dict.fromkeys(("chain", "state", "tensors", "grads", "params", "then"))
-    bare = request._replace(**dropped, extra={})
+    bare = replace(request, **dropped, extra={})
     sites = _owners.setdefault(request.chain, {})
     differentiable = torch.is_grad_enabled()
     facts = plan.key, program.kind, request.flushed, present, keywords, constants, differentiable
@@ -120,8 +120,14 @@ def _run(site: _Site, reads: list[Tensor], own: list[Tensor]) -> tuple[Sequence[
     weights = list(written if kind.donates and kind.steps else rest)
     params = as_pieces(layout, weights) if kind.has_params else None
     old, extra = State(chain, site.plan, state, 0, Lineage()), site.keywords.unflatten(leaves)
-    request = site.request._replace(
-        chain=chain, state=old, tensors=tensors, grads=grads, params=params, extra=extra
+    request = replace(
+        site.request,
+        chain=chain,
+        state=old,
+        tensors=tensors,
+        grads=grads,
+        params=params,
+        extra=extra,
     )
     if not (site.differentiable and (chain.schedules or chain.retraced or site.plan.trees)):
         with torch.no_grad():

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from gradtx.compiler import program as p
+from gradtx.core.chain import PRESENT
 from gradtx.core.plan import NUMBERS, OVERRIDES
 from gradtx.core.wrapper import lag_slot
 from gradtx.runtime.donation import check_writable
@@ -69,6 +70,7 @@ class Replay:
         }
         self.own_places = [(i, at) for i, at in self.places.items() if 0 <= i < numbers]
         self.last_numbers: Any = None
+        self.last_present: Any = None
         # The address table lists the state, then the gradients, then the parameters.
         first, leaves = len(self.keys), len(gradient_bytes)
         entries = self.head[p.OVERRIDDEN :][: first + leaves * (1 + program.kind.has_params)]
@@ -132,7 +134,10 @@ class Replay:
         for i, value in run.inputs.items():
             if i not in places:
                 continue
-            if type(value) in _NUMBERS or not isinstance(value, Tensor):
+            if i == PRESENT:  # Storing an array is slow, and calls that miss nothing share one.
+                if value is not self.last_present:
+                    floats[places[i]] = self.last_present = value
+            elif type(value) in _NUMBERS or not isinstance(value, Tensor):
                 floats[places[i]] = value
             elif value.is_cpu:
                 floats[places[i]] = value.tolist()
