@@ -54,6 +54,13 @@ def _add(total: str, x: str, ord: float) -> str:
     return f"{total} = accumulate({total}, {term})"
 
 
+def _columns_holding(kernel: Kernel, i: int) -> list[int]:
+    """The columns that hold the exact values of step `i` after the loop."""
+    step, stored = kernel.steps[i], {c: j for j, c in kernel.stores}
+    after = ({step.attr: i} if step.op == "read" else {}) | stored
+    return [c for c, j in after.items() if j == i and kernel.columns[c] == kernel.dtype]
+
+
 def _pass(kernel: Kernel) -> list[str]:
     """The loop that stores, and that gathers each measure's `total` and `peak`."""
     if not kernel.measures:
@@ -70,13 +77,14 @@ def _pass(kernel: Kernel) -> list[str]:
         before.append(f"total{m}, peak{m} = 0.0, {kernel.dtype.replace('float', 'int')}(0)")
         peak = f"peak{m} = larger(peak{m}, v{i})"
         if ord == IN_PASSING:
-            # The run is copied, to be added up in float64 if its squares leave the lanes' range.
-            # Summing in the main loop would leave that loop short of registers.
-            before.append(f"copy{m} = stack({_RUN}, {kernel.dtype})")
-            body.append(f"write({len(kernel.columns) + m}, copy{m}, i - first, v{i})")
-            closing.append(
-                f"total{m} += squares(copy{m}, last - first, cast(0), {tiny(kernel.dtype)})"
-            )
+            # Summing in the main loop would leave that loop short of registers. So the run is read
+            # again, from a column that holds it or else from a copy.
+            homes = _columns_holding(kernel, i)
+            values = f"c{homes[0]}, first, last" if homes else f"copy{m}, int64(0), last - first"
+            if not homes:
+                before.append(f"copy{m} = stack({_RUN}, {kernel.dtype})")
+                body.append(f"write({len(kernel.columns) + m}, copy{m}, i - first, v{i})")
+            closing.append(f"total{m} += squares({values}, cast(0), {tiny(kernel.dtype)})")
             continue
         if ord in (1, 2):
             opening.append(f"lanes{m} = cast(0)")

@@ -48,16 +48,16 @@ def expanded(
 
 
 @_compiled
-def squares(values: Any, n: int, lanes: Any, tiny: float) -> float:
-    """The sum of the squares of `n` values, redone in float64 if it is out of range.
+def squares(values: Any, first: int, last: int, lanes: Any, tiny: float) -> float:
+    """The sum of the squares of some values, redone in float64 if it is out of range.
 
     `lanes` is a zero of the values' type.
     """
-    for i in range(n):
+    for i in range(first, last):
         lanes = accumulate_square(lanes, values[i])
     if tiny < lanes < inf:
         return float64(lanes)
     total = 0.0
-    for i in range(n):
+    for i in range(first, last):
         total = accumulate_square(total, float64(values[i]))
     return total
