@@ -33,8 +33,9 @@ bench: $(VENV)/.dev
 	set -e; for name in paths step small optimizers functional costs agreement simulated backward \
 		storage losses race; do \
 		$(BIN)/python -m benchmarks.$$name; done
-	set -e; for name in loop rules muon; do $(BIN)/python -m benchmarks.$$name --rounds 9; done
-	$(BIN)/python -m benchmarks.soap --rounds 3
+	set -e; for name in loop muon; do $(BIN)/python -m benchmarks.$$name --rounds 9; done
+	$(BIN)/python -m benchmarks.rules
+	$(BIN)/python -m benchmarks.soap --rounds 5
 	$(BIN)/python -m benchmarks.norm --rounds 51
 	$(BIN)/python -m benchmarks.ranks --rounds 31
 	$(BIN)/python -m benchmarks.overlap --rounds 41
