@@ -184,6 +184,10 @@ class Layout:
         """For each of `leaves`, its group."""
         return [i for i, group in enumerate(self.groups) for _ in group.leaves]
 
+    def group_with(self, leaf: Leaf) -> int:
+        """The group that holds a leaf. `Leaf.number` is not its place in `leaves`."""
+        return self.group_of[self.leaf_of[leaf.names[0]]]
+
     @cached_property
     def has_dtensors(self) -> bool:
         return any(group.has_dtensors for group in self.groups)

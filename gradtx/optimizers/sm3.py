@@ -23,7 +23,7 @@ def _moments(shape: tuple[int, ...], dtype: torch.dtype) -> dict[str, Moment]:
 
 
 def _refuse_complex(layout: Layout, leaf: Leaf) -> dict[str, Any]:
-    if layout.groups[layout.group_of[layout.leaf_of[leaf.path]]].dtype.is_complex:
+    if layout.groups[layout.group_with(leaf)].dtype.is_complex:
         raise TypeError(
             f"scale_by_sm3 compares elements, and {leaf.path!r} is complex; mask it out, or train "
             "torch.view_as_real of it"

@@ -19,7 +19,7 @@ def new_params(layout: Layout, params: Given, pieces: Pieces) -> Sequence[Any]:
         return params.leaves
     values = _wrapped(layout, pieces) if pieces else firsts(layout, params, "parameters")
     pairs = zip(params.match.leaf_of, params.leaves, strict=True)
-    return [leaf if number is None else values[number] for number, leaf in pairs]
+    return [leaf if i is None else values[i] for i, leaf in pairs]
 
 
 def updates(layout: Layout, like: Given, pieces: Pieces) -> list[Any]:
@@ -34,8 +34,8 @@ def updates(layout: Layout, like: Given, pieces: Pieces) -> list[Any]:
         ]
     )
     return [
-        values[number] if number is not None else (f := layout.frozen.get(path)) and _zero(*f)
-        for number, path in zip(like.match.leaf_of, like.match.paths, strict=True)
+        values[i] if i is not None else (f := layout.frozen.get(path)) and _zero(*f)
+        for i, path in zip(like.match.leaf_of, like.match.paths, strict=True)
     ]
 
 

@@ -280,3 +280,16 @@ def test_what_would_climb_the_loss_is_refused(stages):
     with pytest.raises(ValueError, match=f"{next(iter(stages))}="):
         gx.from_torch(old, **stages)
     old.step()
+
+
+def test_adafactors_epsilon_is_that_of_each_parameters_own_dtype():
+    dtypes = torch.float32, torch.float64, torch.float32
+    theirs = [nn.Parameter(torch.randn(4, 3, dtype=dtype)) for dtype in dtypes]
+    ours = copy.deepcopy(theirs)
+    for a, b in zip(theirs, ours, strict=True):
+        a.grad = 1e-9 * torch.randn_like(a)  # Between the epsilons of the two dtypes.
+        b.grad = a.grad.clone()
+    # A group each, as torch's loop keeps the first parameter's epsilon for the rest of its group.
+    optim.Adafactor([{"params": [p]} for p in theirs]).step()
+    gx.from_torch(optim.Adafactor(ours)).step()
+    torch.testing.assert_close(ours, theirs)

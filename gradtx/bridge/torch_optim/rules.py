@@ -222,7 +222,7 @@ def factored_moments(shape: tuple[int, ...], _: torch.dtype) -> dict[str, Moment
 
 def least_of(layout: Layout, leaf: Leaf) -> dict[str, Hashable]:
     """The epsilon of the leaf's dtype, for torch's `eps1=None`, which arrives as a negative."""
-    group = layout.groups[layout.group_of[leaf.number]]
+    group = layout.groups[layout.group_with(leaf)]
     return {"least": torch.finfo(group.dtype).eps}
 
 

@@ -78,7 +78,7 @@ class Line:
     def value(self, step: float, differentiate: bool) -> tuple[float, Callable[[], list[Tensor]]]:
         layout, weights = self.layout, []
         for leaf, x, d in zip(self.leaves, self.origin, self.direction, strict=True):
-            group = layout.groups[layout.group_of[layout.leaf_of[leaf.names[0]]]]
+            group = layout.groups[layout.group_with(leaf)]
             weights.append((x + d * step).to(group.dtype))  # Rounded as the step will be.
         value, gradients = evaluate(self.function, self.params, self.leaves, weights, differentiate)
         return float(value), gradients

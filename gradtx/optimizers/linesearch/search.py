@@ -109,7 +109,7 @@ class LineSearch(Search):
             new[f"grad/{leaf.path}"] = x.clone()  # It may be the caller's.
         updates = [d * end.step for d in direction]
         for k, leaf in enumerate(ctx.leaves):
-            i = layout.group_of[layout.leaf_of[leaf.names[0]]]
+            i = layout.group_with(leaf)
             # Rounded at random, a weight would not land on the point that was evaluated.
             if layout.groups[i].dtype != updates[k].dtype and ctx.params.at(i) is ctx.stored.at(i):
                 x = origin[k].to(updates[k].dtype)
