@@ -6,6 +6,7 @@ from torch import Tensor
 from gradtx.core.hyperparams import check_count
 from gradtx.layout.paths import Tree, flatten
 from gradtx.tree.arithmetic import add_scale, scale, where
+from gradtx_kernels.internals import eager
 
 # With a smaller share, in units of the last place, a target stops over 6% short of its aim.
 _FEWEST_PLACES = 8
@@ -20,12 +21,14 @@ def incremental_update(new_tensors: Tree, old_tensors: Tree, step_size: float | 
     >>> gx.incremental_update({"w": torch.ones(1)}, {"w": torch.zeros(1)}, 0.25)
     {'w': tensor([0.2500])}
     """
-    for old in flatten(old_tensors)[0] if isinstance(step_size, float) else ():
-        is_half = getattr(old, "dtype", None) in (torch.float16, torch.bfloat16)
-        if is_half and 0 < step_size < _FEWEST_PLACES * torch.finfo(old.dtype).eps:
+    dtypes = {getattr(old, "dtype", None) for old in flatten(old_tensors)[0]}
+    for dtype in (x for x in (torch.bfloat16, torch.float16) if x in dtypes):
+        unknown = isinstance(step_size, Tensor) and (torch.compiler.is_compiling() or not eager())
+        if unknown or 0 < step_size < _FEWEST_PLACES * torch.finfo(dtype).eps:
             raise ValueError(
-                f"a step_size of {step_size} would be rounded away in {old.dtype}, and the target "
-                "would not move; keep it in float32, as gx.tree.cast(target, torch.float32) does"
+                f"{'a traced step_size may' if unknown else f'a step_size of {step_size} would'} "
+                f"be rounded away in {dtype}, and the target would not move; keep it in float32, "
+                "as gx.tree.cast(target, torch.float32) does"
             )
     return add_scale(scale(1 - step_size, old_tensors), step_size, new_tensors)
 

@@ -173,8 +173,14 @@ def test_every_transform_moves_them_as_float32_ones(name, monkeypatch):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_a_target_that_could_not_move_is_refused(dtype):
     aim, target = torch.full((2,), 1.5, dtype=dtype), torch.ones(2, dtype=dtype)
-    with pytest.raises(ValueError, match="keep it in float32"):
-        gx.incremental_update(aim, target, 0.005)
+    for share in 0.005, torch.tensor(0.005):
+        with pytest.raises(ValueError, match="keep it in float32"):
+            gx.incremental_update(aim, target, share)
+    assert gx.incremental_update(aim, target, torch.tensor(0.5)).tolist() == [1.25, 1.25]
+    follow = lambda share: gx.incremental_update(aim, target, share)  # noqa: E731
+    for traced in torch.func.vmap(follow), torch.compile(torch.func.vmap(follow), backend="eager"):
+        with pytest.raises(ValueError, match="a traced step_size"):
+            traced(torch.tensor([0.005]))
     target = gx.tree.cast(target, torch.float32)
     for _ in range(500):
         target = gx.incremental_update(aim, target, 0.005)
