@@ -28,6 +28,8 @@ def split(
     """Each leaf's moments and counts by its name, and the entries that all share."""
     slots = {chunks.name for chunks in plan.chunks}
     slots |= {key for key, entry in plan.entries.items() if entry.counts or entry.start is not None}
+    # A caller may remove a parameter's entries, so they are only those that can start afresh.
+    slots |= {"/".join(key.split("/")[:2]) for key, x in plan.rows.items() if x.start is not None}
     names = {path: name for name, path in paths_of(plan).items()}
     own: dict[str, dict[str, Tensor]] = defaultdict(dict)
     shared = {}

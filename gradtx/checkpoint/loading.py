@@ -69,6 +69,7 @@ def load(
 
     tensors |= _callbacks_tensors(state, found, own) | _memory(state, in_place)
     _fill_chunks(plan, tensors, found, own)
+    _fill_batches(plan, tensors, found)
     if unset:
         unset.difference_update(found)
     loaded = State(
@@ -101,12 +102,7 @@ def _outline(state: State, small: Mapping[str, Tensor], own: bool) -> schema.Out
 def _callbacks_tensors(state: State, found: Mapping[str, Tensor], own: bool) -> dict[str, Tensor]:
     pieces = {} if own else users_pieces(state)
     plan = state._plan
-    tensors = {key: state._tensors[key].detach().clone() for key in plan.batches}
-    for key, row in plan.rows.items():
-        if (value := found.get(schema.spelled(plan, key))) is not None:
-            value = whole(value)  # A collective, so ranks that do not own the row call it too.
-            if row.batch:
-                tensors[row.batch][row.place] = value.detach()
+    tensors = {}
     for key, like in schema.own_tensors(state).items():
         if key in plan.rows:
             continue
@@ -120,11 +116,21 @@ def _callbacks_tensors(state: State, found: Mapping[str, Tensor], own: bool) -> 
 
 def _memory(state: State, in_place: bool) -> dict[str, Tensor]:
     plan = state._plan
-    chunks = {key: state._tensors[key].detach() for chunks in plan.chunks for key in chunks.keys}
+    keys = [*(key for chunks in plan.chunks for key in chunks.keys), *plan.batches]
+    chunks = {key: state._tensors[key].detach() for key in keys}
     if not in_place:
         return {key: chunk.clone() for key, chunk in chunks.items()}
     state._use_up()  # So that a load that is interrupted leaves no state to use.
     return chunks
+
+
+def _fill_batches(plan: Plan, tensors: Mapping[str, Tensor], found: Mapping[str, Tensor]) -> None:
+    for key, row in plan.rows.items():
+        value: Any = found.get(schema.spelled(plan, key))
+        # `whole` is a collective, so ranks that do not own the row call it too.
+        value = row.start if value is None else whole(value).detach()
+        if row.batch and value is not None:
+            tensors[row.batch][row.place] = value
 
 
 def _fill_chunks(

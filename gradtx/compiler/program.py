@@ -112,19 +112,20 @@ class Wait(NamedTuple):
     collective: Collective
 
 
-class Callback(NamedTuple):
-    hook: Hook
-    inputs: tuple[tuple[Buffer, ...], ...]  # For each input, a buffer for each group.
-    numbers: tuple[Scalar, ...]
-    outputs: tuple[tuple[Buffer, ...], ...]
-
-
 class Commit(NamedTuple):
     """Keep the tensors that a stage's callback returned, where these gates are open."""
 
     stage: str
     tree: Cell
     leaves: Cell
+
+
+class Callback(NamedTuple):
+    hook: Hook
+    inputs: tuple[tuple[Buffer, ...], ...]  # For each input, a buffer for each group.
+    numbers: tuple[Scalar, ...]
+    outputs: tuple[tuple[Buffer, ...], ...]
+    gates: Commit | None  # If the stage's state can be written batch by batch.
 
 
 class Allocate(NamedTuple):
@@ -146,7 +147,7 @@ def buffers_of(instruction: Instruction) -> list[Buffer]:
             return [*sent, *received]
         case Wait(collective):
             return buffers_of(collective)
-        case Callback(_, inputs, _, outputs):
+        case Callback(inputs=inputs, outputs=outputs):
             return [buffer for buffers in (*inputs, *outputs) for buffer in buffers]
     return []
 
@@ -157,7 +158,7 @@ class Program:
 
     kind: Kind
     intake: list[Instruction]  # These run while backward does, if gradients arrive one by one.
-    checking: list[Instruction]  # These may fail, and write nothing that the caller holds.
+    checking: list[Instruction]  # These may fail, and leave the caller's state usable.
     writing: list[Instruction]
     gradients: list[Buffer]  # By group.
     parameters: list[Buffer]
@@ -175,6 +176,11 @@ class Program:
     @property
     def calls_back(self) -> bool:
         return any(isinstance(instruction, Callback) for instruction in self.checking)
+
+    @property
+    def writes_early(self) -> bool:
+        """Whether `checking` may overwrite some of the caller's state."""
+        return self.kind.donates and any(isinstance(x, Callback) and x.gates for x in self.checking)
 
     @property
     def instructions(self) -> list[Instruction]:

@@ -1,8 +1,9 @@
 """Scheduling: the graph is cut at reductions, collectives and callbacks, into a program.
 
 Elements are stored only where a collective or callback needs them in memory. Every pass computes
-the rest again from what it reads, and all writes to state and parameters come last,
-except a window's where gradients arrive one by one. Only norms for the report come after them.
+the rest again from what it reads, and all writes to state and parameters come last, except
+a window's where gradients arrive one by one, and a matrix rule's. Only norms for the report come
+after them.
 """
 
 from collections import defaultdict
@@ -93,7 +94,7 @@ class _Scheduler:
         checking = len(self.code)
         gates = [gate for pair in graph.commits.values() for gate in pair]
         self.last_passes(stores, [m for m in passing if m not in self.measured], gates, later)
-        self.code += [p.Commit(k, *map(places.cells.get, v)) for k, v in graph.commits.items()]  # type: ignore[arg-type]
+        self.code += map(self._commit, graph.commits)
         # Each group's exchange starts before the previous group's is waited for and unpacked.
         for this, last in zip([*gathers, []], [[], *gathers], strict=True):
             self.code += [*this[:1], *last[1:]]
@@ -286,7 +287,9 @@ class _Scheduler:
                 buffers.append(flat(elements))
                 stores.append((arg, elements, buffers[-1]))
         numbers, width = n.args[len(buffers) :], len(parts)
-        self.store(stores, numbers)
+        gates = self.graph.commits.get(hook.stage, ()) if orders else ()
+        gates = gates if self.done.issuperset(_cuts_behind(gates)) else ()
+        self.store(stores, [*numbers, *gates])
         outputs = tuple(
             tuple(flat(x) if orders else places.separate(x, None, hook.whole) for x in parts)
             for _ in range(hook.outputs)
@@ -296,7 +299,11 @@ class _Scheduler:
         leaves = [number for g in hook.groups for number in self.groups[g].numbers]
         inputs = tuple(tuple(buffers[i * width : (i + 1) * width]) for i in range(hook.inputs))
         operands = tuple(places.scalar(number, leaves) for number in numbers)
-        self.code.append(p.Callback(hook, inputs, operands, outputs))
+        early = self._commit(hook.stage) if gates else None
+        self.code.append(p.Callback(hook, inputs, operands, outputs, early))
+
+    def _commit(self, stage: str) -> p.Commit:
+        return p.Commit(stage, *(self.places.cells[gate] for gate in self.graph.commits[stage]))
 
     def _reduce(self, n: Any) -> None:
         how, elements = n.attr

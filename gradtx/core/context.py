@@ -30,6 +30,8 @@ class Arguments(NamedTuple):
     state: dict[str, Tensor]  # The stage's own tensors. They must not be written to.
     structure: Any  # The structure of the pytree that held `state`, and its leaves' keys.
     keywords: Mapping[str, Any]
+    # Hands over some of the new tensors before the callback returns. It may overwrite the old ones.
+    propose: Callable[[Mapping[str, Tensor]], None]
 
 
 # A callback. It returns the leaves of each output, and the stage's new tensors.

@@ -83,6 +83,7 @@ class Row(NamedTuple):
     owner: int | None  # Among the ranks of this pipeline stage. None if each has its own.
     batch: str | None  # The key of the batch's tensor, if this rank has it.
     place: int
+    start: float | None  # None unless all its elements start at one number.
 
 
 class Tensors(NamedTuple):

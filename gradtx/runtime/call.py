@@ -107,6 +107,7 @@ class Call:
         # A user's code may turn out to use a tensor that requires grad.
         self.watches = (bool(chain.retraced) or self.program.calls_back) and not chain.searches
         self.overwrites = request.donates and request.steps and not request.held
+        self.writes_early = self.program.writes_early
         tied = request.params and request.params.match.shared
         self.finishes = self.overwrites and (tied or plan.layout.has_dtensors)
 
@@ -221,9 +222,21 @@ class Call:
         elif not tracked:
             executor = self.replay(request, run)
         executor = executor or Reference(run, functional=tracked)
+        if self.writes_early:
+            return uninterrupted(self._check_and_write, request, run, executor, originals)
         executor.check()
         if request.donates:
             return uninterrupted(self._write, request, run, executor, originals)
+        return self._write(request, run, executor, originals)
+
+    def _check_and_write(
+        self, request: Request, run: Execution, executor: Executor, originals: dict[int, Tensor]
+    ) -> tuple[Pieces, State]:
+        try:
+            executor.check()
+        except BaseException as error:
+            run.proposals.own_up(error)
+            raise
         return self._write(request, run, executor, originals)
 
     def _write(

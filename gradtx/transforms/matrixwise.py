@@ -1,5 +1,6 @@
 """Rules for one matrix, which run in batches, each on the one rank that owns it."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -33,8 +34,8 @@ from gradtx.transforms.rules import (
 )
 from gradtx.transforms.stacked import Stacker
 from gradtx.transforms.starts import Moment, Starts, moment_of, named_starts
-from gradtx_kernels.internals import observed, values_of
-from gradtx_kernels.memory import picked, shares_memory
+from gradtx_kernels.internals import any_requires_grad, observed, values_of
+from gradtx_kernels.memory import empty, picked, shares_memory
 
 _AS_TENSORS = (
     "{} gets {} as tensors of floats; let the rule close over a number that must be an int"
@@ -65,26 +66,35 @@ class _Survey:
             for form, each in self.moments.items()
             for n, own in zip(form.parts, each, strict=True)
         ]
-        self.in_chunks = {
+        # The moments that have a value for each element of a leaf, with their starts.
+        self.like_leaves: dict[str, Any] = {
             name: first.start
             for name, first in (matrices[0][1] if matrices else {}).items()
             if all(x[name].is_elementwise(s) and x[name].start == first.start for s, x in matrices)
         }
+        # Only kernels read and write narrow formats, so those cannot stay with the owner.
+        self.in_chunks = self.like_leaves if stage.storage else {}
 
-    def kept(self, form: Form) -> Iterator[tuple[int, str, str, Moment]]:
-        """The part, name, key and description of each moment that the owner keeps."""
+    def of_matrices(self, form: Form) -> Iterator[tuple[int, str, str, Moment]]:
+        """The part, name, key and description of each moment that is not like the leaves."""
         for part, moments in enumerate(self.moments[form]):
             for name, moment in moments.items():
-                if name not in self.in_chunks:
+                if name not in self.like_leaves:
                     yield part, name, f"{name}_{part}" if len(form.parts) > 1 else name, moment
+
+    def kept(self, form: Form) -> dict[str, Moment]:
+        """By key, each moment that the owner keeps, with its shape for one leaf."""
+        height, starts = (form.stack.height,) * (form.stack.height > 1), self.like_leaves.items()
+        whole = {name: Moment(form.shape, x) for name, x in starts if name not in self.in_chunks}
+        parts = self.of_matrices(form)
+        return whole | {key: x._replace(shape=height + x.shape) for _, _, key, x in parts}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Matrixwise(Rule, OnOwners):
     """The stage of a rule for one matrix.
 
-    A moment of the matrix's shape lies in chunks, and is sent to the owner with the gradient. The
-    owner keeps any other.
+    The owner keeps the moments. Only a narrow one lies in chunks, and travels with the gradient.
     """
 
     starts: Mapping[str, Any] = field(default_factory=dict, kw_only=True)
@@ -124,16 +134,15 @@ class Matrixwise(Rule, OnOwners):
         tensors, rows = self._first_batches(setup, survey), {}
         for b, (form, leaves, owner, _) in enumerate(survey.batches):
             mine = owner is None or (ranks and owner == ranks.rank)
-            for _, _, key, moment in survey.kept(form):
-                shape = (form.stack.height,) * (form.stack.height > 1) + moment.shape
-                batch = f"{key}/{b}" if mine else None
+            for key, (shape, start, *_) in survey.kept(form).items():
+                batch, fill = f"{key}/{b}" if mine else None, None if callable(start) else start
                 for place, leaf in enumerate(leaves):
                     rows[f"{key}/{leaf.path}"] = Row(
-                        leaf.number, shape, form.dtype, owner, batch, place
+                        leaf.number, shape, form.dtype, owner, batch, place, fill
                     )
                 if batch:
                     tensors[batch] = tensors[batch].view(len(leaves), *shape)
-        chunks = {name: PerElement(start) for name, start in survey.in_chunks.items()}  # type: ignore[arg-type]
+        chunks = {name: PerElement(start) for name, start in survey.in_chunks.items()}
         return {**super().init(setup), **chunks, "batches": Tensors(tensors, True, rows)}
 
     def _first_batches(self, setup: Setup, survey: _Survey) -> dict[str, Tensor]:
@@ -142,7 +151,10 @@ class Matrixwise(Rule, OnOwners):
         def start(b: int, leaves: Sequence[Tensor] | None) -> list[Tensor]:
             form, members = survey.batches[b][:2]
             inputs, count = form.stack.fans[0], len(members) * form.stack.height
-            for part, _, key, moment in survey.kept(form):
+            for name in (name for name in survey.like_leaves if name not in survey.in_chunks):
+                blank = empty(len(members) * math.prod(form.shape), form.dtype, form.device)
+                tensors[f"{name}/{b}"] = blank.fill_(survey.like_leaves[name])
+            for part, _, key, moment in survey.of_matrices(form):
                 if leaves and moment.reads:
                     matrices = form.stack.matrices(leaves[0]).split(form.parts, 1)[part]
                     made = torch.stack([moment.made(x) for x in matrices])
@@ -155,7 +167,7 @@ class Matrixwise(Rule, OnOwners):
                 )
             return []
 
-        if any(x.reads for form in survey.moments for *_, x in survey.kept(form)):
+        if any(x.reads for form in survey.moments for *_, x in survey.of_matrices(form)):
             survey.delivery.run(setup.layout, [_flat_params(setup, survey.delivery)], 0, start)
         else:
             for b in survey.delivery.own:
@@ -182,7 +194,8 @@ class Matrixwise(Rule, OnOwners):
         return g.with_values(update), counts | dict(zip(survey.in_chunks, moments, strict=True))
 
     def _run(self, ctx: Context, survey: _Survey, names: list[str], given: Arguments) -> Any:
-        numbers, state = dict(zip(names, given.numbers, strict=True)), {}
+        numbers = dict(zip(names, given.numbers, strict=True))
+        state: dict[str, Tensor] = {}
         places = {leaf.number: i for i, leaf in enumerate(ctx.leaves)}
         counts = (
             _counts(self.factory, numbers.pop("count"), len(places)) if "count" in numbers else None
@@ -192,12 +205,16 @@ class Matrixwise(Rule, OnOwners):
             form, members = survey.batches[b][:2]
             at = [places[leaf.number] for leaf in members for _ in range(form.stack.height)]
             own = {name: picked(x, at).to(form.device) for name, x in numbers.items()}
-            old = {key: given.state[f"{key}/{b}"] for _, _, key, _ in survey.kept(form)}
+            old = {key: given.state[f"{key}/{b}"] for key in survey.kept(form)}
             with without_autocast(form.device.type):
                 results, new = self.on_batch(
                     survey, survey.batches[b], leaves, old, own, counts and [counts[i] for i in at]
                 )
-            state.update({f"{key}/{b}": x for key, x in new.items()})
+            # A step that finds a graph starts again or is refused, so it must have written nothing.
+            hand_over = (
+                state.update if any_requires_grad([*results, *new.values()]) else given.propose
+            )
+            hand_over({f"{key}/{b}": x for key, x in new.items()})
             return results
 
         return survey.delivery.run(ctx.layout, given.leaves, 1 + len(survey.in_chunks), work), state
@@ -212,10 +229,15 @@ class Matrixwise(Rule, OnOwners):
         counts: list[int] | None,
     ) -> tuple[list[Tensor], dict[str, Tensor]]:
         """Run the rule on a batch. Returns the new stacked leaves, and changed kept moments."""
-        form, outputs, new = batch.form, 1 + len(survey.in_chunks), {}
-        names, path = ["the update", *self.starts], batch.leaves[0].path
-        parts = zip(*(form.stack.matrices(x).split(form.parts, 1) for x in leaves), strict=True)
-        kept, results = list(survey.kept(form)), []
+        form, names, path = batch.form, ["the update", *self.starts], batch.leaves[0].path
+        lent = {key: copy_on_write(x) for key, x in old.items()}
+        stacked = dict(zip([names[0], *survey.in_chunks, *self.leaf_keywords], leaves, strict=True))
+        stacked |= {name: lent[name] for name in survey.like_leaves if name in lent}
+        parts = zip(
+            *(form.stack.matrices(x).split(form.parts, 1) for x in stacked.values()), strict=True
+        )
+        outputs: dict[str, list[Tensor]] = {name: [] for name in (names[0], *survey.like_leaves)}
+        new: dict[str, Tensor] = {}
 
         def rule(args: Sequence[Tensor], keywords: Mapping[str, Any]) -> list[Tensor | None]:
             try:
@@ -229,23 +251,32 @@ class Matrixwise(Rule, OnOwners):
             ]
 
         for part, matrices in enumerate(parts):
-            keys = {name: (key, x) for at, name, key, x in kept if at == part}
-            lent = {name: copy_on_write(old[key]) for name, (key, _) in keys.items()}
-            args = dict(zip([names[0], *survey.in_chunks], matrices, strict=False))
-            args |= {
-                name: x.view(len(matrices[0]), *keys[name][1].shape) for name, x in lent.items()
-            }
-            named = {**numbers, **dict(zip(self.leaf_keywords, matrices[outputs:], strict=True))}
+            args = dict(zip(stacked, matrices, strict=True))
+            own = [x[1:] for x in survey.of_matrices(form) if x[0] == part]
+            args |= {name: lent[key].view(len(matrices[0]), *x.shape) for name, key, x in own}
+            named = {**numbers, **{name: args[name] for name in self.leaf_keywords}}
             found = survey.stacker(rule, [args[name] for name in names], named, counts)
-            changed = {name: x for name, x in zip(names, found, strict=True) if x is not None}
-            results.append([(args | changed)[name] for name in (names[0], *survey.in_chunks)])
-            for name, (key, _) in keys.items():
-                if name in changed or not is_untouched(lent[name]):
-                    # With other strides, the next pure step's products would round differently.
-                    x = changed.get(name, lent[name]).reshape(old[key].shape).contiguous()
-                    new[key] = x.clone() if shares_memory(x, [*leaves, *old.values()]) else x
-        joined = (x[0] if len(x) == 1 else torch.cat(x, 1) for x in zip(*results, strict=True))
-        return [form.stack.leaves(x, form.shape) for x in joined], new
+            args |= {name: x for name, x in zip(names, found, strict=True) if x is not None}
+            new |= {key: args[name].reshape(old[key].shape) for name, key, _ in own}
+            for name, results in outputs.items():
+                results.append(args[name])
+        for name, results in outputs.items():
+            joined = results[0] if len(results) == 1 else torch.cat(results, 1)
+            new[name] = form.stack.leaves(joined, form.shape)
+        return [new[name] for name in (names[0], *survey.in_chunks)], {
+            key: _apart(new[key], leaves)
+            for key, x in lent.items()
+            if not (is_untouched(x) and new[key].is_set_to(x))
+        }
+
+
+def _apart(moment: Tensor, leaves: Sequence[Tensor]) -> Tensor:
+    """A new moment, in other memory than the `leaves`, which the results will overwrite.
+
+    It is contiguous, or the next pure step's products would round differently.
+    """
+    moment = moment.contiguous()
+    return moment.clone() if shares_memory(moment, leaves) else moment
 
 
 def _counts(stage: str, count: Tensor, leaves: int) -> list[int]:

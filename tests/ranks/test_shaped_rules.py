@@ -118,14 +118,18 @@ def test_kernels_track_norms_before_they_overwrite(way):
     assert set(report.update_norms) == set(SHAPES)
 
 
+@pytest.mark.parametrize("scatter", [False, True])
 @on_ranks(3)
-def test_a_rank_holds_its_share_and_sends_by_the_batch():
+def test_a_rank_holds_its_share_and_sends_by_the_batch(scatter):
     counts = []
     for layers in 6, 30:
         params = {f"{i}.{n}": torch.ones(n, 16) for i in range(layers) for n in (16, 48)}
         tx = gx.soap(0.1, layout="torch")
         with plain_torch():
-            alone, tx = tx.init(params, mesh=only_me()), gx.chain(gx.shard_reduce(), tx)
+            alone, tx = (
+                tx.init(params, mesh=only_me()),
+                gx.chain(gx.shard_reduce(scatter=scatter), tx),
+            )
             state = tx.init(params)
             with collectives() as seen:
                 tx.step(pytree.tree_map(torch.randn_like, params), state, params)

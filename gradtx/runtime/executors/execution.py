@@ -1,6 +1,7 @@
 """One run of a program: its buffers' tensors, and the instructions that the host carries out."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -9,9 +10,8 @@ from torch import Tensor
 from gradtx.compiler import program as p
 from gradtx.core.context import Arguments, Function, Hook
 from gradtx.core.state import State
-from gradtx.internals import copy_on_write
+from gradtx.runtime.executors.proposals import Proposals, Read
 from gradtx_kernels.internals import any_requires_grad, observed, transformed
-from gradtx_kernels.kernel import Cell
 from gradtx_kernels.memory import HUGE, chunk_for, empty, picked, prefer_huge_pages
 from gradtx_kernels.tensors import arranged
 
@@ -20,7 +20,7 @@ class Executor(Protocol):
     """Carries out one execution, in two parts."""
 
     def check(self) -> None:
-        """Do all that may fail, and write to nothing that the caller holds."""
+        """Do all that may fail. Of what the caller holds, only a matrix rule's moments change."""
 
     def write(self) -> None: ...
 
@@ -46,11 +46,12 @@ class Execution:
         self.grads, self.params, self.missing = grads, params, missing
         self.numbers, self.inputs, self.keywords = numbers, inputs, keywords
         self.buffers: dict[p.Buffer, Sequence[Any]] = {}
-        self.proposed: dict[str, Tensor] = {}
-        self.waits: dict[p.Collective, Callable[[], Any]] = {}
 
-    def bind_given(self) -> None:
+    def begin(self) -> None:
+        """Prepare for instructions that the host carries out. Launches need none of this."""
         program, spans = self.program, self.plan.layout.spans
+        self.proposals = Proposals(self.plan, self.old, self.new, program.kind.donates)
+        self.waits: dict[p.Collective, Callable[[], Any]] = {}
         for buffers, leaves in (program.gradients, self.grads), (program.parameters, self.params):
             self.buffers.update((b, leaves[span]) for b, span in zip(buffers, spans, strict=True))
         self.buffers.update((b, [self.old[k] for k in keys]) for keys, b in program.state.items())
@@ -89,7 +90,7 @@ class Execution:
     def wait(self, instruction: p.Wait) -> None:
         self.waits.pop(instruction.collective)()
 
-    def call_back(self, instruction: p.Callback, read: Callable[[Cell], Tensor]) -> None:
+    def call_back(self, instruction: p.Callback, read: Read) -> None:
         hook, layout = instruction.hook, self.plan.layout
         numbers = [picked(read(cell), at) for cell, at in instruction.numbers]
         eager = not (observed() or transformed())
@@ -109,11 +110,13 @@ class Execution:
             for key, form in self.plan.trees.get(hook.stage, {}).items()
         }
         structure = self.plan.specs.get(hook.stage)
-        given = Arguments(leaves, numbers, state, structure, self.keywords)
+        hold, gates = partial(self.proposals.hold, hook.stage), instruction.gates
+        propose = partial(self.proposals.add, gates, read) if gates else hold
+        given = Arguments(leaves, numbers, state, structure, self.keywords, propose)
         outputs, new = (
             _watched(hook.function, given, self.on_graph) if self.on_graph else hook.function(given)
         )
-        self.proposed |= {f"{hook.stage}/{key}": tensor for key, tensor in new.items()}
+        hold(new)
         if hook.answer is not None:
             self.inputs = {**self.inputs, hook.answer: outputs[0]}
             return
@@ -142,22 +145,6 @@ class Execution:
             if hook.whole
             else flats
         )
-
-    def commit(self, instruction: p.Commit, read: Callable[[Cell], Tensor]) -> None:
-        """Keep the tensors that a stage's callback proposed, if no skip or other gate bars it."""
-        tree, leaves = read(instruction.tree) != 0, read(instruction.leaves) != 0
-        donates = self.program.kind.donates
-        for key in (f"{instruction.stage}/{key}" for key in self.plan.trees[instruction.stage]):
-            old, new = self.old[key], self.proposed.pop(key, None)
-            if new is None or new is old:  # States share all of a stage's tensors, or none.
-                self.new[key] = old if donates else copy_on_write(old)
-                continue
-            gate, number = tree, self.plan.leaf_of.get(key)
-            if leaves.ndim and number is not None:
-                gate = leaves[number]
-            elif leaves.ndim and (members := self.plan.batches.get(key)):
-                gate = picked(leaves, members).view(-1, *[1] * (old.ndim - 1))
-            self.new[key] = torch.where(gate.to(old.device), new, old, out=old if donates else None)
 
     def results(self) -> list[Tensor]:
         """Completes the new state, and returns a result for each leaf that has a new one."""

@@ -39,9 +39,9 @@ class Reference:
 
     def check(self) -> None:
         run, kind = self.run, self.run.program.kind
+        run.begin()
         if kind.donates and kind.steps:
             check_writable(run.plan.layout, run.params, run.grads)
-        run.bind_given()
         self._execute_all(run.program.checking)
 
     def write(self) -> None:
@@ -77,7 +77,7 @@ class Reference:
             case p.Callback():
                 run.call_back(instruction, self.read)
             case p.Commit():
-                run.commit(instruction, self.read)
+                run.proposals.commit(instruction, self.read)
             case p.Allocate(buffers):
                 for buffer in () if self.functional else buffers:
                     run.allocate(buffer)

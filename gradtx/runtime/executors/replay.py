@@ -102,7 +102,7 @@ class Replay:
             case p.Wait():
                 return lambda: self.run.wait(instruction)
             case p.Commit():
-                return lambda: self.run.commit(instruction, linked.read)
+                return lambda: self.run.proposals.commit(instruction, linked.read)
             case _:
                 return lambda: self.run.free(instruction)
 
@@ -153,13 +153,14 @@ class Replay:
 
     def check(self) -> None:
         run = self.run
+        if self.on_host:
+            run.begin()
         if not self.program.kind.donates:
             run.new[NUMBERS] = numbers = torch.empty_like(run.old[NUMBERS])
             self.head[p.NEW_NUMBERS] = numbers.data_ptr()
         if self.uploads and (self.on_device or self.frame.is_remote):
             self.upload()
         if self.on_host:
-            run.bind_given()
             _without_grad(self.checking)
         else:
             for action in self.checking:

@@ -1,0 +1,71 @@
+"""The tensors that callbacks propose for their stages' state, and the gates that admit them."""
+
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import Tensor
+
+from gradtx.compiler.program import Commit
+from gradtx.core.plan import Plan
+from gradtx.internals import copy_on_write
+from gradtx.layout.paths import listed
+from gradtx_kernels.kernel import Cell
+from gradtx_kernels.memory import picked
+
+Read = Callable[[Cell], Tensor]
+# Holding this much beside the old state costs little, and so a small step that fails has written
+# nothing at all.
+HELD_BYTES = 8 << 20
+
+
+class Proposals:
+    """Holds proposed tensors, and puts them in the `new` state unless a gate bars them."""
+
+    def __init__(
+        self, plan: Plan, old: Mapping[str, Tensor], new: dict[str, Tensor], donates: bool
+    ) -> None:
+        self.plan, self.old, self.new, self.donates = plan, old, new, donates
+        self._held: dict[str, dict[str, Tensor]] = {}  # By stage, and by key in the state.
+        self._bytes = 0
+        self.admitted: set[str] = set()
+
+    def hold(self, stage: str, tensors: Mapping[str, Tensor]) -> None:
+        self._held.setdefault(stage, {}).update((f"{stage}/{k}", x) for k, x in tensors.items())
+
+    def add(self, gates: Commit, read: Read, tensors: Mapping[str, Tensor]) -> None:
+        """Take part of a stage's new tensors while its callback runs, so that none pile up."""
+        self.hold(gates.stage, tensors)
+        self._bytes += sum(x.numel() * x.itemsize for x in tensors.values())
+        if self._bytes > HELD_BYTES:
+            self._admit(gates, read)
+
+    def commit(self, gates: Commit, read: Read) -> None:
+        """Complete a stage's new state."""
+        self._admit(gates, read)
+        for key in (f"{gates.stage}/{key}" for key in self.plan.trees[gates.stage]):
+            # States share all of a stage's tensors, or none.
+            if key not in self.admitted and not self.donates:
+                self.new[key] = copy_on_write(self.old[key])
+
+    def _admit(self, gates: Commit, read: Read) -> None:
+        tree, leaves = read(gates.tree) != 0, read(gates.leaves) != 0
+        held = self._held.pop(gates.stage, {})
+        for key in [key for key, new in held.items() if new is not self.old[key]]:
+            old, gate, number = self.old[key], tree, self.plan.leaf_of.get(key)
+            if leaves.ndim and number is not None:
+                gate = leaves[number]
+            elif leaves.ndim and (members := self.plan.batches.get(key)):
+                gate = picked(leaves, members).view(-1, *[1] * (old.ndim - 1))
+            self.admitted.add(key)
+            out = old if self.donates else None
+            self.new[key] = torch.where(gate.to(old.device), held.pop(key), old, out=out)
+
+    def own_up(self, error: BaseException) -> None:
+        """Tell a failed call's error which of the caller's moments have been written."""
+        batches = (self.plan.batches[key] for key in self.admitted)
+        if numbers := {number for members in batches for number in members}:
+            paths = listed([self.plan.layout.paths[number] for number in sorted(numbers)])
+            error.add_note(
+                "The state can still be used and saved, and no weight has moved. But a matrix "
+                f"rule had already given this gradient to the moments of {paths}."
+            )
