@@ -158,8 +158,12 @@ class Context:
         return self.per_group(store) if self.streams else new
 
     def measure(self, value: Value, ord: float, reduced: bool) -> list[Value]:
-        """This rank's share of each leaf's norm, NaN count and inf count."""
-        parts = value.on(self.groups).items()
+        """This rank's share of each leaf's norm, NaN count and inf count.
+
+        They are 0 for the groups that the value lacks.
+        """
+        has = self.groups if isinstance(value.nodes, Node) else value.nodes
+        parts = value.on(i for i in self.groups if i in has).items()
         measures = (ir.node("measure", n, attr=ord, extent=Elements(i)) for i, n in parts)
         fold = ir.node("fold", *measures, attr=Reduction(abs(ord), reduced), extent=self._extent)
         return [Value(ir.node("result", fold, attr=i, extent=self._extent)) for i in range(3)]
@@ -208,6 +212,8 @@ class Context:
 
     def spread(self, value: Node, summary: Elements, elements: Elements) -> Node:
         """Broadcast a summary to `elements`, which may be the entries of a finer summary."""
+        if not value.per_element:  # A number for each leaf needs no memory.
+            return value
         stored = self.effect("summary", value, attr=self.layout.dtype_of(elements), extent=summary)
         return ir.node("spread", stored, extent=elements)
 

@@ -6,15 +6,12 @@ from typing import Any
 
 from torch import Tensor
 
-from gradtx.core.context import Context
 from gradtx.core.hyperparams import NON_NEGATIVE, POSITIVE, Hyperparam, check_count
 from gradtx.core.stage import Role
-from gradtx.core.value import Value, maximum
 from gradtx.layout.selectors import Selector
 from gradtx.transformation.chain import GradientTransformation, chain, factory
 from gradtx.transforms.leafwise import leaf_rule
 from gradtx.transforms.momentum import average, ema, quotient
-from gradtx.transforms.rules import rule_stage
 from gradtx.transforms.scaling import (
     decay_stage,
     scale,
@@ -101,12 +98,12 @@ def scale_by_factored_rms(
     )
 
 
-def _rms(value: Value, ctx: Context) -> Value:
-    return ctx.leaf_norms(value) / ctx.per_leaf(lambda leaf: math.sqrt(math.prod(leaf.whole) or 1))
+def _rms(x: Tensor) -> Tensor:
+    return x.norm() / math.sqrt(x.numel())
 
 
-def _clip_block(g: Value, *, threshold: Value, ctx: Context) -> Value:
-    return g / maximum(_rms(g, ctx) / threshold, 1)
+def _clip_block(g: Tensor, *, threshold: Tensor) -> Tensor:
+    return g / (_rms(g) / threshold).clamp_min(1)
 
 
 @factory
@@ -121,11 +118,11 @@ def clip_by_block_rms(threshold: Hyperparam) -> GradientTransformation:
     tensor([ 0.8485, -1.1314])
     """
     hyper = POSITIVE.on(threshold=threshold)
-    return rule_stage("clip_by_block_rms", _clip_block, hyper, hides=(Role.SPIKE,))
+    return leaf_rule("clip_by_block_rms", _clip_block, hyper, hides=(Role.SPIKE,))
 
 
-def _param_block(g: Value, *, param: Value, min_scale: Value, ctx: Context) -> Value:
-    return g * maximum(_rms(param, ctx), min_scale)
+def _param_block(g: Tensor, *, param: Tensor, min_scale: Tensor) -> Tensor:
+    return g * _rms(param).clamp_min(min_scale)
 
 
 @factory
@@ -136,7 +133,7 @@ def scale_by_param_block_rms(min_scale: Hyperparam = 1e-3) -> GradientTransforma
     >>> tx.update(torch.tensor([3.0, -4.0]), tx.init(w), w)[0]
     tensor([ 3., -4.])
     """
-    return rule_stage(
+    return leaf_rule(
         "scale_by_param_block_rms", _param_block, {"min_scale": (min_scale, NON_NEGATIVE)}
     )
 

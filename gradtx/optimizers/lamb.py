@@ -1,22 +1,23 @@
 """LAMB."""
 
-from gradtx.core.context import Context
+import torch
+from torch import Tensor
+
 from gradtx.core.hyperparams import NON_NEGATIVE, Hyperparam
 from gradtx.core.stage import Role
-from gradtx.core.value import Value, maximum, where
 from gradtx.layout.selectors import Selector
 from gradtx.optimizers.adam import scale_by_adam
 from gradtx.transformation.chain import GradientTransformation, chain, factory
-from gradtx.transforms.rules import rule_stage
+from gradtx.transforms.leafwise import leaf_rule
 from gradtx.transforms.scaling import add_decayed_weights, scale_by_learning_rate
 
 
 def _trust(
-    g: Value, *, param: Value, min_norm: Value, trust_coefficient: Value, eps: Value, ctx: Context
-) -> Value:
-    step, size = (maximum(ctx.leaf_norms(x), min_norm) for x in (g, param))
+    g: Tensor, *, param: Tensor, min_norm: Tensor, trust_coefficient: Tensor, eps: Tensor
+) -> Tensor:
+    step, size = g.norm().clamp_min(min_norm), param.norm().clamp_min(min_norm)
     zero = (size == 0) | (step == 0)
-    return g * (where(zero, 1, trust_coefficient * size) / where(zero, 1, step + eps))
+    return g * (torch.where(zero, 1, trust_coefficient * size) / torch.where(zero, 1, step + eps))
 
 
 @factory
@@ -30,7 +31,7 @@ def scale_by_trust_ratio(
     tensor([ 0.8485, -1.1314])
     """
     hyper = NON_NEGATIVE.on(min_norm=min_norm, trust_coefficient=trust_coefficient, eps=eps)
-    return rule_stage("scale_by_trust_ratio", _trust, hyper, hides=(Role.SPIKE,))
+    return leaf_rule("scale_by_trust_ratio", _trust, hyper, hides=(Role.SPIKE,))
 
 
 @factory

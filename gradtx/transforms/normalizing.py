@@ -9,11 +9,10 @@ from gradtx.core.context import Context
 from gradtx.core.grads import Grads, inverse
 from gradtx.core.hyperparams import FINITE, NON_NEGATIVE, Hyperparam
 from gradtx.core.stage import Role, Stage, Values, hyperparam
-from gradtx.core.value import Value, maximum, where
+from gradtx.core.value import where
 from gradtx.transformation.chain import GradientTransformation, factory, of_stages
 from gradtx.transforms.axes import Reading, check_layout
 from gradtx.transforms.leafwise import leaf_rule
-from gradtx.transforms.rules import rule_stage
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -45,8 +44,8 @@ def normalize_by_update_norm(
     return of_stages(NormalizeByUpdateNorm(scale_factor, eps))
 
 
-def _by_param_norm(g: Value, *, param: Value, min_scale: Value, ctx: Context) -> Value:
-    return g * maximum(ctx.leaf_norms(param), min_scale)
+def _by_param_norm(g: Tensor, *, param: Tensor, min_scale: Tensor) -> Tensor:
+    return g * param.norm().clamp_min(min_scale)
 
 
 @factory
@@ -57,7 +56,7 @@ def scale_by_param_block_norm(min_scale: Hyperparam = 1e-3) -> GradientTransform
     >>> tx.update(torch.tensor([3.0, -4.0]), tx.init(w), w)[0]
     tensor([ 4.2426, -5.6569])
     """
-    return rule_stage(
+    return leaf_rule(
         "scale_by_param_block_norm", _by_param_norm, NON_NEGATIVE.on(min_scale=min_scale)
     )
 

@@ -16,7 +16,8 @@ from torch import Tensor
 from gradtx.core.value import FUSED, Value, apply, function_name, lift, maximum, minimum, where
 
 UNFUSED = "unfused"  # The operation of a node that no kernel has. Its `attr` is torch's name.
-_TESTS = {"lt", "le", "gt", "ge", "eq", "ne", "invert"}
+_TESTS = {"lt", "le", "gt", "ge", "eq", "ne", "invert", "isnan", "isfinite"}
+_TESTS |= {"logical_not", "logical_and", "logical_or"}
 _KEEP_BOOLS = {"add", "mul", "and", "or", "max", "min", "maximum", "minimum", "clone", "detach"}
 _KEEP_BOOLS |= {"zeros_like", "ones_like"}
 # For functions that choose between operands, the position of the condition.

@@ -4,11 +4,13 @@ Traces that differ only in their shapes and constants become one template, and s
 kernels and launches. A rule that branches on shapes has a template for each branch.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 from gradtx.core.context import Context
+from gradtx.core.value import Value
 from gradtx.layout.layout import Group
 from gradtx_kernels import ir
 from gradtx_kernels.ir import Elements, Node
@@ -63,7 +65,16 @@ def filled_in(
     def extent(shapes: Sequence[Any]) -> Elements:
         return Elements(i, False, tuple(shapes) if any(x is not None for x in shapes) else None)
 
+    roots: dict[Node, Node] = {}  # Norms, by their squares, which may overflow where they do not.
+
+    def squares(value: Node) -> Node:
+        norms = ctx.leaf_norms(Value({i: value})).node
+        roots[square := ir.pointwise("mul", norms, norms)] = norms
+        return square
+
     def made(n: Node, args: list[Node]) -> Node:
+        if n.op == "sqrt" and args[0] in roots:
+            return roots[args[0]]
         if not n.op.startswith("varying"):
             return ir.pointwise(n.op, *args) if args else source(n)
         attrs = [members[place][n.attr[0]] if place in members else None for place in places]
@@ -75,6 +86,11 @@ def filled_in(
             return ir.node("kept", attr=kept(before), extent=extent(after))
         if n.op == "varying spread":
             return ctx.spread(args[0], extent(before), extent(after))
+        # A whole leaf's norm joins the pass that takes other norms. But all ranks combine those,
+        # and a pipeline's stages may hold leaves for which the rule asks for different numbers.
+        whole = all(before[k] is None and math.prod(after[k] or ()) == 1 for k in members)
+        if n.attr[1] == "squares" and whole and not ctx.layout.topology.pipeline:
+            return squares(args[0])
         return ctx.summarise(n.attr[1], args[0], extent(before), extent(after))
 
     nodes = ir.rewrite(template, made)

@@ -18,6 +18,13 @@ FUSED = {
     ),
     "addcmul": lambda g, b: torch.addcmul(g, g, g, value=0.5) + g.addcdiv(g, g * g + 1, value=2),
     "relu and casts": lambda g, b: F.relu(g) + (g > 0).float() + g.clamp(min=-b, max=1),
+    "one-sided clamps": lambda g, b: g.clamp_min(b / 50) + torch.clamp_max(g, max=0.2),
+    "tests of a value": lambda g, b: (
+        ((g / g).isnan() + (1 / g).isfinite() + (g > 0)) * b - (g / g).isfinite() * g
+    ),
+    "logic": lambda g, b: (
+        torch.logical_and(g, g - 1.5) * b + g.logical_or(g > 1) + g.logical_not() * 3.0
+    ),
     "two-sided max": lambda g, b: g.max(g * g) + torch.min(g, -g),
     "transcendentals": lambda g, b: g.exp() + (g * g + 1).log() + g.tanh() + torch.sigmoid(g * b),
     "powers": lambda g, b: g.abs() ** 1.7 + b**g + 2**g + g**5,

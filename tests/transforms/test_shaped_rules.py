@@ -59,6 +59,18 @@ def test_explain_says_why_a_rule_is_not_fused():
     assert "not fused" not in fused and "no kernel has std" in other
 
 
+@pytest.mark.parametrize("size", [1.0, 1e200, 1e-200])
+def test_norms_of_whole_leaves_share_a_pass_and_do_not_overflow(backend, size):
+    def rule(g, *, param):
+        return g * (param.norm() / g.norm()) if g.ndim > 1 else g / g.norm(dim=-1, keepdim=True)
+
+    w, g = (drawn(seed, {"a": (3, 4), "b": (5,), "c": (2, 1, 2)}) for seed in (0, 1))
+    tx = gx.leafwise(rule)
+    found, state = tx.update({k: size * x for k, x in g.items()}, tx.init(w), w)
+    assert_close(found, {k: rule(g[k], param=w[k]) for k in w}, 1e-12)
+    assert "A step: 2 passes" in str(gx.explain(state))
+
+
 def many(count):
     return [torch.randn(130 + 2 * (i % 3), 128) for i in range(count)]
 
