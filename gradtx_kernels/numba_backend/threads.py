@@ -6,6 +6,8 @@ has to fight torch's idle threads, which spin. So kernels borrow torch's OpenMP 
 
 import ctypes
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from operator import call
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,7 @@ from gradtx_kernels.dispatch import forked
 from gradtx_kernels.internals import TORCH_LIBRARY
 
 _PER_THREAD = 1 << 16  # The fewest elements that are worth waking a thread for.
+_UNTYPED = ctypes.CFUNCTYPE(None)
 
 try:
     _parallel: Any = ctypes.CDLL(TORCH_LIBRARY).GOMP_parallel
@@ -33,17 +36,19 @@ class Call:
     def __init__(self, kernel: Any, elements: int, frame: Frame, *tables: np.ndarray) -> None:
         words = [0, len(tables[0]), int(frame.head[0]), *(table.ctypes.data for table in tables)]
         self.args = (ctypes.c_int64 * len(words))(*words)
-        self.owners: Any = frame, tables  # Addresses alone would not keep them alive.
-        self.function, self.address = kernel.ctypes, kernel.address
+        self.owners: Any = (frame, kernel), tables  # Addresses alone would not keep them alive.
+        self.address = kernel.address
+        # With declared argument types, ctypes would take longer to call than a small kernel to run.
+        self.alone = partial(_UNTYPED(kernel.address), ctypes.byref(self.args))
+        self.counter = memoryview(self.args).cast("B").cast("q")
         self.most = min(elements // _PER_THREAD, len(tables[0]))  # The most threads worth using.
 
     def __call__(self) -> None:
-        args = self.args
-        args[0] = 0
+        self.counter[0] = 0
         if self.most < 2 or (threads := min(torch.get_num_threads(), self.most)) < 2:
-            self.function(args)
+            self.alone()
         elif _parallel and not forked():
-            _parallel(self.address, args, threads, 0)
+            _parallel(self.address, self.args, threads, 0)
         else:
             with ThreadPoolExecutor(threads) as pool:  # Leaving it waits, also on an interrupt.
-                list(pool.map(self.function, [args] * threads))
+                list(pool.map(call, [self.alone] * threads))

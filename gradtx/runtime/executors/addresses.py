@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from itertools import repeat
-from operator import add, is_, lt
+from operator import is_, lt
 from struct import Struct
 from typing import Any
 
@@ -77,7 +77,10 @@ class Ranges:
         end.
         """
         if self.few:
-            starts = map(self.starts.__getitem__, map(bisect_right, repeat(self.ends), grads))
-            return self.meet or any(map(lt, starts, map(add, grads, self.sizes)))
+            starts, ends = self.starts, self.ends
+            for at, size in zip(grads, self.sizes):  # noqa: B905  # A keyword slows the call.
+                if starts[bisect_right(ends, at)] < at + size:
+                    return True
+            return self.meet
         following = self.starts[self.ends.searchsorted(entries, "right")]
         return self.meet or 1 in (following < entries + self.sizes).tobytes()  # `any` is slower.
