@@ -38,7 +38,9 @@ _POLAR_EXPRESS = (
     (1.875, -1.25, 0.375),
 )
 _FLOOR = 1e-8  # Under the root in "aol" and "schatten", whatever `eps` is, as in optax.
-_SMALLEST_HALF = 256
+# The fewest multiplications in a symmetric product at which copying a quarter of it saves time.
+# Half-precision products are several times as fast, and copies are not.
+_WORTH_COPYING, _IN_HALF_PRECISION = 1 << 25, 1 << 28
 _HALVES = torch.float16, torch.bfloat16
 
 
@@ -91,11 +93,15 @@ def _factor(gram: Tensor, steps: Sequence[Sequence[float]]) -> Tensor:
     """
     total = gram
     for i, (a, b, c) in enumerate(steps):
-        factor = _symmetric(gram, gram).mul_(c).add_(gram, alpha=b)
-        factor.diagonal().add_(a)
+        factor = _plus_identity(_symmetric(gram, _plus_identity(c * gram, b)), a)
         total = _symmetric(factor, total) if i else factor
         gram = _symmetric(_symmetric(factor, gram), factor) if i + 1 < len(steps) else gram
     return total
+
+
+def _plus_identity(fresh: Tensor, times: float) -> Tensor:
+    fresh.diagonal().add_(times)
+    return fresh
 
 
 def _gram(x: Tensor) -> Tensor:
@@ -103,9 +109,12 @@ def _gram(x: Tensor) -> Tensor:
 
 
 def _symmetric(a: Tensor, b: Tensor) -> Tensor:
-    """A product that is symmetric, so that a quarter of a large one is copied and not computed."""
-    if (half := len(a) // 2) < _SMALLEST_HALF or a.dtype in _HALVES:
+    """A product that is symmetric, so that a CPU can copy a quarter of a large one."""
+    rows, inner = a.shape
+    least = _IN_HALF_PRECISION if a.dtype in _HALVES else _WORTH_COPYING
+    if not a.is_cpu or rows * rows * inner < least:
         return a @ b
+    half = rows // 2
     top = a[:half] @ b
     return torch.cat([top, torch.cat([top[:, half:].mH, a[half:] @ b[:, half:]], 1)])
 

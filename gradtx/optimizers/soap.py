@@ -24,7 +24,9 @@ from gradtx.transforms.momentum import quotient
 from gradtx.transforms.rules import checked
 from gradtx.transforms.scaling import add_decayed_weights, scale_by_learning_rate
 
-_SINGULAR, _SHIFT = 1e-3, 1e-2  # Both are shares of the mean eigenvalue.
+# Shares of the mean eigenvalue. The shift divides the rounding that reaches a basis. It is larger
+# for the first, whose error would last, and which meets a second moment of a single gradient.
+_SINGULAR, _SHIFT, _FIRST_SHIFT = 1e-3, 1e-2, 1e-1
 _NOISE = 1e-4  # A share of the gradient's RMS. What rotation leaves below it may be rounding.
 
 
@@ -61,20 +63,22 @@ def _between(left: Tensor, x: Tensor, right: Tensor) -> Tensor:
     return x.mm(right) if right.numel() else x
 
 
-def _conditioned(statistic: Tensor, n: int) -> tuple[Tensor, Tensor]:
+def _conditioned(statistic: Tensor, n: int, shift: float) -> tuple[Tensor, Tensor]:
     """As a matrix with a mean eigenvalue of 1, shifted if nearly singular; and whether it is."""
     x = unfolded(statistic, n)
     x = quotient(x, x.diagonal().real.mean())
-    lowered = x.detach().diagonal_scatter(x.detach().diagonal() - _SINGULAR)
-    singular = torch.linalg.cholesky_ex(lowered.mH).info != 0
-    x.diagonal().add_(singular * x.new_full((), _SHIFT))
+    # With the border, rows are not a power of two apart, which would double Cholesky's time.
+    lowered = torch.nn.functional.pad(x.detach(), (0, 1, 0, 1))
+    lowered.diagonal().sub_(_SINGULAR)[-1] = 1
+    singular = torch.linalg.cholesky_ex(lowered).info != 0
+    x.diagonal().add_(singular * x.new_full((), shift))
     return x, singular
 
 
 def _first(statistic: Tensor, blank: Tensor) -> Tensor:
     if not statistic.numel():
         return blank
-    x, singular = _conditioned(statistic, len(blank))
+    x, singular = _conditioned(statistic, len(blank), _FIRST_SHIFT)
     distinct = torch.arange(len(x), device=x.device).diag().to(x.dtype)  # `eigh` is safe on it.
     exact = torch.linalg.eigh(torch.where(singular, distinct, x)).eigenvectors.flip(1)
     return torch.where(singular, torch.linalg.qr(x).Q, exact).mH
@@ -84,7 +88,7 @@ def _refreshed(statistic: Tensor, basis: Tensor, nu: Tensor) -> tuple[Tensor, Te
     """One power iteration, with the eigenvectors, and so the rows of `nu`, in falling order."""
     if not statistic.numel():
         return basis, nu
-    x, singular = _conditioned(statistic, len(basis))
+    x, singular = _conditioned(statistic, len(basis), _SHIFT)
     product = basis.mm(x)
     # Among the many near ties of a singular one, rounding would choose the order.
     values = torch.where(singular, 0, torch.linalg.vecdot(basis, product).real)

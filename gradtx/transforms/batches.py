@@ -10,9 +10,9 @@ import torch
 from gradtx.layout.layout import Group, Layout, Leaf
 from gradtx.transforms.matrices import Stack
 
-# The most elements in a batch, unless one leaf has more. A CPU is fastest while they stay in its
-# cache. On other devices, and for a batch that is sent, the limit only bounds the memory.
-_ON_CPU, _SENT, _ELSEWHERE = 1 << 18, 1 << 22, 1 << 26
+# The most elements in a batch, with its moments, unless one leaf has more. This bounds the rule's
+# temporaries. In smaller batches a CPU would spend much of its time starting operations.
+_ON_CPU, _ELSEWHERE = 1 << 21, 1 << 26
 
 
 class Form(NamedTuple):
@@ -45,10 +45,11 @@ def is_shared(layout: Layout, group: Group) -> bool:
 
 
 def batches_of(
-    layout: Layout, groups: Mapping[int, Group], forms: Mapping[int, Form]
+    layout: Layout, groups: Mapping[int, Group], forms: Mapping[int, Form], kept: Mapping[Form, int]
 ) -> list[Batch]:
     """Batch the leaves by form, and give shared ones owners. All ranks get the same owners.
 
+    `kept` has the number of elements in the moments that an owner keeps for one leaf.
     The costliest leaf goes first, each to the rank with the least work so far.
     """
     ranks = layout.topology.peers
@@ -65,8 +66,8 @@ def batches_of(
         alike[key].append(leaf)
     batches = []
     for (form, owner, i, _), members in alike.items():
-        most = _ELSEWHERE if form.device.type != "cpu" else _ON_CPU if owner is None else _SENT
-        count = max(most // math.prod(form.shape), 1)
+        most = _ON_CPU if form.device.type == "cpu" else _ELSEWHERE
+        count = max(most // (math.prod(form.shape) + kept[form]), 1)
         cuts = range(0, len(members), count)
         batches += [Batch(form, tuple(members[at : at + count]), owner, i) for at in cuts]
     return batches

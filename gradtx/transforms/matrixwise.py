@@ -54,12 +54,11 @@ class _Survey:
             for group in groups.values()
             for x in group.leaves
         }
-        self.batches, self.stacker = batches_of(layout, groups, forms), Stacker(stage.batched)
-        self.delivery = Delivery(layout, groups, self.batches)
         # For each form, and for each of its parts, the moments by name.
         self.moments = {
             form: [stage.moments_of((n, form.stack.fans[0]), form.dtype) for n in form.parts]
-            for form in {batch.form for batch in self.batches}
+            for form in dict.fromkeys(forms.values())
+            if 0 not in form.shape
         }
         matrices = [
             ((n, form.stack.fans[0]), own)
@@ -74,6 +73,9 @@ class _Survey:
         }
         # Only kernels read and write narrow formats, so those cannot stay with the owner.
         self.in_chunks = self.like_leaves if stage.storage else {}
+        kept = {x: sum(math.prod(y.shape) for y in self.kept(x).values()) for x in self.moments}
+        self.batches, self.stacker = batches_of(layout, groups, forms, kept), Stacker(stage.batched)
+        self.delivery = Delivery(layout, groups, self.batches)
 
     def of_matrices(self, form: Form) -> Iterator[tuple[int, str, str, Moment]]:
         """The part, name, key and description of each moment that is not like the leaves."""

@@ -40,6 +40,19 @@ def test_derivatives_and_missing_gradients(nothing_held):
     shaped.test_a_parameter_without_a_gradient_rests("matrix")
 
 
+@pytest.mark.parametrize(("side", "batches"), [(4, [5]), (1000, [2, 2, 1])])
+def test_a_batch_is_bounded_with_its_moments(side, batches):
+    seen = []
+
+    def rule(g, left):
+        seen.append(torch.func.debug_unwrap(g).numel() // g.numel())
+        return g, left
+
+    tx = gx.matrixwise(rule, {"left": lambda p: p.new_zeros(side, side)}, name="rule")
+    feed(tx, [[torch.ones(4, 4) for _ in range(5)]])
+    assert seen == batches
+
+
 @on_the_cpu
 def test_a_donated_step_holds_no_copy_of_the_state(backend):
     made, most = [], []

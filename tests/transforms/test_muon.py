@@ -311,6 +311,17 @@ def test_iterating_on_the_gram_matrix_changes_nothing(shape, steps):
     assert_close(found, by_singular_values(x, polar_express(steps)), 0, 1e-11)
 
 
+@pytest.mark.parametrize("shape", [(33, 33), (9, 40), (40, 9)])
+@pytest.mark.parametrize(("dtype", "error"), [(torch.float64, 1e-12), (torch.float16, 2e-2)])
+def test_copying_a_quarter_of_each_product_changes_nothing(monkeypatch, dtype, error, shape):
+    monkeypatch.setattr(newton_schulz, "_WORTH_COPYING", 0)
+    monkeypatch.setattr(newton_schulz, "_IN_HALF_PRECISION", 0)
+    batch = list(torch.randn(2, *shape, dtype=torch.float64))
+    (found,), _ = feed(gx.scale_by_muon(eps=0.0, ns_dtype=dtype), [batch])
+    expected = [by_singular_values(x, [newton_schulz.STANDARD] * 5) for x in batch]
+    assert_close(found, expected, 0, error)
+
+
 @pytest.mark.parametrize("shape", [(48, 48), (32, 128)])
 @pytest.mark.parametrize("rank", [1, 32])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])

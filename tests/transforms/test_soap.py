@@ -82,6 +82,18 @@ def test_rounding_does_not_choose_the_basis(shape, rank, dtype):
     assert (a - b).norm() < 1e-3 * a.norm()
 
 
+def test_rounding_is_small_for_nearly_every_draw():
+    rows = torch.randn(100, 8, 8)
+    gradients = [rows @ torch.randn(100, 8, 32) for _ in range(35)]
+    noisy = [g * (1 + 1e-7 * torch.randn_like(g)) for g in gradients]
+    a, b = (
+        sum(map(torch.stack, feed(gx.soap(1.0), [list(g) for g in x])[0]))
+        for x in (gradients, noisy)
+    )
+    errors = (a - b).norm(dim=(1, 2)) / a.norm(dim=(1, 2))
+    assert errors.quantile(0.95) < 2e-5
+
+
 @pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
 @pytest.mark.parametrize("n", [1, 5, 257, 1100])
 def test_a_triangle_holds_the_whole_average(n, dtype):

@@ -9,6 +9,7 @@ from gradtx.compiler.program import Commit
 from gradtx.core.plan import Plan
 from gradtx.internals import copy_on_write
 from gradtx.layout.paths import listed
+from gradtx_kernels.internals import eager
 from gradtx_kernels.kernel import Cell
 from gradtx_kernels.memory import picked
 
@@ -57,8 +58,11 @@ class Proposals:
             elif leaves.ndim and (members := self.plan.batches.get(key)):
                 gate = picked(leaves, members).view(-1, *[1] * (old.ndim - 1))
             self.admitted.add(key)
-            out = old if self.donates else None
-            self.new[key] = torch.where(gate.to(old.device), held.pop(key), old, out=out)
+            if self.donates and gate.is_cpu and eager() and gate.all():  # 4 times `where`'s speed.
+                self.new[key] = old.copy_(held.pop(key))
+            else:
+                out = old if self.donates else None
+                self.new[key] = torch.where(gate.to(old.device), held.pop(key), old, out=out)
 
     def own_up(self, error: BaseException) -> None:
         """Tell a failed call's error which of the caller's moments have been written."""
