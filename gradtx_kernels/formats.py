@@ -1,6 +1,6 @@
 """Storage formats: pairs of functions in the IR, between float32 and what memory holds.
 
-Rounding is stochastic: a value rounds up if `random`, as a fraction of 2**32 of the spacing, covers
+Rounding is stochastic: a value rounds up if bits of `random`, as a fraction of the spacing, cover
 the distance to the next value. With uniform bits that is unbiased, and a value that the format can
 hold stays as it is.
 """
@@ -118,7 +118,8 @@ def cut_to_bfloat16(x: Node, raised: Word) -> Node:
 
     A NaN keeps its own pattern, as the offset may have turned it into a number.
     """
-    return raised.where(ir.pointwise("eq", x, x), Word.bits(x, raised.node.extent)).upper_half(x)
+    pattern = raised.where(ir.pointwise("eq", x, x), Word.bits(x, raised.node.extent))
+    return pattern.truncated(16, x)
 
 
 def rounded_at_random(x: Node, dtype: torch.dtype, random: Word) -> Node:
@@ -126,10 +127,12 @@ def rounded_at_random(x: Node, dtype: torch.dtype, random: Word) -> Node:
     elements = random.node.extent
     if dtype == torch.bfloat16:
         return cut_to_bfloat16(x, Word.bits(x, elements) + (random >> 16))
-    # Below 2**-14 float16's spacing is fixed, so truncating the bit pattern would not work.
-    octave = (Word.bits(x, elements) & 0x7F800000).max(113 << 23)
-    # `random` is signed here, and this factor makes it just less than half a spacing either way.
-    dither = ir.pointwise("mul", random.number(), (octave - ((42 << 23) + 0x1000)).from_bits())
-    # The last place of this float32 is one spacing, so adding it rounds to the nearest.
-    large = (octave + ((13 << 23) + 0x400000)).from_bits()
-    return ir.pointwise("sub", ir.pointwise("add", ir.pointwise("add", x, dither), large), large)
+    # The low random bits round to float16's 10 bits of fraction.
+    rounded = (Word.bits(x, elements) + (random & 0x1FFF)).truncated(19, x)
+    # Below 2**-14 it has fewer, with a spacing of 2**-24. There the high bits round again, as a
+    # signed dither of just under half that spacing, which changes no value that float16 can hold.
+    dither = ir.pointwise("mul", random.number(), ir.constant(2.0**-56 * (1 - 2.0**-12)))
+    # Zeros would get a random sign, and a NaN may have become a number.
+    is_rounded = ir.pointwise("lt", ir.constant(0), ir.pointwise("abs", x))
+    result = ir.pointwise("where", is_rounded, ir.pointwise("add", rounded, dither), x)
+    return ir.pointwise("round_float16", result)

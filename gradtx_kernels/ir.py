@@ -36,7 +36,7 @@ POINTWISE = frozenset(
 # stands for a second operand that is constant.
 INTEGER = frozenset(
     {"iadd", "isub", "imul", "idiv", "and", "or", "xor", "shl", "shr", "imin", "imax"}
-    | {"bits", "from_bits", "upper_half", "number", "span_max"}
+    | {"bits", "from_bits", "truncated", "number", "span_max"}
 )
 _EXACT = {op: getattr(operator, op) for op in ("add", "sub", "mul", "neg", "lt", "le", "eq")}
 

@@ -20,7 +20,7 @@ _SPELLINGS = {
     "detach": "{}",
     **{op: f"word({{}} {sign} {{}})" for op, sign in _ON_WORDS.items()},
     "from_bits": "cast(from_bits({}))",
-    "upper_half": "cast(from_bits(word({} & -65536)))",
+    "truncated": "cast(from_bits(word({0} & {2})))",
     "number": "cast({})",
     "span_max": "span_max({}, mask)",
     **{f"round_{t}": f"cast(from_{t}(to_{t}({{}})))" for t in ("float16", "bfloat16", "float32")},

@@ -42,9 +42,9 @@ class Word:
         """The float32 that has this pattern."""
         return self._make("from_bits")
 
-    def upper_half(self, unrounded: Node) -> Node:
-        """The bfloat16 in the upper half of this pattern, with the derivative of `unrounded`."""
-        return self._make("upper_half", unrounded)
+    def truncated(self, bits: int, unrounded: Node) -> Node:
+        """The float32 in the leading `bits` of this pattern, with the derivative of `unrounded`."""
+        return self._make("truncated", unrounded, attr=-1 << (32 - bits))
 
     def where(self, test: Node, other: Word) -> Word:
         return Word(ir.pointwise("where", test, self.node, other.node))

@@ -8,11 +8,14 @@ from gradtx_kernels.kernel import SCALES, Kernel
 from gradtx_kernels.source import needed, varying
 
 _SHORTEST = 4  # A loop of fewer steps costs more in loads and stores than it saves.
+_LONGEST_WHOLE = 32  # A kernel of up to this many steps fits the registers as it is.
 
 
 def loops(kernel: Kernel) -> list[list[int]]:
     """The steps that vary, as loops to run in turn."""
     steps, left = kernel.steps, varying(kernel)
+    if len(left) <= _LONGEST_WHOLE:
+        return [sorted(left)]
     found: list[list[int]] = [[]]
     for ends in (*([i] for i in sorted(_cuts(kernel))), list(left)):
         loop = needed(steps, ends, left.__contains__)

@@ -25,6 +25,7 @@ __all__ = ["Kernel", "Step", "span_loop"]  # Generated source spells its kernel 
 # Elements in a strip: few enough that what one loop leaves for the next stays in the L1 cache.
 _STRIP = 8 * SPAN
 _LINE = 64  # Bytes in a line of the cache.
+_AHEAD = 8 << 10  # Bytes, over all columns, that are asked for before they are needed.
 _LANES = WORDS(list(range(SPAN)))
 
 
@@ -90,15 +91,17 @@ class _Emitter(Vectors):
                         self._prefetch(c)
 
     def _prefetch(self, c: int) -> None:
-        """Prefetch column `c` two strips ahead, or memory would idle in loops that only compute."""
+        """Prefetch column `c`, or memory would idle in loops that only compute."""
         b, octets = self.b, ir.IntType(8).as_pointer()
         signature = ir.FunctionType(ir.VoidType(), [octets, I32, I32, I32])
         prefetch = b.module.declare_intrinsic("llvm.prefetch.p0", fnty=signature)
         dtype = self.kernel.columns[c]
+        width = sum(getattr(torch, x).itemsize for x in self.kernel.columns if x != SCALES)
+        strips = max(_AHEAD // (width * _STRIP), 2)
         for at in (
             () if dtype == SCALES else range(0, SPAN, _LINE // getattr(torch, dtype).itemsize)
         ):
-            ahead = b.bitcast(b.gep(self.pointers[c], [I64(2 * _STRIP + at)]), octets)
+            ahead = b.bitcast(b.gep(self.pointers[c], [I64(strips * _STRIP + at)]), octets)
             b.call(prefetch, [ahead, I32(0), I32(3), I32(1)])
 
     def _operands(self, *cut: list[int]) -> set[int]:

@@ -37,7 +37,7 @@ class Vectors:
         b, dtype, step, x = self.b, self.kernel.columns[c], self.kernel.steps[i], self.values[i]
         if dtype == SCALES:
             return b.trunc(b.extract_element(x, I32(0)), ops.I16)
-        if dtype == "bfloat16" and step.op == "upper_half":  # It needs no rounding.
+        if (dtype, step.op, step.attr) == ("bfloat16", "truncated", -1 << 16):  # Needs no rounding.
             x = b.lshr(self.values[step.args[0]], WORDS(16))
         if x.type == WORDS:
             return b.trunc(x, self.place(c).type.pointee)
@@ -82,7 +82,7 @@ class Vectors:
             "where": lambda *args: ops.where(b, *args),
             "bits": lambda x: b.bitcast(self._as(x, _SINGLES), WORDS),
             "from_bits": lambda x: self._as(b.bitcast(x, _SINGLES), self.reals),
-            "upper_half": lambda x, _: others["from_bits"](b.and_(x, WORDS(-1 << 16))),
+            "truncated": lambda x, _: others["from_bits"](b.and_(x, WORDS(attr))),
             "number": lambda x: b.sitofp(x, self.reals),
             "span_max": lambda x: self.splat(self._largest(x, self.kernel.steps[step.args[0]])),
         }

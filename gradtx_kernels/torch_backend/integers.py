@@ -50,8 +50,8 @@ def _viewed(x: Tensor, dtype: torch.dtype) -> Tensor:
     return _BatchedView.apply(x, dtype) if _LACKS_RULE and transformed() else x.view(dtype)
 
 
-def _upper_half(x: Tensor, unrounded: Tensor) -> Tensor:
-    value = _viewed(x & -65536, torch.float32)
+def _truncated(x: Tensor, unrounded: Tensor, mask: int) -> Tensor:
+    value = _viewed(x & mask, torch.float32)
     if not (observed() or differentiated(unrounded)):
         return value
     # Subtract a 0 that carries the derivative: adding it would lose the sign of a zero. The `where`
@@ -73,7 +73,7 @@ FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "imax": lambda x, y: x.clamp(min=y),
     "bits": lambda x: _viewed(x.detach().float(), torch.int32),
     "from_bits": lambda x: _viewed(x, torch.float32),
-    "upper_half": _upper_half,
+    "truncated": _truncated,
     "number": lambda x: x,
 }
 

@@ -66,7 +66,7 @@ def test_a_weight_without_a_step_keeps_its_value(backend, dtype):
 
 
 @every_half
-@pytest.mark.parametrize("start", [0.0, 2.0**-20, -(2.0**-14), 1.0, -2.0, 3.0, 6e4])
+@pytest.mark.parametrize("start", [0.0, 2.0**-20, -3 * 2.0**-16, -(2.0**-14), 1.0, -2.0, 3.0, 6e4])
 @pytest.mark.parametrize("share", [-0.3, 0.1])
 def test_it_lands_on_a_neighbour_with_the_right_odds(dtype, start, share):
     w, tx = torch.full((1 << 16,), start, dtype=dtype), gx.identity()
