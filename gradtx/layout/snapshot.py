@@ -1,6 +1,6 @@
 """Noticing on every step whether a module or a list has changed, in one native loop."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from itertools import chain
 from operator import is_
 from typing import Any
@@ -9,8 +9,6 @@ import torch
 
 from gradtx.internals import registries
 
-_END = (object(),)  # After each container, so that a change of its length shows.
-
 
 class Snapshot:
     """The objects in some containers, to compare with later by identity.
@@ -18,13 +16,16 @@ class Snapshot:
     The containers must show later changes, as lists and views of dicts do.
     """
 
-    def __init__(self, containers: Iterable[Iterable[Any]]) -> None:
-        self._live = [part for container in containers for part in (container, _END)]
-        self._held = list(chain.from_iterable(self._live))
+    def __init__(self, containers: Iterable[Collection[Any]]) -> None:
+        self._live = list(containers)
+        self._lengths, self._filled = list(map(len, self._live)), list(filter(len, self._live))
+        self._held = list(chain.from_iterable(self._filled))
 
     def holds(self) -> bool:
         """Whether the containers still hold the same objects."""
-        return all(map(is_, chain.from_iterable(self._live), self._held))
+        return list(map(len, self._live)) == self._lengths and all(
+            map(is_, chain.from_iterable(self._filled), self._held)
+        )
 
     def __reduce__(self) -> Any:
         return stale, ()

@@ -1,9 +1,10 @@
 """`scaled` and `grad_and_value`: scaled gradients of a function of the parameters."""
 
+from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from itertools import repeat
-from operator import is_
+from operator import attrgetter, is_, setitem
 from typing import Any
 
 import torch
@@ -33,7 +34,7 @@ _CHECKPOINTING = (
 
 # Takes the scaled loss, the function's result and the weights. Returns whether it ran backward.
 Backward = Callable[[Tensor, Any, list[Tensor]], bool]
-_TENSORS = repeat(Tensor)
+_TENSORS, _grad_fn = repeat(Tensor), attrgetter("grad_fn")
 
 
 def scaled(loss: Tensor, state: State) -> Tensor:
@@ -162,21 +163,22 @@ class Objective:
         given, create_graph = match_tree(self.layout, params), self.create_graph
         match, leaves = given.match, list(given.leaves)
         places = [place for place in match.first if place >= 0] if match.missing else match.first
-        if match.strangers or not all(map(isinstance, map(leaves.__getitem__, places), _TENSORS)):
+        weights = list(map(leaves.__getitem__, places))
+        if match.strangers or not all(map(isinstance, weights, _TENSORS)):
             self._weights(dict(zip(match.paths, leaves, strict=True)))  # Raises, naming the leaf.
+        if create_graph is None and any(map(_grad_fn, weights)):
+            path = next(match.paths[place] for place in places if leaves[place].grad_fn)
+            raise ValueError(
+                f"the parameter {path!r} has a grad_fn; pass create_graph=True to differentiate "
+                "through these gradients, or False for first order"
+            )
         if create_graph:
             keep_quiet(self.state._tensors)
-        inputs = []
-        for place in places:
-            weight = leaves[place]
-            if create_graph is None and weight.grad_fn is not None:
-                raise ValueError(
-                    f"the parameter {match.paths[place]!r} has a grad_fn; pass create_graph=True "
-                    "to differentiate through these gradients, or False for first order"
-                )
-            keeps = create_graph and weight.requires_grad
-            leaves[place] = weight.view_as(weight) if keeps else weight.detach().requires_grad_()
-            inputs.append(leaves[place])
+        inputs = [
+            x.view_as(x) if create_graph and x.requires_grad else x.detach().requires_grad_()
+            for x in weights
+        ]
+        _put(leaves, places, inputs)
         for i in match.shared:
             for place in match.places[i]:
                 leaves[place] = leaves[match.first[i]]
@@ -188,9 +190,7 @@ class Objective:
         else:
             with Installed(self.module, match.paths, leaves):
                 found = self._gradients(result := self.fn(tree, *args, **kwargs), inputs)
-        grads: list[Any] = [None] * len(leaves)
-        for place, grad in zip(places, found, strict=False):
-            grads[place] = grad
+        _put(grads := [None] * len(leaves), places, found)
         return given.holding(grads), result if create_graph else _detached(result)
 
     def _gradients(self, result: Any, inputs: list[Tensor]) -> Sequence[Tensor | None]:
@@ -231,6 +231,10 @@ def refuse_unused(loss: Tensor, may_be_constant: bool) -> None:
             "would train; compute it with torch.func.functional_call(model, params, x), not with "
             "model(x). For a batch with no items, pass weight=0 to grad_step"
         )
+
+
+def _put(target: list[Any], places: Sequence[int], values: Sequence[Any]) -> None:
+    deque(map(setitem, repeat(target), places, values), maxlen=0)
 
 
 def _detached(tree: Any) -> Any:
