@@ -15,7 +15,8 @@ from gradtx.core.plan import Plan, plans
 from gradtx.core.state import SPENT, Lineage, State
 from gradtx.dynamo.chains import Inputs, chain_after, chain_inputs, resolved
 from gradtx.dynamo.graph_break import outside_graph
-from gradtx.dynamo.tracer import control_flow, is_input, mark_static
+from gradtx.dynamo.tracer import control_flow, is_for_inductor, is_input, mark_static
+from gradtx.dynamo.underivable import underivable_copy
 from gradtx.layout.match import Given, match_paths
 from gradtx.layout.paths import Tree
 from gradtx.layout.walk import by_path, filled, mapped
@@ -67,7 +68,7 @@ def compiled_call(
         plan.key,
         [state._tensors[key] for key in plan.tensors],
         flat,
-        (donates, held, flushed, looped),
+        (donates, held, flushed, looped, "scan" in control_flow() and is_for_inductor()),
         None if extra.get("flush") else not held,
         {key: _as_tensor(v) if key in numbers else v for key, v in extra.items()},
     )
@@ -133,7 +134,7 @@ def _traced(
     plan_key: str,
     state: Sequence[Tensor],
     trees: Sequence[Flat | None],
-    flags: tuple[bool, bool, bool, bool],
+    flags: tuple[bool, ...],
     # Whether the graph assumes that this call fills the window. None under `flush=`.
     due: bool | None,
     extra: dict[str, Any],
@@ -142,7 +143,7 @@ def _traced(
 
     A graph holds only tensors and constants, so chain and plan come by key, and trees as lists.
     """
-    plan, (donates, held, flushed, looped) = plans[plan_key], flags
+    plan, (donates, held, flushed, looped, underivable) = plans[plan_key], flags
     grads, params, like = (
         Given(match_paths(plan.layout, tree[0]), tree[1]) if tree else None for tree in trees
     )
@@ -161,5 +162,6 @@ def _traced(
     leaves = finish(plan.layout, like or params, pieces)
     hyperparams = [x.detach() for x in tensors.values()]
     made = list(leaves), [after._tensors[key] for key in plan.tensors], hyperparams
+    copy = underivable_copy if underivable else Tensor.clone
     # The results of a body of scan or cond must not share memory.
-    return mapped(lambda _, x: x if x is None else x.clone(), made) if looped else made
+    return mapped(lambda _, x: x if x is None else copy(x), made) if looped else made

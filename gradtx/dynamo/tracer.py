@@ -67,6 +67,11 @@ def control_flow() -> tuple[str, ...]:
     return _ask(_control_flow, None, ())
 
 
+def is_for_inductor() -> bool:
+    """Whether Inductor will compile the graph."""
+    return _ask(_is_for_inductor, None, True)
+
+
 def make_returnable(value: Any, leaves: list[torch.Tensor]) -> None:
     """Let a body of `scan` or `cond` return a new object, as it can a tuple of these leaves."""
     _ask(_make_returnable, (value, leaves), None)
@@ -163,3 +168,7 @@ def _control_flow(tracer: Any, _: Any) -> tuple[str, ...]:
     while graph.parent:
         graph, names = graph.parent, names | {getattr(graph.source_target, "__name__", "")}
     return tuple(names & {"scan", "cond", "while_loop", "map_impl", "associative_scan"})
+
+
+def _is_for_inductor(tracer: Any, _: Any) -> bool:
+    return tracer.output.compiler_fn._compiler_name == "inductor"

@@ -55,8 +55,7 @@ def test_scan_is_differentiated_by_the_rate(compiled):
 
     def final(over, w, rate):
         tx = gx.rmsprop(rate)
-        # Not a bare sum: Inductor would keep its gradient's stride of 0 for the whole loop.
-        return train(over, tx, {"w": w}, t(1, 2, 3).double())[0][0]["w"].square().sum()
+        return train(over, tx, {"w": w}, t(1, 2, 3).double())[0][0]["w"].sum()
 
     w, rate = t(1, 2).double(), torch.tensor(0.1).double().requires_grad_()
     scanned = compiled(lambda w, rate: final(scan, w, rate))
@@ -65,6 +64,11 @@ def test_scan_is_differentiated_by_the_rate(compiled):
             scanned(w, rate)
         return
     results = scanned(w, rate), final(loop, w, rate)
+    assert_close(*results, rtol=1e-12)
+    if getattr(compiled, "keywords", {}).get("backend") == "inductor":
+        with pytest.raises(RuntimeError, match="step in a Python loop"):
+            results[0].backward()
+        return
     assert_close(*(torch.autograd.grad(result, rate) for result in results), rtol=1e-12)
 
 
