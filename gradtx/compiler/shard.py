@@ -4,6 +4,7 @@ Ranks that hold different leaves trace different graphs, and must still communic
 every effect is kept, in its order, whether or not this rank uses its result.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -16,7 +17,7 @@ from gradtx.compiler.passes import is_operand
 from gradtx.compiler.program import Exchange
 from gradtx.core.chain import FINGERPRINT, FLUSHED
 from gradtx.core.context import Hook, Reduction
-from gradtx.core.value import Value
+from gradtx.core.value import Value, where
 from gradtx.distributed.drift import DriftCheck
 from gradtx.distributed.process_group import ProcessGroup
 from gradtx.distributed.statistics import gather_statistics
@@ -26,6 +27,8 @@ from gradtx_kernels import ir
 from gradtx_kernels.ir import Elements, Node
 
 Results = Callable[[Node], Node]  # Maps an operation's "result" node to the node that replaces it.
+# The square of a float64 leaf's norm can leave float64's range, but not in all of these units.
+_UNITS = 1.0, 2.0**600, 2.0**-600
 
 
 def shard(graph: Graph, layout: Layout) -> Graph:
@@ -174,9 +177,14 @@ class _Sharder:
             if ranks and pairs[1:]:
                 rows[1 : len(pairs)] = self.exchange_numbers("all_reduce", all_reduce, pairs[1:])
         elif ord in (1, 2) and not own:
-            pairs[0] = (Value(rows[0]) ** ord).node, extents[0]
-            rows[: len(pairs)] = self.exchange_numbers("all_reduce", all_reduce, pairs)
-            rows[0] = (Value(rows[0]) ** (1 / ord)).node
+            # Another pipeline stage may hold float64 leaves, and all ranks must send alike.
+            wide = topology.pipeline or any(
+                x.compute.to_real().itemsize > 4 for x in self.layout.groups
+            )
+            units = _UNITS if wide and ord == 2 else _UNITS[:1]
+            powers = [(((Value(rows[0]) / unit) ** ord).node, extents[0]) for unit in units]
+            sums = self.exchange_numbers("all_reduce", all_reduce, [*powers, *pairs[1:]])
+            rows[: len(pairs)] = _root(sums[: len(units)], ord), *sums[len(units) :]
         else:
             gather = partial(gather_statistics, topology, leaves=len(extents[0]), ord=ord, own=own)
             rows[: len(pairs)] = self.exchange_numbers("all_gather", gather, pairs)
@@ -266,6 +274,14 @@ class _Sharder:
         return ir.node(
             "result", self.effect("collective", own, attr=exchange), attr=0, extent=n.extent
         )
+
+
+def _root(sums: Sequence[Node], ord: float) -> Node:
+    """The norms, from the sums of their powers in the first or in all of `_UNITS`."""
+    usual, *others = (Value(x) ** (1 / ord) * unit for x, unit in zip(sums, _UNITS, strict=False))
+    if others:
+        usual = where(usual == math.inf, others[0], where(usual < 2.0**-400, others[1], usual))
+    return usual.node
 
 
 def _join(holders: Sequence[ProcessGroup], how: str, buffers: list[list[Tensor]]) -> Any:

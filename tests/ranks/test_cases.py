@@ -36,6 +36,15 @@ def test_partial_norms_are_not_rounded_to_bfloat16():
     assert reduced.grad_norm == pytest.approx(report.grad_norm, rel=1e-6)
 
 
+@on_ranks(2)
+def test_a_norm_over_shards_has_all_of_float64s_range():
+    for size in 1e-300, 1e-160, 1.0, 1e160, 1e300:
+        piece = size * mine(t(3), t(-4)).double()
+        updates, report = once(gx.clip_by_global_norm(size), {"w": piece}, **sharded("w"))
+        assert report.grad_norm == pytest.approx(5 * size, rel=1e-14, abs=0)
+        assert_close(updates["w"], piece / 5, 1e-14, 0)
+
+
 @pytest.mark.sweep
 @pytest.mark.parametrize(("ord", "norm"), [(math.inf, 4), (1, 7), (2, 5), (3, 91 ** (1 / 3))])
 @on_ranks(2)
