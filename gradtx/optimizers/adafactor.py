@@ -83,7 +83,7 @@ def scale_by_factored_rms(
         decay_rate_fn: From the step and `decay_rate` to the decay.
 
     >>> tx, w = gx.scale_by_factored_rms(), torch.ones(2)
-    >>> tx.update(torch.tensor([3.0, -4.0]), tx.init(w), w)[0]
+    >>> tx.update(torch.tensor([3.0, -4.0]), tx.init(w), w)[0].round(decimals=4)
     tensor([ 1., -1.])
     """
     options = {

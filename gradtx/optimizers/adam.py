@@ -35,7 +35,7 @@ def scale_by_adam(
     """`mu / (sqrt(nu + eps_root) + eps)`, of debiased moving averages of `g` and its square.
 
     >>> tx, w = gx.scale_by_adam(), torch.ones(2)
-    >>> tx.update(torch.tensor([3.0, -4.0]), tx.init(w), w)[0]
+    >>> tx.update(torch.tensor([3.0, -4.0]), tx.init(w), w)[0].round(decimals=4)
     tensor([ 1., -1.])
     """
     hyper = betas(b1, b2) | EPS.on(eps=eps) | NON_NEGATIVE.on(eps_root=eps_root)

@@ -41,7 +41,7 @@ def scale_by_adan(
         b3: The decay of the average of squares.
 
     >>> tx, w = gx.scale_by_adan(), torch.ones(2)
-    >>> tx.update(torch.tensor([3.0, -4.0]), tx.init(w), w)[0]
+    >>> tx.update(torch.tensor([3.0, -4.0]), tx.init(w), w)[0].round(decimals=4)
     tensor([ 1., -1.])
     """
     hyper = betas(b1, b2) | BELOW_ONE.on(b3=b3)

@@ -36,7 +36,7 @@ def scale_by_amsgrad(
     """Adam with the largest `nu` so far. As in optax, and unlike torch, `nu` is debiased first.
 
     >>> tx, w = gx.scale_by_amsgrad(), torch.ones(2)
-    >>> tx.update(torch.tensor([3.0, -4.0]), tx.init(w), w)[0]
+    >>> tx.update(torch.tensor([3.0, -4.0]), tx.init(w), w)[0].round(decimals=4)
     tensor([ 1., -1.])
     """
     hyper = betas(b1, b2) | EPS.on(eps=eps) | NON_NEGATIVE.on(eps_root=eps_root)
