@@ -33,7 +33,8 @@ bench: $(VENV)/.dev
 	set -e; for name in paths step small optimizers functional costs agreement simulated backward \
 		storage losses race; do \
 		$(BIN)/python -m benchmarks.$$name; done
-	set -e; for name in loop muon; do $(BIN)/python -m benchmarks.$$name --rounds 9; done
+	$(BIN)/python -m benchmarks.loop --rounds 9
+	$(BIN)/python -m benchmarks.muon --rounds 41
 	$(BIN)/python -m benchmarks.rules
 	$(BIN)/python -m benchmarks.soap --rounds 5
 	$(BIN)/python -m benchmarks.norm --rounds 51

@@ -39,6 +39,12 @@ def table(rows):
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
+def _placed(name, text):
+    """A table, with its CPU if that is not the one which the benchmarks' page names."""
+    own, usual = (record(x)["hardware"].partition(",")[0] for x in (name, "step"))
+    return text if own == usual else f"{text}\n\nMeasured on another CPU: {own}."
+
+
 def _listed(rows):
     """Rows that share no columns."""
 
@@ -97,6 +103,7 @@ def figures():
         | {"through grad_step": "the same" if row["through grad_step"] else "to rounding"}
         for row in record("agreement")["rows"]
     ]
+    race = [{k: v for k, v in row.items() if k != "curve"} for row in record("race")["rows"]]
     simulated = record("simulated")["rows"]
     keys = list(dict.fromkeys(key for row in simulated for key in row))[1:]
     versions = ", ".join(f"{name} {version}" for name, version in step["versions"].items())
@@ -117,12 +124,10 @@ def figures():
         ),
         "small": table([row for row in small if "speed-up" in row]),
         "operations": table([row for row in small if "speed-up" not in row]),
-        "race": table(
-            [{k: v for k, v in row.items() if k != "curve"} for row in record("race")["rows"]]
-        ),
+        "race": _placed("race", table(race)),
         "costs": _listed(costs),
         "storage": table(_storage()),
-        **{name: table(record(name)["rows"]) for name in PLAIN_TABLES},
+        **{name: _placed(name, table(record(name)["rows"])) for name in PLAIN_TABLES},
     }
 
 
