@@ -24,6 +24,11 @@ class Kind(NamedTuple):
     streams: bool = False  # The gradients arrive one by one.
     scaled: bool = False  # The gradients come from torch's GradScaler, with its scale and verdict.
 
+    @property
+    def overwrites(self) -> bool:
+        """Whether the call writes the caller's parameters in place."""
+        return self.donates and self.steps and not self.held
+
 
 @dataclass
 class Graph:

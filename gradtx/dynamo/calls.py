@@ -58,8 +58,9 @@ def compiled_call(
         enter = partial(outside_graph, _traced)
     # torch differentiates a body of scan or cond after tracing it, which the custom operator would
     # prevent, so a body is traced as plain torch.
-    if looped := bool(control_flow()):
-        _check_loopable(plan, donates)
+    operators = control_flow()
+    if looped := bool(operators):
+        _check_loopable(plan, donates, operators)
     inputs = chain_inputs(transformation, looped or _is_tracked(state, flat, extra), donates)
     if donates:
         mark_static([*state._tensors.values(), *(given.values() if given and like is None else ())])
@@ -68,7 +69,7 @@ def compiled_call(
         plan.key,
         [state._tensors[key] for key in plan.tensors],
         flat,
-        (donates, held, flushed, looped, "scan" in control_flow() and is_for_inductor()),
+        (donates, held, flushed, looped, "scan" in operators and is_for_inductor()),
         None if extra.get("flush") else not held,
         {key: _as_tensor(v) if key in numbers else v for key, v in extra.items()},
     )
@@ -110,7 +111,7 @@ def _is_tracked(state: State, trees: Sequence[Flat | None], extra: dict[str, Any
     return transformed() or (torch.is_grad_enabled() and differentiated)
 
 
-def _check_loopable(plan: Plan, donates: bool) -> None:
+def _check_loopable(plan: Plan, donates: bool, operators: Sequence[str]) -> None:
     if plan.every not in (None, 1):
         raise ValueError(
             "a chain with a window cannot step inside scan or cond: the host keeps the window's "
@@ -119,7 +120,7 @@ def _check_loopable(plan: Plan, donates: bool) -> None:
         )
     if donates:
         raise ValueError("scan and cond let nothing be overwritten; pass donate=False")
-    if _SCAN_DROPS_DERIVATIVES and "scan" in control_flow() and torch.is_grad_enabled():
+    if _SCAN_DROPS_DERIVATIVES and "scan" in operators and torch.is_grad_enabled():
         raise ValueError("before torch 2.13, scan's derivatives are wrong; use torch.no_grad()")
 
 

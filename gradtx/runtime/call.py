@@ -106,7 +106,7 @@ class Call:
         self.nests = not _COUNTS.issuperset(self.asking)  # A user's keyword may hold a tree.
         # A user's code may turn out to use a tensor that requires grad.
         self.watches = (bool(chain.retraced) or self.program.calls_back) and not chain.searches
-        self.overwrites = request.donates and request.steps and not request.held
+        self.overwrites = kind.overwrites
         self.writes_early = self.program.writes_early
         tied = request.params and request.params.match.shared
         self.finishes = self.overwrites and (tied or plan.layout.has_dtensors)

@@ -74,8 +74,7 @@ class Replay:
         # The address table lists the state, then the gradients, then the parameters.
         first, leaves = len(self.keys), len(gradient_bytes)
         entries = self.head[p.OVERRIDDEN :][: first + leaves * (1 + program.kind.has_params)]
-        overwrites = program.kind.donates and program.kind.steps and not program.kind.held
-        nbytes = (gradient_bytes, parameter_bytes) if overwrites else None
+        nbytes = (gradient_bytes, parameter_bytes) if program.kind.overwrites else None
         self.table = Table(entries, alignment, first, nbytes)
         self.gradient_entries = entries[first : first + leaves]
 
