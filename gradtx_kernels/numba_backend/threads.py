@@ -7,7 +7,6 @@ has to fight torch's idle threads, which spin. So kernels borrow torch's OpenMP 
 import ctypes
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from operator import call
 from typing import Any
 
 import numpy as np
@@ -51,4 +50,4 @@ class Call:
             _parallel(self.address, self.args, threads, 0)
         else:
             with ThreadPoolExecutor(threads) as pool:  # Leaving it waits, also on an interrupt.
-                list(pool.map(call, [self.alone] * threads))
+                list(pool.map(lambda _: self.alone(), range(threads)))
