@@ -234,8 +234,8 @@ class Call:
     ) -> tuple[Pieces, State]:
         try:
             executor.check()
-        except BaseException as error:
-            run.proposals.own_up(error)
+        except BaseException:
+            run.proposals.own_up()
             raise
         return self._write(request, run, executor, originals)
 

@@ -53,7 +53,8 @@ def grad_step(
         grads, result = objective.differentiate(trained, args, {})
     except TypeError as error:
         if extra:
-            error.add_note(f"grad_step gives {listed(extra)} to the chain, and fn only *args")
+            hint = f"grad_step gives {listed(extra)} to the chain, and fn only *args"
+            error.args = (f"{error}\n{hint}",)
         raise
     if stream and stream.rest:
         return *stream.finish(stream.rest), result

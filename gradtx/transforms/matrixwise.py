@@ -38,7 +38,7 @@ from gradtx_kernels.internals import any_requires_grad, observed, values_of
 from gradtx_kernels.memory import empty, picked, shares_memory
 
 _AS_TENSORS = (
-    "{} gets {} as tensors of floats; let the rule close over a number that must be an int"
+    "{}\n{} gets {} as tensors of floats; let the rule close over a number that must be an int"
 )
 
 
@@ -246,7 +246,7 @@ class Matrixwise(Rule, OnOwners):
                 triples = zip(names, self.call(args, keywords), args, strict=True)
             except TypeError as error:
                 if self.given:
-                    error.add_note(_AS_TENSORS.format(self.factory, ", ".join(self.given)))
+                    error.args = (_AS_TENSORS.format(error, self.factory, ", ".join(self.given)),)
                 raise
             return [
                 None if x is y else as_result(self.factory, path, n, x, y) for n, x, y in triples

@@ -27,7 +27,8 @@ def templates(
     for place, (leaf, roots) in enumerate(zip(group.leaves, traces, strict=True)):
         if roots:
             template, attrs = known[id(roots)]
-            members[(template, *ctx.layout.holders_of(leaf))][place] = attrs
+            key = template, *ctx.layout.holders_of(leaf)
+            members[key][place] = attrs
     return [(key[0], found) for key, found in members.items()]  # type: ignore[index]
 
 

@@ -119,18 +119,18 @@ def sums(model, optimizer):
     return [(x.sum().item(), moments[f"rule/m/{k}"].sum().item()) for k, x in model.items()]
 
 
-def test_a_small_step_that_fails_has_written_nothing():
+def test_a_small_step_that_fails_has_written_nothing(caplog):
     model, optimizer = failing(lambda: 1 / 0)
-    with pytest.raises(ZeroDivisionError) as caught:
+    with pytest.raises(ZeroDivisionError):
         optimizer.step()
-    assert sums(model, optimizer) == [(9, 0), (4, 0)] and not hasattr(caught.value, "__notes__")
+    assert sums(model, optimizer) == [(9, 0), (4, 0)] and not caplog.text
 
 
-def test_a_large_step_that_fails_names_the_moments_that_it_wrote(nothing_held):
+def test_a_large_step_that_fails_names_the_moments_that_it_wrote(nothing_held, caplog):
     model, optimizer = failing(lambda: 1 / 0)
-    with pytest.raises(ZeroDivisionError, match="moments of 'large'"):
+    with pytest.raises(ZeroDivisionError):
         optimizer.step()
-    assert sums(model, optimizer) == [(9, 9), (4, 0)]
+    assert sums(model, optimizer) == [(9, 9), (4, 0)] and "moments of 'large'" in caplog.text
 
 
 def test_ctrl_c_between_batches_waits_for_the_step(nothing_held):

@@ -1,5 +1,6 @@
 """The tensors that callbacks propose for their stages' state, and the gates that admit them."""
 
+import logging
 from collections.abc import Callable, Mapping
 
 import torch
@@ -64,12 +65,13 @@ class Proposals:
                 out = old if self.donates else None
                 self.new[key] = torch.where(gate.to(old.device), held.pop(key), old, out=out)
 
-    def own_up(self, error: BaseException) -> None:
-        """Tell a failed call's error which of the caller's moments have been written."""
+    def own_up(self) -> None:
+        """After a failed call, say which of the caller's moments it has written."""
         batches = (self.plan.batches[key] for key in self.admitted)
         if numbers := {number for members in batches for number in members}:
             paths = listed([self.plan.layout.paths[number] for number in sorted(numbers)])
-            error.add_note(
-                "The state can still be used and saved, and no weight has moved. But a matrix "
-                f"rule had already given this gradient to the moments of {paths}."
+            logging.getLogger("gradtx").error(
+                "A step failed. The state can still be used and saved, and no weight has moved. "
+                "But a matrix rule had already given this gradient to the moments of %s.",
+                paths,
             )
