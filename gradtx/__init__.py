@@ -75,13 +75,9 @@ from gradtx.schedules import (
     warmup_exponential_decay_schedule,
 )
 from gradtx.transformation.autograd import grad_and_value, scaled
-from gradtx.transformation.chain import (
-    GradientTransformation,
-    GradientTransformationExtraArgs,
-    chain,
-    named_chain,
-)
+from gradtx.transformation.chain import chain, named_chain
 from gradtx.transformation.norm import global_norm
+from gradtx.transformation.protocol import GradientTransformation, GradientTransformationExtraArgs
 from gradtx.transformation.signatures import (
     ArrayTree,
     EmptyState,
@@ -102,12 +98,14 @@ from gradtx.transforms.apply_every import apply_every
 from gradtx.transforms.cautious import cautious
 from gradtx.transforms.clipping import adaptive_grad_clip, clip, clip_by_global_norm
 from gradtx.transforms.constraints import keep_params_nonnegative, zero_nans
+from gradtx.transforms.declaring import declare
 from gradtx.transforms.elementwise import elementwise
 from gradtx.transforms.finite import check_finite
 from gradtx.transforms.leafwise import leafwise
 from gradtx.transforms.loss_scale import scale_loss, unscale
 from gradtx.transforms.masking import masked, multi_transform, partition
 from gradtx.transforms.matrices import MuonDimensionNumbers
+from gradtx.transforms.matrix_partition import partition_matrices
 from gradtx.transforms.matrixwise import matrixwise
 from gradtx.transforms.momentum import ema, trace
 from gradtx.transforms.monitoring import measure_with_ema, monitor, snapshot
@@ -208,6 +206,7 @@ __all__ = [
     "contrib",
     "cosine_decay_schedule",
     "cosine_onecycle_schedule",
+    "declare",
     "elementwise",
     "ema",
     "ema_params",
@@ -256,6 +255,7 @@ __all__ = [
     "optimistic_gradient_descent",
     "params",
     "partition",
+    "partition_matrices",
     "per_example_global_norm_clip",
     "per_example_layer_norm_clip",
     "periodic_update",

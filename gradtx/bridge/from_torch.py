@@ -9,7 +9,7 @@ from gradtx.bridge.optimizer import Optimizer
 from gradtx.bridge.parameters import Parameters
 from gradtx.bridge.torch_optim.takeover import Takeover, give_back
 from gradtx.internals import hand_over_hooks
-from gradtx.transformation.chain import GradientTransformation, stages_of
+from gradtx.transformation.protocol import GradientTransformation, stages_of
 
 
 def from_torch(

@@ -28,8 +28,8 @@ from gradtx.layout.build import Options
 from gradtx.layout.paths import listed
 from gradtx.runtime.request import Request
 from gradtx.transformation.autograd import scaled
-from gradtx.transformation.chain import GradientTransformation, stages_of
 from gradtx.transformation.grad_step import with_loss
+from gradtx.transformation.protocol import GradientTransformation, stages_of
 
 _FRAMEWORKS_OWN = (Role.SCALE, Role.UNSCALE, Role.WINDOW, Role.REDUCE)
 _grad_of = operator.attrgetter("grad")

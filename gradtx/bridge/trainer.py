@@ -7,7 +7,8 @@ from gradtx.bridge.from_torch import take_over
 from gradtx.bridge.optimizer import Optimizer
 from gradtx.core.state import optimizer_of
 from gradtx.reporting.report import report
-from gradtx.transformation.chain import GradientTransformation, chain, of_stages, stages_of
+from gradtx.transformation.chain import chain
+from gradtx.transformation.protocol import GradientTransformation, of_stages, stages_of
 from gradtx.transforms.clipping import clip_by_global_norm
 
 Trainer = TypeVar("Trainer")

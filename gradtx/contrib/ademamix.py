@@ -7,7 +7,9 @@ from torch import Tensor
 from gradtx.core.hyperparams import EPS, FRACTION, NON_NEGATIVE, Hyperparam, betas
 from gradtx.core.stage import PerElement
 from gradtx.layout.selectors import Selector
-from gradtx.transformation.chain import GradientTransformation, chain, factory
+from gradtx.transformation.chain import chain
+from gradtx.transformation.factory import factory
+from gradtx.transformation.protocol import GradientTransformation
 from gradtx.transforms.momentum import average, debiased, quotient
 from gradtx.transforms.rules import rule_stage
 from gradtx.transforms.scaling import add_decayed_weights, scale_by_learning_rate

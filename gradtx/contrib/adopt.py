@@ -15,7 +15,9 @@ from gradtx.core.hyperparams import (
     Schedule,
     betas,
 )
-from gradtx.transformation.chain import GradientTransformation, chain, factory
+from gradtx.transformation.chain import chain
+from gradtx.transformation.factory import factory
+from gradtx.transformation.protocol import GradientTransformation
 from gradtx.transforms.momentum import (
     average,
     quotient,

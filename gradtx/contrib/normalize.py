@@ -1,6 +1,7 @@
 """`normalize`."""
 
-from gradtx.transformation.chain import GradientTransformation, factory
+from gradtx.transformation.factory import factory
+from gradtx.transformation.protocol import GradientTransformation
 from gradtx.transforms.normalizing import normalize_by_update_norm
 
 

@@ -25,7 +25,8 @@ from gradtx.core.stage import (
     hyperparam,
 )
 from gradtx.core.value import Value, maximum, where
-from gradtx.transformation.chain import GradientTransformation, factory, of_stages
+from gradtx.transformation.factory import factory
+from gradtx.transformation.protocol import GradientTransformation, of_stages
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -19,7 +19,9 @@ from gradtx.layout.paths import Tree
 from gradtx.layout.ties import distinct_gradients
 from gradtx.layout.walk import by_path, filled
 from gradtx.optimizers.sgd import sgd
-from gradtx.transformation.chain import GradientTransformation, chain, factory, of_stages
+from gradtx.transformation.chain import chain
+from gradtx.transformation.factory import factory
+from gradtx.transformation.protocol import GradientTransformation, of_stages
 from gradtx.transformation.tuning import current
 from gradtx.transforms.noise import Keyed, key_or_seed
 from gradtx.transforms.per_example import per_example_global_norm_clip

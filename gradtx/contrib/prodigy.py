@@ -29,7 +29,9 @@ from gradtx.core.stage import (
 )
 from gradtx.core.value import Value, maximum, where
 from gradtx.layout.selectors import Selector
-from gradtx.transformation.chain import GradientTransformation, chain, factory, of_stages
+from gradtx.transformation.chain import chain
+from gradtx.transformation.factory import factory
+from gradtx.transformation.protocol import GradientTransformation, of_stages
 from gradtx.transforms.momentum import quotient
 from gradtx.transforms.rules import refuse_complex, saturated
 from gradtx.transforms.scaling import add_decayed_weights

@@ -20,7 +20,8 @@ from gradtx.layout.match import match_tree
 from gradtx.layout.paths import Tree
 from gradtx.layout.walk import by_path, filled
 from gradtx.runtime.leaves import GRADIENT, piece_of
-from gradtx.transformation.chain import GradientTransformation, factory, of_stages, stages_of
+from gradtx.transformation.factory import factory
+from gradtx.transformation.protocol import GradientTransformation, of_stages, stages_of
 from gradtx.wrappers.nested import Nested, nestable, plain, update_nested
 
 

@@ -19,7 +19,9 @@ from gradtx.layout.walk import by_path, filled
 from gradtx.optimizers.rmsprop import scale_by_rms
 from gradtx.schedules.joining import one_step_ahead
 from gradtx.schedules.warmup import warmup_constant_schedule
-from gradtx.transformation.chain import GradientTransformation, chain, factory, of_stages
+from gradtx.transformation.chain import chain
+from gradtx.transformation.factory import factory
+from gradtx.transformation.protocol import GradientTransformation, of_stages
 from gradtx.transforms.scaling import add_decayed_weights, scale_by_learning_rate
 from gradtx.transforms.storage import require_float32
 

@@ -57,9 +57,6 @@ class Limit(NamedTuple):
     holds: Callable[[float], bool]
     key: Key | None = None
 
-    def __reduce__(self) -> Any:
-        return _limit, (self.words, None, self.key)
-
     def answering(self, name: str, part: int | None = None, **how: Any) -> "Limit":
         """This limit, for a hyperparameter that the key `name` of torch's param groups sets."""
         return self._replace(key=Key(name, part, **how))
@@ -69,23 +66,45 @@ class Limit(NamedTuple):
         return {name: (value, self) for name, value in hyperparams.items()}
 
 
-_limits: dict[str, Limit] = {}
+@dataclass(frozen=True)
+class _Interval:
+    low: float
+    high: float
+    has_low: bool
+    has_high: bool
+
+    def __call__(self, x: float) -> bool:
+        low, high = self.low, self.high
+        return low < x < high or (self.has_low and x == low) or (self.has_high and x == high)
 
 
-def _limit(words: str, holds: Any = None, key: Key | None = None) -> Limit:
-    return _limits.setdefault(words, Limit(words, holds))._replace(key=key)
+def interval(text: str) -> Limit:
+    """The limit that is written as in mathematics, such as "[0, 1)"."""
+    try:
+        low, high = map(float, text[1:-1].split(","))
+    except (AttributeError, TypeError, ValueError):
+        low = high = math.nan
+    if not (low < high and text[0] in "[(" and text[-1] in "])"):
+        raise ValueError(f'a limit is an interval such as "[0, 1)" or "(0, inf)", not {text!r}')
+    x = _Interval(low, high, text[0] == "[", text[-1] == "]")
+    words = ["finite"] * (not (x(low) or low > -math.inf) or not (x(high) or high < math.inf))
+    words += [f"{'at least' if x.has_low else 'above'} {low:g}"] * (low > -math.inf)
+    words += [f"{'at most' if x.has_high else 'below'} {high:g}"] * (high < math.inf)
+    return Limit(" and ".join(words) or "a number", x)
 
 
-ANY = _limit("anything", lambda x: True)
-NUMBER = _limit("a number", lambda x: not math.isnan(x))
-FINITE = _limit("finite", math.isfinite)
-WHOLE = _limit("a whole number", lambda x: math.isfinite(x) and x % 1 == 0)
-BOUND = _limit("at least 0", lambda x: x >= 0)
-NON_NEGATIVE = _limit("finite and at least 0", lambda x: 0 <= x < math.inf)
-POSITIVE = _limit("finite and above 0", lambda x: 0 < x < math.inf)
-FRACTION = _limit("from 0 to 1", lambda x: 0 <= x <= 1)
-ABOVE_ZERO = _limit("above 0 and at most 1", lambda x: 0 < x <= 1)
-BELOW_ONE = _limit("at least 0 and below 1", lambda x: 0 <= x < 1)
+def _anything(x: float) -> bool:
+    return True
+
+
+def _is_whole(x: float) -> bool:
+    return math.isfinite(x) and x % 1 == 0
+
+
+ANY, WHOLE = Limit("anything", _anything), Limit("a whole number", _is_whole)
+NUMBER, FINITE = interval("[-inf, inf]"), interval("(-inf, inf)")
+BOUND, NON_NEGATIVE, POSITIVE = map(interval, ("[0, inf]", "[0, inf)", "(0, inf)"))
+FRACTION, ABOVE_ZERO, BELOW_ONE = map(interval, ("[0, 1]", "(0, 1]", "[0, 1)"))
 
 RATE, EPS, WEIGHT_DECAY = map(NON_NEGATIVE.answering, ("lr", "eps", "weight_decay"))
 

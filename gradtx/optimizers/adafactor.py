@@ -9,7 +9,9 @@ from torch import Tensor
 from gradtx.core.hyperparams import NON_NEGATIVE, POSITIVE, Hyperparam, check_count
 from gradtx.core.stage import Role
 from gradtx.layout.selectors import Selector
-from gradtx.transformation.chain import GradientTransformation, chain, factory
+from gradtx.transformation.chain import chain
+from gradtx.transformation.factory import factory
+from gradtx.transformation.protocol import GradientTransformation
 from gradtx.transforms.leafwise import leaf_rule
 from gradtx.transforms.momentum import average, ema, quotient
 from gradtx.transforms.scaling import (

@@ -11,7 +11,8 @@ from gradtx.core.grads import Grads, inverse
 from gradtx.core.hyperparams import EPS, FINITE, POSITIVE, Hyperparam
 from gradtx.core.stage import CopyOfParams, PerLeaf, Role, Setup, Slot, Stage, Values, hyperparam
 from gradtx.core.value import maximum, where
-from gradtx.transformation.chain import GradientTransformation, factory, of_stages
+from gradtx.transformation.factory import factory
+from gradtx.transformation.protocol import GradientTransformation, of_stages
 from gradtx.transforms.storage import require_float32
 
 

@@ -7,7 +7,9 @@ from gradtx.core.hyperparams import NON_NEGATIVE, Hyperparam
 from gradtx.core.stage import Role
 from gradtx.layout.selectors import Selector
 from gradtx.optimizers.adam import scale_by_adam
-from gradtx.transformation.chain import GradientTransformation, chain, factory
+from gradtx.transformation.chain import chain
+from gradtx.transformation.factory import factory
+from gradtx.transformation.protocol import GradientTransformation
 from gradtx.transforms.leafwise import leaf_rule
 from gradtx.transforms.scaling import add_decayed_weights, scale_by_learning_rate
 

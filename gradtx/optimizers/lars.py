@@ -5,7 +5,9 @@ from torch import Tensor
 from gradtx.core.hyperparams import RATE, Hyperparam
 from gradtx.layout.selectors import Selector
 from gradtx.optimizers.lamb import scale_by_trust_ratio
-from gradtx.transformation.chain import GradientTransformation, chain, factory
+from gradtx.transformation.chain import chain
+from gradtx.transformation.factory import factory
+from gradtx.transformation.protocol import GradientTransformation
 from gradtx.transforms.masking import masked
 from gradtx.transforms.momentum import trace
 from gradtx.transforms.rules import rule_stage

@@ -16,7 +16,9 @@ from gradtx.distributed.dtensors import whole
 from gradtx.layout.layout import Leaf
 from gradtx.optimizers.linesearch.line import dot
 from gradtx.optimizers.linesearch.zoom import scale_by_zoom_linesearch
-from gradtx.transformation.chain import GradientTransformation, chain, factory, of_stages
+from gradtx.transformation.chain import chain
+from gradtx.transformation.factory import factory
+from gradtx.transformation.protocol import GradientTransformation, of_stages
 from gradtx.transforms.momentum import quotient
 from gradtx.transforms.scaling import scale, scale_by_learning_rate
 

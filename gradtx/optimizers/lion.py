@@ -7,7 +7,9 @@ from torch import Tensor
 from gradtx.core.hyperparams import FRACTION, Hyperparam, betas
 from gradtx.core.stage import Role
 from gradtx.layout.selectors import Selector
-from gradtx.transformation.chain import GradientTransformation, chain, factory, of_stages
+from gradtx.transformation.chain import chain
+from gradtx.transformation.factory import factory
+from gradtx.transformation.protocol import GradientTransformation, of_stages
 from gradtx.transforms.elementwise import RetracedRule
 from gradtx.transforms.momentum import average
 from gradtx.transforms.rules import Elementwise

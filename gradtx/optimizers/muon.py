@@ -1,18 +1,15 @@
 """Muon."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from gradtx.core.hyperparams import BELOW_ONE, EPS, FINITE, Hyperparam, check_number
-from gradtx.core.stage import PerElement, Role
+from gradtx.core.hyperparams import FINITE, Hyperparam, check_number
 from gradtx.layout.selectors import Selector
 from gradtx.optimizers.adam import scale_by_adam
-from gradtx.optimizers.for_matrices import beside_adam
 from gradtx.optimizers.newton_schulz import (
     STANDARD,
     Coefficients,
@@ -20,16 +17,20 @@ from gradtx.optimizers.newton_schulz import (
     Preconditioning,
     iteration,
 )
-from gradtx.transformation.chain import GradientTransformation, chain, factory, of_stages
-from gradtx.transforms.axes import Reading, check_layout
-from gradtx.transforms.matrices import Split, checked_numbers, checked_split
-from gradtx.transforms.matrixwise import Matrixwise
+from gradtx.transformation.chain import chain
+from gradtx.transformation.factory import factory
+from gradtx.transformation.protocol import GradientTransformation
+from gradtx.transforms.axes import Reading
+from gradtx.transforms.declaring import declare
+from gradtx.transforms.elementwise import elementwise
+from gradtx.transforms.matrices import Split
+from gradtx.transforms.matrix_partition import partition_matrices
+from gradtx.transforms.matrixwise import matrixwise
 from gradtx.transforms.momentum import average, look_ahead
-from gradtx.transforms.rules import rule_stage
-from gradtx.transforms.scaling import add_decayed_weights
-from gradtx.transforms.storage import stored_as
+from gradtx.transforms.scaling import add_decayed_weights, scale_by_learning_rate
+from gradtx.transforms.storage import is_narrow, store_moments
 
-Scaling = float | str | None  # An RMS to reach, "shape" for Muon's usual factor, or none.
+Scaling = float | Literal["unscaled"] | None  # An RMS to reach, or None for Muon's usual factor.
 
 
 def _momentum(
@@ -44,68 +45,60 @@ def _momentum(
 def muon_momentum(
     beta: Hyperparam, mu_dtype: Any, nesterov: bool, bias_correction: bool
 ) -> GradientTransformation:
-    return rule_stage(
-        "scale_by_muon",
-        _momentum,
-        BELOW_ONE.answering("momentum").on(beta=beta),
-        {"mu": PerElement(least_bits=16)},  # Orthogonalising magnifies the noise of rounding.
-        power=1,
-        storage=stored_as("mu", mu_dtype=mu_dtype),
-        nesterov=nesterov,
-        bias_correction=bias_correction,
-    )
+    rule = partial(_momentum, nesterov=bool(nesterov), bias_correction=bool(bias_correction))
+    own = elementwise(rule, ["mu"], name="scale_by_muon", beta=beta)
+    # Orthogonalising would magnify the noise of rounding to 8 bits.
+    own = declare(own, {"beta": "[0, 1)"}, keys={"beta": "momentum"}, power=1, least_bits=16)
+    return store_moments(own, 16) if is_narrow(mu_dtype=mu_dtype) else own
 
 
-def scaling_for(consistent_rms: float | None) -> Scaling:
-    return (
-        "shape"
-        if consistent_rms is None
-        else check_number("consistent_rms", consistent_rms, FINITE)
-    )
+def checked_rms(rms: float | None) -> float | None:
+    return None if rms is None else check_number("consistent_rms", rms, FINITE)
 
 
-def step_size(outputs: int, inputs: int, scaling: Scaling) -> float:
-    if isinstance(scaling, str):
+def step_size(outputs: int, inputs: int, rms: Scaling) -> float:
+    if rms is None:
         return math.sqrt(max(1, outputs / inputs))
-    return 1.0 if scaling is None else scaling * math.sqrt(max(inputs, outputs))
+    return 1.0 if rms == "unscaled" else rms * math.sqrt(max(inputs, outputs))
 
 
 def _orthogonalize(
-    g: Tensor, *, eps: Tensor, iteration: Iteration, scaling: Scaling, adaptive: bool
+    g: Tensor, *, eps: Tensor, consistent_rms: Scaling, adaptive: bool, **how: Any
 ) -> Tensor:
-    size = step_size(g.shape[0], g.shape[1], scaling)
+    size = step_size(g.shape[0], g.shape[1], consistent_rms)
     # The adaptive form has this result as a factor twice.
     size = math.sqrt(size) if adaptive else size
-    x = iteration.orthogonalized(g, eps)
+    x = Iteration(**how).orthogonalized(g, eps)
     return x if size == 1 else x * size
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Orthogonalize(Matrixwise):
+def _adapted(g: Tensor, x: Tensor) -> Tensor:
     """optax's `adaptive` takes one inner product over all the matrices of a leaf."""
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        own = super().settings
-        steps, preconditioning, dtype, _ = own.pop("iteration")
-        if (scaling := own.pop("scaling")) is not None:
-            own["consistent_rms"] = None if scaling == "shape" else scaling
-        return own | {"steps": steps, "preconditioning": preconditioning, "ns_dtype": dtype}
-
-    def on_batch(self, survey: Any, batch: Any, leaves: Sequence[Tensor], *rest: Any) -> Any:
-        (x,), state = super().on_batch(survey, batch, leaves, *rest)
-        if self.options["adaptive"]:
-            x = (leaves[0].conj() * x).sum(tuple(range(1, x.ndim)), keepdim=True) * x
-        return [x], state
+    return (g.conj() * x).sum() * x
 
 
 def orthogonalize(
-    eps: Hyperparam, layout: Reading, numbers: Any, split: Split, **options: Any
+    how: Iteration, eps: Hyperparam, rms: Scaling, adaptive: bool, **reading: Any
 ) -> GradientTransformation:
-    reading: Any = {"layout": check_layout("muon", layout), "split": checked_split("muon", split)}
-    reading["dimension_numbers"] = checked_numbers(numbers)
-    rule = "orthogonalize", Role.OPTIMIZER, _orthogonalize, EPS.on(eps=eps), options
-    return of_stages(Orthogonalize(*rule, **reading))
+    rule = partial(_orthogonalize, **how._asdict(), consistent_rms=rms, adaptive=bool(adaptive))
+    per_leaf = _adapted if adaptive else None
+    own = matrixwise(rule, name="orthogonalize", per_leaf=per_leaf, eps=eps, **reading)
+    return declare(own, {"eps": "[0, inf)"})
+
+
+def beside_adam(
+    own: GradientTransformation,
+    adam: GradientTransformation,
+    rate: Hyperparam,
+    adam_rate: Hyperparam | None,
+    matrices: Selector | None,
+) -> GradientTransformation:
+    split = partial(partition_matrices, matrices=matrices, embeddings=False)
+    if adam_rate is None:  # One rate, which set_hyperparams and schedulers can move.
+        return chain(split(own, adam), scale_by_learning_rate(rate))
+    return split(
+        chain(own, scale_by_learning_rate(rate)), chain(adam, scale_by_learning_rate(adam_rate))
+    )
 
 
 @factory
@@ -136,15 +129,11 @@ def scale_by_muon(
     >>> tx.update(g, tx.init(g))[0].diag().round(decimals=3)
     tensor([1., 1.])
     """
-    steps, numbers = (
-        iteration(ns_coeffs, ns_steps, preconditioning, ns_dtype),
-        weight_dimension_numbers,
-    )
+    how = iteration(ns_coeffs, ns_steps, preconditioning, ns_dtype)
+    reading = {"layout": layout, "split": split, "dimension_numbers": weight_dimension_numbers}
     return chain(
         muon_momentum(beta, mu_dtype, nesterov, bias_correction),
-        orthogonalize(
-            eps, layout, numbers, split, iteration=steps, scaling=None, adaptive=adaptive
-        ),
+        orthogonalize(how, eps, "unscaled", adaptive, **reading),
     )
 
 
@@ -184,17 +173,11 @@ def muon(
     >>> [key for key in gx.state_dict(state) if key.startswith("scale_by_muon/mu")]
     ['scale_by_muon/mu/1.weight']
     """
-    steps, numbers = (
-        iteration(ns_coeffs, ns_steps, preconditioning, ns_dtype),
-        muon_weight_dimension_numbers,
-    )
-    options = {"iteration": steps, "scaling": scaling_for(consistent_rms), "adaptive": adaptive}
-    orthogonal = orthogonalize(eps, layout, numbers, split, **options)
+    how = iteration(ns_coeffs, ns_steps, preconditioning, ns_dtype)
+    reading = {"layout": layout, "split": split, "dimension_numbers": muon_weight_dimension_numbers}
     momentum = muon_momentum(beta, mu_dtype, nesterov, bias_correction)
+    orthogonal = orthogonalize(how, eps, checked_rms(consistent_rms), adaptive, **reading)
     own = chain(momentum, orthogonal, add_decayed_weights(weight_decay, weight_decay_mask))
     adam = scale_by_adam(adam_b1, adam_b2, eps, adam_eps_root, nesterov=nesterov)
-    adam, rates = (
-        chain(adam, add_decayed_weights(adam_weight_decay)),
-        (learning_rate, adam_learning_rate),
-    )
-    return beside_adam(own, adam, rates, layout, matrices, checked_numbers(numbers))
+    adam = chain(adam, add_decayed_weights(adam_weight_decay))
+    return beside_adam(own, adam, learning_rate, adam_learning_rate, matrices)

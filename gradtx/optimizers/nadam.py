@@ -5,7 +5,8 @@ from typing import Any
 from gradtx.core.hyperparams import Hyperparam
 from gradtx.layout.selectors import Selector
 from gradtx.optimizers.adam import adam, adamw
-from gradtx.transformation.chain import GradientTransformation, factory
+from gradtx.transformation.factory import factory
+from gradtx.transformation.protocol import GradientTransformation
 
 
 @factory

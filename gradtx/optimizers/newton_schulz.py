@@ -49,7 +49,7 @@ class Iteration(NamedTuple):
 
     steps: tuple[tuple[float, ...], ...]
     preconditioning: str
-    dtype: torch.dtype | None
+    ns_dtype: torch.dtype | None
     # In half precision each step's input is divided by this. Polar Express would take a singular
     # value that rounding has pushed beyond its interval further out at every step.
     margin: float
@@ -67,7 +67,7 @@ class Iteration(NamedTuple):
 
     def _dtype_for(self, g: Tensor) -> torch.dtype:
         usual = torch.float16 if g.is_cuda and g.dtype == torch.float32 else g.dtype
-        return g.dtype if g.is_complex() else self.dtype or usual
+        return g.dtype if g.is_complex() else self.ns_dtype or usual
 
     def _prepared(self, x: Tensor, eps: Tensor) -> Tensor:
         """With no singular value above 1."""

@@ -1,16 +1,15 @@
 """NorMuon (Li, Liu, Liang, Chen and Zhao, 2025)."""
 
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gradtx.core.hyperparams import BELOW_ONE, EPS, Hyperparam
+from gradtx.core.hyperparams import Hyperparam
 from gradtx.layout.selectors import Selector
 from gradtx.optimizers.adam import scale_by_adam
-from gradtx.optimizers.for_matrices import beside_adam
-from gradtx.optimizers.muon import Scaling, muon_momentum, scaling_for, step_size
+from gradtx.optimizers.muon import beside_adam, checked_rms, muon_momentum, step_size
 from gradtx.optimizers.newton_schulz import (
     STANDARD,
     Coefficients,
@@ -18,32 +17,30 @@ from gradtx.optimizers.newton_schulz import (
     Preconditioning,
     iteration,
 )
-from gradtx.transformation.chain import GradientTransformation, chain, factory
+from gradtx.transformation.chain import chain
+from gradtx.transformation.factory import factory
+from gradtx.transformation.protocol import GradientTransformation
 from gradtx.transforms.axes import Reading
-from gradtx.transforms.matrices import Split, checked_numbers
+from gradtx.transforms.declaring import declare
+from gradtx.transforms.matrices import Split
 from gradtx.transforms.matrixwise import matrixwise
 from gradtx.transforms.momentum import average, quotient
-from gradtx.transforms.rules import checked
 from gradtx.transforms.scaling import add_decayed_weights
 
 
 def _normuon(
-    iteration: Iteration, scaling: Scaling, adaptive: bool,
     g: Tensor, variance: Tensor, *, beta2: Tensor, eps: Tensor,
+    consistent_rms: float | None, adaptive: bool, **how: Any,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    x = iteration.orthogonalized(g, eps)
+    x = Iteration(**how).orthogonalized(g, eps)
     squares = torch.linalg.vector_norm(x, dim=1, keepdim=True).square()
     variance = average(variance.real, squares / x.shape[1], beta2.to(squares.dtype))
     rows = quotient(1, variance.sqrt() + eps.to(squares.dtype))
     # The norm after dividing follows from the rows' norms, with no pass over the matrix.
     kept = quotient(squares.sum(), (squares * rows.square()).sum()).sqrt()
-    size = step_size(g.shape[0], g.shape[1], scaling) * ((g.conj() * x).sum() if adaptive else 1)
+    fit = (g.conj() * x).sum() if adaptive else 1
+    size = step_size(g.shape[0], g.shape[1], consistent_rms) * fit
     return x * (rows * kept * size), variance
-
-
-@cache  # Equal rules share their programs.
-def _rule(*settings: Any) -> Any:
-    return partial(_normuon, *settings)
 
 
 def _by_neuron(matrix: Tensor) -> Tensor:
@@ -91,20 +88,16 @@ def normuon(
     >>> w.norm(dim=1).std() < 1e-6
     tensor(True)
     """
-    steps, numbers = (
-        iteration(ns_coeffs, ns_steps, preconditioning, ns_dtype),
-        muon_weight_dimension_numbers,
-    )
-    orthogonal = matrixwise(
-        _rule(steps, scaling_for(consistent_rms), adaptive), {"variance": _by_neuron},
-        layout=layout, split=split, dimension_numbers=numbers, name="normuon", beta2=beta2, eps=eps,
-    )  # fmt: skip
-    orthogonal = checked(orthogonal, BELOW_ONE.on(beta2=beta2) | EPS.on(eps=eps))
+    how = iteration(ns_coeffs, ns_steps, preconditioning, ns_dtype)._asdict()
+    rms = checked_rms(consistent_rms)
+    rule = partial(_normuon, **how, consistent_rms=rms, adaptive=bool(adaptive))
     momentum = muon_momentum(beta, mu_dtype, nesterov, bias_correction)
+    orthogonal = matrixwise(
+        rule, {"variance": _by_neuron}, name="normuon", beta2=beta2, eps=eps,
+        layout=layout, split=split, dimension_numbers=muon_weight_dimension_numbers,
+    )  # fmt: skip
+    orthogonal = declare(orthogonal, {"beta2": "[0, 1)", "eps": "[0, inf)"})
     own = chain(momentum, orthogonal, add_decayed_weights(weight_decay, weight_decay_mask))
     adam = scale_by_adam(adam_b1, adam_b2, eps, adam_eps_root, nesterov=nesterov)
-    adam, rates = (
-        chain(adam, add_decayed_weights(adam_weight_decay)),
-        (learning_rate, adam_learning_rate),
-    )
-    return beside_adam(own, adam, rates, layout, matrices, checked_numbers(numbers))
+    adam = chain(adam, add_decayed_weights(adam_weight_decay))
+    return beside_adam(own, adam, learning_rate, adam_learning_rate, matrices)

@@ -7,7 +7,9 @@ from gradtx.core.grads import inverse
 from gradtx.core.hyperparams import EPS, FRACTION, NON_NEGATIVE, WEIGHT_DECAY, Hyperparam, betas
 from gradtx.core.stage import PerLeaf
 from gradtx.core.value import Value, where
-from gradtx.transformation.chain import GradientTransformation, chain, factory
+from gradtx.transformation.chain import chain
+from gradtx.transformation.factory import factory
+from gradtx.transformation.protocol import GradientTransformation
 from gradtx.transforms.rules import rule_stage
 from gradtx.transforms.scaling import scale_by_learning_rate
 from gradtx.transforms.storage import stored_as

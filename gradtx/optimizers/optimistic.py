@@ -8,7 +8,9 @@ from torch import Tensor
 from gradtx.core.hyperparams import FINITE, Hyperparam
 from gradtx.core.stage import PerElement, PerLeaf
 from gradtx.optimizers.adam import scale_by_adam
-from gradtx.transformation.chain import GradientTransformation, chain, factory
+from gradtx.transformation.chain import chain
+from gradtx.transformation.factory import factory
+from gradtx.transformation.protocol import GradientTransformation
 from gradtx.transforms.rules import rule_stage
 from gradtx.transforms.scaling import scale, scale_by_learning_rate
 

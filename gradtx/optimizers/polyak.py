@@ -8,7 +8,9 @@ from gradtx.core.grads import Grads
 from gradtx.core.hyperparams import BOUND, EPS, FINITE, Hyperparam
 from gradtx.core.stage import Role, Stage, Values, hyperparam
 from gradtx.core.value import minimum, where
-from gradtx.transformation.chain import GradientTransformation, chain, factory, of_stages
+from gradtx.transformation.chain import chain
+from gradtx.transformation.factory import factory
+from gradtx.transformation.protocol import GradientTransformation, of_stages
 from gradtx.transforms.scaling import scale_by_learning_rate
 
 _VANISHED = 2.0**-52  # A squared norm up to this gives no step.

@@ -3,7 +3,9 @@
 from torch import Tensor
 
 from gradtx.core.hyperparams import BOUND, EPS, NON_NEGATIVE, Hyperparam, betas
-from gradtx.transformation.chain import GradientTransformation, chain, factory
+from gradtx.transformation.chain import chain
+from gradtx.transformation.factory import factory
+from gradtx.transformation.protocol import GradientTransformation
 from gradtx.transforms.momentum import average, debiased, look_ahead, quotient
 from gradtx.transforms.rules import rule_stage
 from gradtx.transforms.scaling import scale_by_learning_rate

@@ -5,7 +5,9 @@ from torch import Tensor
 
 from gradtx.core.hyperparams import BOUND, NON_NEGATIVE, Hyperparam, check_number
 from gradtx.core.stage import PerElement
-from gradtx.transformation.chain import GradientTransformation, chain, factory
+from gradtx.transformation.chain import chain
+from gradtx.transformation.factory import factory
+from gradtx.transformation.protocol import GradientTransformation
 from gradtx.transforms.rules import rule_stage
 from gradtx.transforms.scaling import scale
 

@@ -3,7 +3,9 @@
 from typing import Any
 
 from gradtx.core.hyperparams import Hyperparam
-from gradtx.transformation.chain import GradientTransformation, chain, factory
+from gradtx.transformation.chain import chain
+from gradtx.transformation.factory import factory
+from gradtx.transformation.protocol import GradientTransformation
 from gradtx.transforms.momentum import trace
 from gradtx.transforms.noise import add_noise
 from gradtx.transforms.scaling import scale_by_learning_rate

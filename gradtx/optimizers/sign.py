@@ -6,7 +6,9 @@ from torch import Tensor
 
 from gradtx.core.hyperparams import Hyperparam
 from gradtx.core.stage import Role
-from gradtx.transformation.chain import GradientTransformation, chain, factory
+from gradtx.transformation.chain import chain
+from gradtx.transformation.factory import factory
+from gradtx.transformation.protocol import GradientTransformation
 from gradtx.transforms.momentum import ema
 from gradtx.transforms.rules import rule_stage
 from gradtx.transforms.scaling import scale_by_learning_rate

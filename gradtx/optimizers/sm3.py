@@ -8,7 +8,9 @@ from torch import Tensor
 
 from gradtx.core.hyperparams import EPS, FRACTION, Hyperparam, betas
 from gradtx.layout.layout import Layout, Leaf
-from gradtx.transformation.chain import GradientTransformation, chain, factory
+from gradtx.transformation.chain import chain
+from gradtx.transformation.factory import factory
+from gradtx.transformation.protocol import GradientTransformation
 from gradtx.transforms.leafwise import leaf_rule
 from gradtx.transforms.momentum import average
 from gradtx.transforms.scaling import scale_by_learning_rate

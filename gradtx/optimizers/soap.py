@@ -5,23 +5,25 @@ take full steps along that. So such a statistic is shifted by a multiple of the 
 the same eigenvectors, and lets the power iteration keep the basis that it has where there are none.
 """
 
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gradtx.core.hyperparams import EPS, Hyperparam, betas, check_count
-from gradtx.layout.selectors import Selector, as_it_is_now
+from gradtx.core.hyperparams import Hyperparam, check_count
+from gradtx.layout.selectors import Selector
 from gradtx.optimizers.adam import scale_by_adam
 from gradtx.optimizers.triangles import towards_gram, triangle_size, unfolded
-from gradtx.transformation.chain import GradientTransformation, chain, factory
+from gradtx.transformation.chain import chain
+from gradtx.transformation.factory import factory
+from gradtx.transformation.protocol import GradientTransformation
 from gradtx.transforms.axes import Reading
-from gradtx.transforms.masking import partition
-from gradtx.transforms.matrices import Labels, Split
+from gradtx.transforms.declaring import declare
+from gradtx.transforms.matrices import Split
+from gradtx.transforms.matrix_partition import partition_matrices
 from gradtx.transforms.matrixwise import matrixwise
 from gradtx.transforms.momentum import quotient
-from gradtx.transforms.rules import checked
 from gradtx.transforms.scaling import add_decayed_weights, scale_by_learning_rate
 
 # Shares of the mean eigenvalue. The shift divides the rounding that reaches a basis. It is larger
@@ -31,8 +33,8 @@ _NOISE = 1e-4  # A share of the gradient's RMS. What rotation leaves below it ma
 
 
 def _soap(
-    frequency: int, g: Tensor, mu: Tensor, nu: Tensor, left: Tensor, right: Tensor,
-    q_left: Tensor, q_right: Tensor, *, b1: Tensor, b2: Tensor, eps: Tensor, count: int,
+    g: Tensor, mu: Tensor, nu: Tensor, left: Tensor, right: Tensor, q_left: Tensor, q_right: Tensor,
+    *, b1: Tensor, b2: Tensor, eps: Tensor, count: int, frequency: int,
 ) -> tuple[Tensor, ...]:  # fmt: skip
     """The bases' rows are eigenvectors, and `mu` and `nu` are kept in them.
 
@@ -105,12 +107,17 @@ def _basis(axis: int, longest: int, matrix: Tensor) -> Tensor:
     return matrix.new_zeros(n, n)
 
 
-@cache  # Equal rules share their programs.
-def _rule(frequency: int, longest: int) -> tuple[Any, Any]:
+def _starts(longest: int) -> dict[str, Any]:
     left, right = (partial(_statistic, axis, longest) for axis in range(2))
     q_left, q_right = (partial(_basis, axis, longest) for axis in range(2))
-    statistics = {"left": left, "right": right, "q_left": q_left, "q_right": q_right}
-    return partial(_soap, frequency), {"mu": 0.0, "nu": 0.0, **statistics}
+    return {
+        "mu": 0.0,
+        "nu": 0.0,
+        "left": left,
+        "right": right,
+        "q_left": q_left,
+        "q_right": q_right,
+    }
 
 
 @factory
@@ -145,12 +152,13 @@ def soap(
     tensor(True)
     """
     every = check_count("soap: precondition_frequency", precondition_frequency)
-    rule, starts = _rule(every, check_count("soap: max_precond_dim", max_precond_dim, 0))
+    starts = _starts(check_count("soap: max_precond_dim", max_precond_dim, 0))
+    rule = partial(_soap, frequency=every)
     own = matrixwise(rule, starts, layout=layout, split=split, name="soap", b1=b1, b2=b2, eps=eps)
     # Cutting huge elements as if they were cubed leaves room to add up a whole matrix of squares.
-    own, adam = checked(own, betas(b1, b2) | EPS.on(eps=eps), power=3), scale_by_adam(b1, b2, eps)
+    own = declare(own, {"b1": "[0, 1)", "b2": "[0, 1)", "eps": "[0, inf)"}, power=3)
     return chain(
-        partition({"matrices": own, "adam": adam}, Labels(layout, None, as_it_is_now(matrices))),
+        partition_matrices(own, scale_by_adam(b1, b2, eps), matrices),
         add_decayed_weights(weight_decay, weight_decay_mask),
         scale_by_learning_rate(learning_rate),
     )

@@ -12,7 +12,8 @@ from gradtx.core.hyperparams import check_count
 from gradtx.core.stage import Count, Number, PerElement, Role, Setup, Slot, Stage, Values
 from gradtx.core.tally import tally, with_totals
 from gradtx.core.value import lift, where
-from gradtx.transformation.chain import GradientTransformation, factory, of_stages
+from gradtx.transformation.factory import factory
+from gradtx.transformation.protocol import GradientTransformation, of_stages
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -5,7 +5,8 @@ from torch import Tensor
 
 from gradtx.core.hyperparams import check_count
 from gradtx.core.stage import Count, PerElement, Role
-from gradtx.transformation.chain import GradientTransformation, factory
+from gradtx.transformation.factory import factory
+from gradtx.transformation.protocol import GradientTransformation
 from gradtx.transforms.rules import rule_stage
 
 

@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
-from gradtx.transformation.chain import GradientTransformation, factory
+from gradtx.transformation.factory import factory
+from gradtx.transformation.protocol import GradientTransformation
+from gradtx.transforms.declaring import declare
 from gradtx.transforms.leafwise import leafwise
-from gradtx.transforms.rules import checked
 
 
 def _cautious(update: Tensor, *, grad: Tensor) -> Tensor:
@@ -26,4 +27,4 @@ def cautious() -> GradientTransformation:
     >>> tx.update(torch.tensor([1.0, -1.0]), state)[0].abs()
     tensor([20.,  0.])
     """
-    return checked(leafwise(_cautious, name="cautious"), {}, before_rate=True)
+    return declare(leafwise(_cautious, name="cautious"), before_rate=True)

@@ -23,8 +23,9 @@ from gradtx.core.stage import (
 from gradtx.core.value import where
 from gradtx.layout.layout import Layout, Leaf
 from gradtx.layout.selectors import as_it_is_now
-from gradtx.transformation.chain import GradientTransformation, factory, of_stages
+from gradtx.transformation.factory import factory
 from gradtx.transformation.norm import check_ord
+from gradtx.transformation.protocol import GradientTransformation, of_stages
 from gradtx.transforms.axes import Reading, check_layout, torch_axes
 from gradtx.transforms.leafwise import leaf_rule
 from gradtx.transforms.rules import rule_stage

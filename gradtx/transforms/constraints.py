@@ -9,7 +9,8 @@ from gradtx.core.context import Context
 from gradtx.core.grads import Grads
 from gradtx.core.stage import PerLeaf, Setup, Slot, Stage, Values
 from gradtx.core.value import where
-from gradtx.transformation.chain import GradientTransformation, factory, of_stages
+from gradtx.transformation.factory import factory
+from gradtx.transformation.protocol import GradientTransformation, of_stages
 from gradtx.transforms.rules import rule_stage
 
 

@@ -17,8 +17,9 @@ from gradtx.core.stage import Role, Setup, Slot
 from gradtx.core.steps import hashed, unhashed
 from gradtx.core.value import Value, apply
 from gradtx.layout.layout import Layout
-from gradtx.transformation.chain import GradientTransformation, factory, of_stages
-from gradtx.transforms.rules import Elementwise, argument, starts, users_rule, with_keys
+from gradtx.transformation.factory import factory
+from gradtx.transformation.protocol import GradientTransformation, of_stages
+from gradtx.transforms.rules import Elementwise, argument, options_of, starts, users_rule, with_keys
 from gradtx.transforms.symbols import UNFUSED, AnyReal, Symbol, unwrapped
 from gradtx.transforms.traces import Traces
 from gradtx_kernels import ir
@@ -184,5 +185,5 @@ def elementwise(
         moments = [moments]
     named = dict(moments) if isinstance(moments, Mapping) else dict.fromkeys(moments, 0.0)
     name = users_rule("elementwise", rule, name, [*named, *hyperparams])
-    given = with_keys(hyperparams)
-    return of_stages(RetracedRule(name, Role.OPTIMIZER, rule, given, {}, starts(name, named)))
+    (rule, options), given = options_of(rule), with_keys(hyperparams)
+    return of_stages(RetracedRule(name, Role.OPTIMIZER, rule, given, options, starts(name, named)))

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from gradtx.core.context import Context
 from gradtx.core.grads import Grads
 from gradtx.core.stage import Role, Stage, Values
-from gradtx.transformation.chain import GradientTransformation, factory, of_stages
+from gradtx.transformation.factory import factory
+from gradtx.transformation.protocol import GradientTransformation, of_stages
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -19,7 +19,8 @@ from gradtx.core.value import Value
 from gradtx.internals import copy_on_write
 from gradtx.layout.geometry import own_piece, whole_of
 from gradtx.layout.layout import Layout, Leaf
-from gradtx.transformation.chain import GradientTransformation, factory, of_stages
+from gradtx.transformation.factory import factory
+from gradtx.transformation.protocol import GradientTransformation, of_stages
 from gradtx.transforms.leaf_traces import Kind, arguments_of, traced
 from gradtx.transforms.references import tests_types
 from gradtx.transforms.rules import (
@@ -27,6 +28,7 @@ from gradtx.transforms.rules import (
     Hyperparams,
     Rule,
     as_result,
+    options_of,
     saturated,
     users_rule,
     with_keys,
@@ -103,7 +105,9 @@ class Leafwise(Rule, Retraced):
                     if moment.reads:
                         values = whole_of(setup.layout, leaf, piece.to(kind.dtype))
                     tensors[f"{name}/{leaf.path}"] = _wide(moment.made(values), moment, kind.dtype)
-        chunks = {name: PerElement(start) for name, start in survey.in_chunks.items()}
+        chunks = {
+            name: PerElement(start, self.least_bits) for name, start in survey.in_chunks.items()
+        }
         return {**super().init(setup), **chunks, "moments": Tensors(tensors, whole=True)}
 
     def variant(self, layout: Layout, place: int) -> Variant:
@@ -243,7 +247,9 @@ def leaf_rule(
     return of_stages(Leafwise(name, role, rule, hyper, options or {}, **traits))
 
 
-def _users_moments(what: str, starts: Any, shape: tuple[int, ...], dtype: torch.dtype) -> Any:
+def _users_moments(
+    what: str, starts: Any, shape: tuple[int, ...], dtype: torch.dtype, /, **_: Any
+) -> Any:
     return {
         name: moment_of(f"{what}: the start of {name}", start, shape, dtype)
         for name, start in starts.items()
@@ -283,4 +289,5 @@ def leafwise(
     starts = named_starts("leafwise", moments)
     name = users_rule("leafwise", rule, name, [*starts, *hyperparams])
     describe = partial(_users_moments, name, starts) if starts else None
-    return leaf_rule(name, rule, with_keys(hyperparams), describe=describe)
+    rule, options = options_of(rule)
+    return leaf_rule(name, rule, with_keys(hyperparams), options, describe=describe)

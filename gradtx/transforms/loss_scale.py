@@ -13,7 +13,8 @@ from gradtx.core.hyperparams import POSITIVE, Hyperparam, check_count, check_num
 from gradtx.core.kinds import Outcome, Surrounding
 from gradtx.core.stage import Number, Role, Setup, Slot, Values, hyperparam
 from gradtx.core.value import lift, maximum, minimum, where
-from gradtx.transformation.chain import GradientTransformation, factory, of_stages
+from gradtx.transformation.factory import factory
+from gradtx.transformation.protocol import GradientTransformation, of_stages
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -5,8 +5,10 @@ from dataclasses import replace
 
 from gradtx.layout.paths import Tree
 from gradtx.layout.selectors import Labelled, Selector, as_it_is_now
-from gradtx.transformation.chain import GradientTransformation, chain, factory, of_stages, stages_of
+from gradtx.transformation.chain import chain
 from gradtx.transformation.custom import Custom
+from gradtx.transformation.factory import factory
+from gradtx.transformation.protocol import GradientTransformation, of_stages, stages_of
 
 
 @factory

@@ -1,4 +1,4 @@
-"""Which leaves a rule for matrices takes, and how it reads each as a stack of them."""
+"""How a rule for matrices reads each leaf as a stack of them."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -11,11 +11,9 @@ from typing_extensions import TypeAliasType
 
 from gradtx.core.hyperparams import check_count
 from gradtx.internals import NAMESPACE
-from gradtx.layout.holders import Holder, is_torchs
 from gradtx.layout.layout import Layout, Leaf
-from gradtx.layout.paths import Tree, listed, prefixes
-from gradtx.layout.selectors import OfScope, Scope, Selector
-from gradtx.layout.walk import by_path
+from gradtx.layout.paths import Tree
+from gradtx.layout.selectors import Scope
 from gradtx.transforms.axes import torch_axes
 
 Split = TypeAliasType("Split", Mapping[str, int | Sequence[int]] | None)
@@ -66,55 +64,11 @@ def checked_numbers(numbers: Any) -> Any:
     return numbers if numbers is None or callable(numbers) else _as_entries(numbers)
 
 
-def _given(scope: Scope, numbers: Any) -> dict[str, _Entry]:
+def numbers_by_path(scope: Scope, numbers: Any) -> dict[str, _Entry]:
     if numbers is None:
         return {}
     tree = _as_entries(numbers(scope.params)) if callable(numbers) else numbers
     return scope.spread(tree, "the dimension numbers")
-
-
-@dataclass(frozen=True, eq=False)
-class Labels(OfScope):
-    """Labels each leaf "matrices" if the matrix rule takes it, and otherwise "adam"."""
-
-    layout: str | None
-    numbers: Any
-    matrices: Selector | None
-
-    @property
-    def reads_names(self) -> bool:  # type: ignore[override]
-        return self.matrices is not None or self.numbers is not None
-
-    def __call__(self, scope: Scope) -> dict[str, str]:
-        given, params = _given(scope, self.numbers), by_path(scope.params)
-        chosen = None if self.matrices is None else scope.select(self.matrices, "matrices")
-
-        def takes(path: str) -> bool:
-            ndim = params[path].ndim
-            if chosen is not None and (path not in chosen or ndim < 2):
-                return False
-            if path in given:
-                return given[path].numbers is not None
-            kernels = chosen is not None or is_torchs(path, self.layout, scope.holders)
-            return ndim == 2 or (ndim > 2 and kernels)
-
-        return {path: "matrices" if takes(path) else "adam" for path in scope.paths}
-
-
-def refuse_embeddings(layout: Layout, leaves: Sequence[Leaf], numbers: Any) -> None:
-    """Raise if a leaf is an embedding. Muon does not suit those, as their rows are looked up."""
-    tables = [x.path for x in leaves if layout.holders.get(x.names[0]) is Holder.EMBEDDING]
-    given = _given(layout.scope(), numbers) if tables else {}
-    if tables := [path for path in tables if path not in given]:
-        holding = {prefix for path in tables for prefix in prefixes(path)}
-        rest = (x.path for x in leaves if x.path not in tables)
-        widest = ((p, [q for q in prefixes(p) if q not in holding][-1]) for p in rest)
-        globs = list(dict.fromkeys(p if p == q else f"{q}.*" for p, q in widest))
-        raise ValueError(
-            f"muon would orthogonalise the embedding {listed(tables)}, which it does not suit; "
-            f"pass matrices={globs} to give that to AdamW, or gx.hidden_matrices(model), which "
-            "leaves the head out too"
-        )
 
 
 class Stack(NamedTuple):
@@ -148,7 +102,7 @@ def stacks(
     layout: Layout, leaves: Sequence[Leaf], reading: str | None, numbers: Any, what: str = "muon"
 ) -> dict[int, Stack]:
     """Each leaf's `Stack`, by leaf number. `numbers` override `reading`, the `layout=`."""
-    given = {} if numbers is None else _given(layout.scope(), numbers)
+    given = {} if numbers is None else numbers_by_path(layout.scope(), numbers)
     found = {}
     for leaf in leaves:
         entries = (given.get(name, _Entry(None)).numbers for name in leaf.names)

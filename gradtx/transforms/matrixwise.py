@@ -18,7 +18,8 @@ from gradtx.core.stage import PerElement, Role, Row, Setup, Slot, Tensors, Value
 from gradtx.internals import copy_on_write, is_untouched
 from gradtx.layout import slices
 from gradtx.layout.layout import Group, Layout
-from gradtx.transformation.chain import GradientTransformation, factory, of_stages
+from gradtx.transformation.factory import factory
+from gradtx.transformation.protocol import GradientTransformation, of_stages
 from gradtx.transforms.axes import Reading, check_layout
 from gradtx.transforms.batches import Batch, Form, batches_of
 from gradtx.transforms.delivery import Delivery
@@ -27,6 +28,7 @@ from gradtx.transforms.rules import (
     ByLayout,
     Rule,
     as_result,
+    options_of,
     saturated,
     users_rule,
     with_keys,
@@ -37,9 +39,7 @@ from gradtx.transforms.starts import Moment, Starts, moment_of, named_starts
 from gradtx_kernels.internals import any_requires_grad, observed, values_of
 from gradtx_kernels.memory import empty, picked, shares_memory
 
-_AS_TENSORS = (
-    "{}\n{} gets {} as tensors of floats; let the rule close over a number that must be an int"
-)
+_AS_TENSORS = "{}\n{} gets {} as tensors of floats; fix one that must be an int with partial"
 
 
 class _Survey:
@@ -103,6 +103,7 @@ class Matrixwise(Rule, OnOwners):
     layout: str | None = field(default=None, kw_only=True)
     dimension_numbers: Any = field(default=None, kw_only=True)
     split: Split = field(default=None, kw_only=True)
+    per_leaf: Callable[[Tensor, Tensor], Tensor] | None = field(default=None, kw_only=True)
     batched: bool = field(default=True, kw_only=True)
 
     @property
@@ -113,7 +114,8 @@ class Matrixwise(Rule, OnOwners):
     @property
     def settings(self) -> dict[str, Any]:
         reading = {"layout": self.layout, "dimension_numbers": self.dimension_numbers}
-        return super().settings | reading | ({"split": self.split} if self.split else {})
+        rare = {"split": self.split, "per_leaf": self.per_leaf}
+        return super().settings | reading | {name: x for name, x in rare.items() if x}
 
     def structure(self) -> Any:
         return super().structure(), tuple(self.starts), self.layout, self.split
@@ -144,7 +146,9 @@ class Matrixwise(Rule, OnOwners):
                     )
                 if batch:
                     tensors[batch] = tensors[batch].view(len(leaves), *shape)
-        chunks = {name: PerElement(start) for name, start in survey.in_chunks.items()}
+        chunks = {
+            name: PerElement(start, self.least_bits) for name, start in survey.in_chunks.items()
+        }
         return {**super().init(setup), **chunks, "batches": Tensors(tensors, True, rows)}
 
     def _first_batches(self, setup: Setup, survey: _Survey) -> dict[str, Tensor]:
@@ -209,7 +213,7 @@ class Matrixwise(Rule, OnOwners):
             own = {name: picked(x, at).to(form.device) for name, x in numbers.items()}
             old = {key: given.state[f"{key}/{b}"] for key in survey.kept(form)}
             with without_autocast(form.device.type):
-                results, new = self.on_batch(
+                results, new = self._on_batch(
                     survey, survey.batches[b], leaves, old, own, counts and [counts[i] for i in at]
                 )
             # A step that finds a graph starts again or is refused, so it must have written nothing.
@@ -221,7 +225,7 @@ class Matrixwise(Rule, OnOwners):
 
         return survey.delivery.run(ctx.layout, given.leaves, 1 + len(survey.in_chunks), work), state
 
-    def on_batch(
+    def _on_batch(
         self,
         survey: _Survey,
         batch: Batch,
@@ -265,6 +269,12 @@ class Matrixwise(Rule, OnOwners):
         for name, results in outputs.items():
             joined = results[0] if len(results) == 1 else torch.cat(results, 1)
             new[name] = form.stack.leaves(joined, form.shape)
+        if per_leaf := self.per_leaf:
+
+            def joining(args: Sequence[Tensor], _: Any) -> list[Tensor | None]:
+                return [None, as_result(self.factory, path, names[0], per_leaf(*args), args[1])]
+
+            _, new[names[0]] = survey.stacker(joining, [leaves[0], new[names[0]]], {}, None)  # type: ignore[assignment]
         return [new[name] for name in (names[0], *survey.in_chunks)], {
             key: _apart(new[key], leaves)
             for key, x in lent.items()
@@ -312,6 +322,7 @@ def matrixwise(
     layout: Reading = None,
     split: Split = None,
     dimension_numbers: Any = None,
+    per_leaf: Callable[[Tensor, Tensor], Tensor] | None = None,
     name: str | None = None,
     **hyperparams: Hyperparam,
 ) -> GradientTransformation:
@@ -331,6 +342,8 @@ def matrixwise(
         split: From globs to a number of equal parts, or to their sizes, along the outputs. Each
             part is a matrix of its own, as the three in a fused QKV are.
         dimension_numbers: As `muon`'s `muon_weight_dimension_numbers`, for leaves of other forms.
+        per_leaf: `per_leaf(g, update)` returns the final update of a whole leaf, for a formula that
+            joins the leaf's several matrices.
         name: Of the stage. By default, of the function that defines `rule`, or of `rule` itself.
         **hyperparams: Floats, 0-d tensors or schedules. The rule uses them as 0-d tensors.
 
@@ -345,5 +358,8 @@ def matrixwise(
     name = users_rule("matrixwise", rule, name, [*starts, *hyperparams])
     reading: Any = {"layout": check_layout(name, layout), "split": checked_split(name, split)}
     reading["dimension_numbers"] = checked_numbers(dimension_numbers)
-    given = with_keys(hyperparams)
-    return of_stages(Matrixwise(name, Role.OPTIMIZER, rule, given, {}, starts=starts, **reading))
+    if per_leaf is not None and not callable(per_leaf):
+        raise TypeError(f"{name}: per_leaf must be a function, not {type(per_leaf).__name__}")
+    rule, options = options_of(rule)
+    own = name, Role.OPTIMIZER, rule, with_keys(hyperparams), options
+    return of_stages(Matrixwise(*own, starts=starts, per_leaf=per_leaf, **reading))

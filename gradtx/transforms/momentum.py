@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from gradtx.core.hyperparams import BELOW_ONE, FRACTION, NON_NEGATIVE, Hyperparam
-from gradtx.transformation.chain import GradientTransformation, factory
+from gradtx.transformation.factory import factory
+from gradtx.transformation.protocol import GradientTransformation
 from gradtx.transforms.rules import rule_stage
 from gradtx.transforms.storage import stored_as
 

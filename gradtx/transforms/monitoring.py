@@ -9,8 +9,9 @@ import torch
 from gradtx.core.hyperparams import BELOW_ONE, FRACTION, check_number
 from gradtx.layout.paths import Tree
 from gradtx.layout.walk import by_path, mapped
-from gradtx.transformation.chain import GradientTransformation, factory, of_stages
 from gradtx.transformation.custom import Custom
+from gradtx.transformation.factory import factory
+from gradtx.transformation.protocol import GradientTransformation, of_stages
 from gradtx.transformation.signatures import init_empty_state
 from gradtx.transforms.storage import require_float32
 

@@ -9,7 +9,8 @@ from gradtx.core.grads import Grads
 from gradtx.core.hyperparams import FINITE, NON_NEGATIVE, WHOLE, Hyperparam, Limit
 from gradtx.core.random import check_seed, normal
 from gradtx.core.stage import Count, Role, Setup, Slot, Stage, Values, hyperparam
-from gradtx.transformation.chain import GradientTransformation, factory, of_stages
+from gradtx.transformation.factory import factory
+from gradtx.transformation.protocol import GradientTransformation, of_stages
 
 
 @dataclass(frozen=True, eq=False, repr=False)

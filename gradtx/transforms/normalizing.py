@@ -10,7 +10,8 @@ from gradtx.core.grads import Grads, inverse
 from gradtx.core.hyperparams import FINITE, NON_NEGATIVE, Hyperparam
 from gradtx.core.stage import Role, Stage, Values, hyperparam
 from gradtx.core.value import where
-from gradtx.transformation.chain import GradientTransformation, factory, of_stages
+from gradtx.transformation.factory import factory
+from gradtx.transformation.protocol import GradientTransformation, of_stages
 from gradtx.transforms.axes import Reading, check_layout
 from gradtx.transforms.leafwise import leaf_rule
 

@@ -11,7 +11,8 @@ from gradtx.core.grads import Grads, inverse
 from gradtx.core.hyperparams import check_count
 from gradtx.core.stage import Role, Stage, Values
 from gradtx.core.tally import with_totals
-from gradtx.transformation.chain import GradientTransformation, factory, of_stages
+from gradtx.transformation.factory import factory
+from gradtx.transformation.protocol import GradientTransformation, of_stages
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -20,7 +20,7 @@ _LIBRARIES = {"torch", "math", "operator", "_operator", "_functools"}
 _BUILTINS = {"abs", "min", "max", "pow", "round", "sum", "len", "range", "zip", "enumerate"}
 _BUILTINS |= {"bool", "int", "float", "tuple", "list", "dict", "isinstance", "reversed"}
 _BUILTINS |= {"sorted", "any", "all", "map", "set"}
-_CONSTANTS = (bool, int, float, str, type(None), torch.dtype)
+CONSTANTS = (bool, int, float, str, type(None), torch.dtype)
 # torch's functions that draw numbers or read its settings.
 _IMPURE = re.compile("rand|normal|uniform|bernoulli|multinomial|poisson|seed|rng|^get_|_enabled")
 
@@ -62,7 +62,7 @@ def _follow(value: Any, found: list[Reference], seen: set[int]) -> None:
     if type(value) is tuple:
         for item in value:
             _follow(item, found, seen)
-    elif isinstance(value, _CONSTANTS) or id(value) in seen or _is_librarys(value):
+    elif isinstance(value, CONSTANTS) or id(value) in seen or _is_librarys(value):
         return
     elif type(value) is FunctionType and not vars(value):
         seen.add(id(value))

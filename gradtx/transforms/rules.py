@@ -3,8 +3,8 @@
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from typing import Any, Generic, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -17,8 +17,9 @@ from gradtx.core.hyperparams import FINITE, NUMBER, Hyperparam, Key, Limit, chec
 from gradtx.core.stage import Count, PerElement, Role, Setup, Slot, Stage, Storage, Values
 from gradtx.core.value import Value, lift, where
 from gradtx.layout.layout import Group, Layout
-from gradtx.transformation.chain import GradientTransformation, of_stages
 from gradtx.transformation.custom import factory_name
+from gradtx.transformation.protocol import GradientTransformation, of_stages
+from gradtx.transforms.references import CONSTANTS
 from gradtx_kernels import ir
 
 T = TypeVar("T")
@@ -43,6 +44,7 @@ class Rule(Stage):
 
     # The power of the gradient that its moments add up, if huge elements could overflow them.
     power: float = field(default=0, kw_only=True)
+    least_bits: int = field(default=8, kw_only=True)  # For the moments that are not slots.
     rate_factor: str | None = field(default=None, kw_only=True)  # type: ignore[misc]
     before_rate: bool = field(default=False, kw_only=True)  # type: ignore[misc]
     holds_back: bool = field(default=False, kw_only=True)  # type: ignore[misc]
@@ -83,15 +85,17 @@ class Rule(Stage):
         )
 
     def structure(self) -> Any:
-        return super().structure(), tuple(self.moments), "count" in self.wants
+        return super().structure(), tuple(self.moments), "count" in self.wants, self.least_bits
 
     def key(self) -> Any:
-        return super().key(), id(self.rule)
+        return super().key(), id(self.rule), self.power
 
     def init(self, setup: Setup) -> Mapping[str, Slot]:
         counts: dict[str, Slot] = {"count": Count()} if "count" in self.wants else {}
         pairs = self.moments.items()
-        return counts | {name: x if isinstance(x, Slot) else PerElement(x) for name, x in pairs}
+        return counts | {
+            name: x if isinstance(x, Slot) else PerElement(x, self.least_bits) for name, x in pairs
+        }
 
     def numbers(self, state: Values) -> dict[str, Any]:
         """The keywords that are one number for the tree, or for each leaf."""
@@ -115,7 +119,7 @@ class Rule(Stage):
         return self.call(elements, numbers | extras)
 
     def call(self, elements: Sequence[Any], keywords: Mapping[str, Any]) -> Sequence[Any]:
-        results = self.rule(*elements, **keywords, **self.options)
+        results = self.rule(*elements, **{**self.options, **keywords})
         results = results if isinstance(results, tuple) else (results,)
         if len(results) != len(elements):
             raise TypeError(
@@ -186,11 +190,18 @@ def with_keys(hyperparams: Mapping[str, Hyperparam]) -> Hyperparams:
     return {name: (x, NUMBER._replace(key=keys.get(name))) for name, x in hyperparams.items()}
 
 
-def checked(
-    tx: GradientTransformation, given: Hyperparams, **traits: Any
-) -> GradientTransformation:
-    """`tx` with checked hyperparameters, and with `traits` that restrict its place in a chain."""
-    return of_stages(*(replace(stage, given=given, **traits) for stage in tx._stages))  # type: ignore[call-arg]
+def options_of(rule: Callable[..., Any]) -> tuple[Callable[..., Any], dict[str, Any]]:
+    """A `partial` that fixes constants by keyword, as its function and those. Else (rule, {}).
+
+    Two equal partials are different objects, and would not share their programs.
+    """
+    if type(rule) is partial and not rule.args and _is_constant(tuple(rule.keywords.values())):
+        return rule.func, dict(rule.keywords)
+    return rule, {}
+
+
+def _is_constant(value: Any) -> bool:
+    return all(map(_is_constant, value)) if type(value) is tuple else type(value) in CONSTANTS
 
 
 def users_rule(maker: str, rule: Callable[..., Any], name: str | None, words: Sequence[str]) -> str:

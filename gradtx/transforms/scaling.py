@@ -13,9 +13,12 @@ from gradtx.core.hyperparams import (
 )
 from gradtx.core.stage import Role, Stage
 from gradtx.layout.selectors import Selector
-from gradtx.transformation.chain import GradientTransformation, factory, of_stages
+from gradtx.transformation.factory import factory
+from gradtx.transformation.protocol import GradientTransformation, of_stages
+from gradtx.transforms.declaring import declare
+from gradtx.transforms.elementwise import elementwise
 from gradtx.transforms.masking import masked
-from gradtx.transforms.rules import checked, rule_stage
+from gradtx.transforms.rules import rule_stage
 
 
 def _scale(g: Tensor, *, step_size: Tensor) -> Tensor:
@@ -105,14 +108,15 @@ def add_decayed_weights(
     >>> tx.update(torch.ones(2), tx.init(w), w)[0]
     tensor([2., 1.])
     """
-    return decay_stage(weight_decay, mask, WEIGHT_DECAY, cautious)
+    if not cautious:
+        return decay_stage(weight_decay, mask, WEIGHT_DECAY)
+    rule = elementwise(_cautious_decay, name="add_decayed_weights", weight_decay=weight_decay)
+    decay = declare(rule, {"weight_decay": "[0, inf)"}, before_rate=True)
+    return decay if mask is None else masked(decay, mask)
 
 
-def decay_stage(
-    rate: Hyperparam, mask: Selector | None, limit: Limit, cautious: bool = False
-) -> GradientTransformation:
-    rule, hyper = _cautious_decay if cautious else _decay, limit.on(weight_decay=rate)
-    decay = checked(rule_stage("add_decayed_weights", rule, hyper), hyper, before_rate=cautious)
+def decay_stage(rate: Hyperparam, mask: Selector | None, limit: Limit) -> GradientTransformation:
+    decay = rule_stage("add_decayed_weights", _decay, limit.on(weight_decay=rate))
     return decay if mask is None else masked(decay, mask)
 
 

@@ -25,7 +25,8 @@ from gradtx.core.stage import (
     hyperparam,
 )
 from gradtx.core.value import lift, maximum, minimum, where
-from gradtx.transformation.chain import GradientTransformation, factory, of_stages
+from gradtx.transformation.factory import factory
+from gradtx.transformation.protocol import GradientTransformation, of_stages
 
 USUAL_NORM = "skip_spikes/typical"
 # The keys of the latest spike's loss, and of the usual loss.

@@ -7,7 +7,8 @@ import torch
 
 from gradtx.core.random import check_seed
 from gradtx.core.stage import Storage
-from gradtx.transformation.chain import GradientTransformation, factory, of_stages, stages_of
+from gradtx.transformation.factory import factory
+from gradtx.transformation.protocol import GradientTransformation, of_stages, stages_of
 
 
 @factory
@@ -40,15 +41,20 @@ def store_moments(
     )
 
 
-def stored_as(slot: str, **argument: Any) -> tuple[Storage, ...]:
-    """The storage that one of optax's dtype arguments, such as `mu_dtype`, asks for `slot`."""
+def is_narrow(**argument: Any) -> bool:
+    """Whether one of optax's dtype arguments, such as `mu_dtype`, asks for 16 bits."""
     ((name, dtype),) = argument.items()
     if dtype not in (None, torch.float32, torch.bfloat16):
         raise ValueError(
             f"{name}={dtype!r} is not supported; pass torch.bfloat16 or torch.float32, or use "
             "gx.store_moments for 8 bits"
         )
-    return (Storage(16, slot=slot),) if dtype is torch.bfloat16 else ()
+    return dtype is torch.bfloat16
+
+
+def stored_as(slot: str, **argument: Any) -> tuple[Storage, ...]:
+    """The storage that such an argument asks for `slot`."""
+    return (Storage(16, slot=slot),) if is_narrow(**argument) else ()
 
 
 def require_float32(name: str, dtype: Any) -> None:

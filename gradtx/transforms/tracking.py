@@ -1,7 +1,8 @@
 """`track_norms`."""
 
 from gradtx.core.stage import Role, Stage
-from gradtx.transformation.chain import GradientTransformation, factory, of_stages
+from gradtx.transformation.factory import factory
+from gradtx.transformation.protocol import GradientTransformation, of_stages
 
 
 class TrackNorms(Stage):

@@ -16,7 +16,8 @@ from gradtx.core.random import weight_bits
 from gradtx.core.stage import CopyOfParams, Setup, Slot, Values, hyperparam
 from gradtx.core.value import Value, where
 from gradtx.layout.layout import Group
-from gradtx.transformation.chain import GradientTransformation, factory, of_stages
+from gradtx.transformation.factory import factory
+from gradtx.transformation.protocol import GradientTransformation, of_stages
 from gradtx_kernels.formats import cut_to_bfloat16
 from gradtx_kernels.ir import Elements, Node
 from gradtx_kernels.words import Word

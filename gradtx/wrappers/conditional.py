@@ -13,7 +13,8 @@ from gradtx.core.stage import Number, Setup, Slot, Values
 from gradtx.core.steps import at_step
 from gradtx.core.value import where
 from gradtx.core.wrapper import Wrapper
-from gradtx.transformation.chain import GradientTransformation, factory, of_stages, stages_of
+from gradtx.transformation.factory import factory
+from gradtx.transformation.protocol import GradientTransformation, of_stages, stages_of
 
 _COUNT = Number(0, torch.int64)
 

@@ -1,7 +1,8 @@
 """Zero updates for some leaves."""
 
 from gradtx.layout.selectors import Selector
-from gradtx.transformation.chain import GradientTransformation, factory
+from gradtx.transformation.factory import factory
+from gradtx.transformation.protocol import GradientTransformation
 from gradtx.transforms.masking import masked, partition
 from gradtx.transforms.scaling import set_to_zero
 

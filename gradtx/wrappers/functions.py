@@ -7,7 +7,8 @@ from typing import Any
 from gradtx.core.stage import Stage
 from gradtx.layout.paths import Tree
 from gradtx.layout.walk import by_path, mapped
-from gradtx.transformation.chain import GradientTransformation, factory, of_stages, stages_of
+from gradtx.transformation.factory import factory
+from gradtx.transformation.protocol import GradientTransformation, of_stages, stages_of
 from gradtx.wrappers.nested import Named
 
 

@@ -22,14 +22,9 @@ from gradtx.core.plan import OVERRIDES
 from gradtx.core.stage import Stage
 from gradtx.core.state import State
 from gradtx.layout.paths import Tree, flatten, listed
-from gradtx.transformation.chain import (
-    GradientTransformation,
-    deferred,
-    factory,
-    of_stages,
-    stages_of,
-)
 from gradtx.transformation.custom import Custom
+from gradtx.transformation.factory import deferred, factory
+from gradtx.transformation.protocol import GradientTransformation, of_stages, stages_of
 from gradtx.transformation.tuning import check_setting, current, set_hyperparams
 from gradtx.wrappers.nested import Nested, nestable, plain, update_nested
 

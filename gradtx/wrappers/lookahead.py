@@ -20,7 +20,8 @@ from gradtx.distributed.dtensors import form_of, local
 from gradtx.layout.aliasing import identity
 from gradtx.layout.paths import Tree
 from gradtx.layout.walk import by_path, filled, mapped
-from gradtx.transformation.chain import GradientTransformation, factory, of_stages, stages_of
+from gradtx.transformation.factory import factory
+from gradtx.transformation.protocol import GradientTransformation, of_stages, stages_of
 from gradtx.transformation.tuning import current
 
 

@@ -18,9 +18,9 @@ from gradtx.core.value import Value, lift, where
 from gradtx.core.wrapper import Wrapper
 from gradtx.layout.paths import Tree
 from gradtx.layout.walk import by_path
-from gradtx.transformation.chain import GradientTransformation, stages_of
 from gradtx.transformation.custom import tree_of
 from gradtx.transformation.norm import global_norm
+from gradtx.transformation.protocol import GradientTransformation, stages_of
 from gradtx.transforms.storage import stored_as
 
 Decision = tuple[Tensor, dict[str, Tensor]]

@@ -15,8 +15,9 @@ from gradtx.core.state import State
 from gradtx.distributed.dtensors import copy_like, whole
 from gradtx.layout.paths import Tree, natural
 from gradtx.layout.walk import by_path, filled, mapped
-from gradtx.transformation.chain import GradientTransformation, factory, of_stages, stages_of
 from gradtx.transformation.custom import Custom
+from gradtx.transformation.factory import factory
+from gradtx.transformation.protocol import GradientTransformation, of_stages, stages_of
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -134,6 +134,10 @@ LONG_TAIL = {
     "scale_by_lbfgs": gx.masked(gx.scale_by_lbfgs(2, False), ["w", "b"]),
     "muon_aol": gx.muon(0.1, "dion", preconditioning="aol", layout="torch", matrices="w"),
     "muon_spectral": gx.muon(0.1, preconditioning="spectral", adaptive=True),
+    "declare": gx.declare(gx.leafwise(rows, ROWS, beta=0.9), {"beta": "[0, 1)"}, power=2),
+    "partition_matrices": gx.partition_matrices(
+        gx.matrixwise(_whiten, _LEFT, layout="torch", beta=0.9), gx.trace(0.5)
+    ),
     "cautious decay": gx.add_decayed_weights(0.1, cautious=True),
     "loss spikes": gx.skip_spikes(loss_factor=1.3, warmup=1),
     "lbfgs": gx.lbfgs(1.0, 2, linesearch=None),

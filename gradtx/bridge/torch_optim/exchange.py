@@ -28,9 +28,9 @@ from gradtx.core.stage import Stage
 from gradtx.core.state import State
 from gradtx.distributed.dtensors import local
 from gradtx.layout.layout import Layout, Leaf
-from gradtx.optimizers.for_matrices import NoEmbeddings
-from gradtx.optimizers.muon import Orthogonalize
 from gradtx.transforms.matrices import stacks
+from gradtx.transforms.matrix_partition import NoEmbeddings
+from gradtx.transforms.matrixwise import Matrixwise
 
 _LONG_AGO = 10**6  # torch's Muon has no bias correction; a count this large turns it off.
 # Settings that `_meaning` ignores: `_check_leaf` checks their effect, or they change only rounding
@@ -156,7 +156,7 @@ def _check_leaf(layout: Layout, route: _Route, core: Sequence[Stage], what: str)
             "scales them together; use gx.from_torch"
         )
     for stage in (
-        x for x in core if isinstance(x, Orthogonalize) and x.options["scaling"] == "shape"
+        x for x in core if isinstance(x, Matrixwise) and x.options.get("consistent_rms", 0) is None
     ):
         (stack,) = stacks(layout, [route.leaf], stage.layout, stage.dimension_numbers).values()
         if stack.fans != route.leaf.whole[::-1]:

@@ -13,10 +13,11 @@ from gradtx.core.stage import PerLeaf, Role, Stage
 from gradtx.optimizers.adadelta import scale_by_adadelta
 from gradtx.optimizers.adam import scale_by_adam
 from gradtx.optimizers.adamax import scale_by_adamax
-from gradtx.optimizers.muon import muon_momentum, orthogonalize, scale_by_muon, scaling_for
+from gradtx.optimizers.muon import checked_rms, muon_momentum, orthogonalize, scale_by_muon
 from gradtx.optimizers.newton_schulz import iteration
 from gradtx.optimizers.rmsprop import scale_by_rms, scale_by_rss, scale_by_stddev
-from gradtx.transformation.chain import GradientTransformation, chain
+from gradtx.transformation.chain import chain
+from gradtx.transformation.protocol import GradientTransformation
 from gradtx.transforms.leafwise import Leafwise
 from gradtx.transforms.matrixwise import Matrixwise
 from gradtx.transforms.momentum import trace
@@ -210,8 +211,7 @@ def _like_muon(group: Group) -> list[GradientTransformation]:
     rms = 0.2 if group.get("adjust_lr_fn") == "match_rms_adamw" else None
     steps = iteration(list(group["ns_coefficients"]), group["ns_steps"], "frobenius", None)
     momentum = muon_momentum(0.0, None, bool(group["nesterov"]), True)
-    options = {"iteration": steps, "scaling": scaling_for(rms), "adaptive": False}
-    return [chain(momentum, orthogonalize(0.0, None, None, None, **options), _DECAY, _RATE)]
+    return [chain(momentum, orthogonalize(steps, 0.0, checked_rms(rms), False), _DECAY, _RATE)]
 
 
 class Kind(NamedTuple):

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 from gradtx.core.hyperparams import BOUND, FRACTION, NON_NEGATIVE, check_count, check_number
 from gradtx.optimizers.linesearch.line import Line, Point, excess
 from gradtx.optimizers.linesearch.search import LineSearch
-from gradtx.transformation.chain import GradientTransformation, factory, of_stages
+from gradtx.transformation.factory import factory
+from gradtx.transformation.protocol import GradientTransformation, of_stages
 
 
 class BacktrackingLinesearchInfo(NamedTuple):

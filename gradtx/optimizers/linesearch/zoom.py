@@ -9,7 +9,8 @@ import numpy as np
 from gradtx.core.hyperparams import BOUND, NON_NEGATIVE, POSITIVE, check_count, check_number
 from gradtx.optimizers.linesearch.line import Line, Point, excess
 from gradtx.optimizers.linesearch.search import LineSearch
-from gradtx.transformation.chain import GradientTransformation, factory, of_stages
+from gradtx.transformation.factory import factory
+from gradtx.transformation.protocol import GradientTransformation, of_stages
 
 
 class ZoomLinesearchInfo(NamedTuple):
