@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradtx.bridge import flat, state_dicts
+from gradtx.bridge import flat, state_dicts, stepping
 from gradtx.bridge.closures import Closure
 from gradtx.bridge.evaluation import ScheduleFreeMode, averaged, has_two_modes
 from gradtx.bridge.loan import Loan
@@ -215,13 +215,13 @@ class Optimizer(torch.optim.Optimizer):
         self._refuse_other_weights()
         training, rest = self._training, None
         # Catch up with the caller's changes only if backward depends on them. `step` always does.
-        if streams := has_peers() or training.state._spent() or training.streams():
-            streams = self._follow(stepping=True).streams()
+        if streams := has_peers() or training.state._spent() or stepping.streams(training):
+            streams = stepping.streams(self._follow(stepping=True))
         plan, extra = training.state._plan, with_loss(training.chain, loss, extra)
         loss, extra = self._replicas.before_backward(plan, loss, extra)
         loss = self.scaled(loss)
         if streams and not self._replicas.may_average(plan):
-            rest = training.stream(loss, extra)
+            rest = stepping.stream(training, loss, extra)
         else:
             run_backward(loss)
         self._begun = extra, rest
@@ -281,7 +281,7 @@ class Optimizer(torch.optim.Optimizer):
         self._begun = None
         if rest:
             self._replicas.stop_looking()
-            self._training.finish(rest, self.param_groups)
+            stepping.finish(self._training, rest, self.param_groups)
         else:
             self._step(extra | given)
         self._loss_scaled = False
@@ -304,7 +304,7 @@ class Optimizer(torch.optim.Optimizer):
         scaler = None
         if (found_inf := vars(self).get("found_inf")) is not None:
             scaler = 1.0 if self.grad_scale is None else self.grad_scale, found_inf
-        training.step(grads, extra, scaler)
+        stepping.step(training, grads, extra, scaler)
         self._loss_scaled = False
 
     def zero_grad(self, set_to_none: bool = True) -> None:

@@ -4,8 +4,6 @@ import copy
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from itertools import repeat
-from operator import is_
 from typing import Any
 
 import torch
@@ -34,10 +32,7 @@ from gradtx.layout.paths import listed
 from gradtx.layout.selectors import reads_names
 from gradtx.reporting.metrics import STUCK_AFTER
 from gradtx.reporting.report import report
-from gradtx.runtime.backward import obstacle, streamed, survey
-from gradtx.runtime.call import run
 from gradtx.runtime.inputs import variants_of
-from gradtx.runtime.request import Request
 from gradtx.transformation.chunks import first_chunks, hollow_chunks
 from gradtx.transformation.initialise import initialise
 from gradtx.transformation.tuning import set_hyperparams, settable, with_injected
@@ -57,6 +52,11 @@ class Training:
     param_groups: ParamGroups
     state: State
     groups: Groups
+    weights: Given  # The trained parameters.
+    has_stand_ins: bool  # Whether the chain sees other tensors in place of some of them.
+    unclear: Mapping[
+        str, str
+    ]  # By parameter, an entry of the state that might be its own.
 
     def __init__(self, source: Source, parameters: Parameters, options: Options) -> None:
         self.source, self.parameters, self.chain = source, parameters, source.chain
@@ -101,7 +101,8 @@ class Training:
         leaf = self.parameters.trained[name].detach()
         return stand_ins.as_real(leaf) if self.source.real else leaf
 
-    def _leaf(self, name: str, values: bool = True) -> Tensor:
+    def leaf(self, name: str, values: bool = True) -> Tensor:
+        """As `writable`, but with a plain tensor in place of an opaque parameter."""
         if not stand_ins.is_opaque(leaf := self.writable(name)):
             return leaf
         reads = values and self._reads_weights
@@ -114,7 +115,7 @@ class Training:
         state = usable(self.state)
         plan, layout = state._plan, state._plan.layout
         if self.hollow:
-            pieces = [local(self._leaf(leaf.names[0])) for leaf in layout.leaves]
+            pieces = [local(self.leaf(leaf.names[0])) for leaf in layout.leaves]
             self.state = state._with(first_chunks(plan.chunks, layout, pieces))
             views = leaf_views(plan, self.state._tensors) if self.fresh else {}
             self.hollow, self._unset = (
@@ -124,7 +125,7 @@ class Training:
         elif self._unset:
             views = leaf_views(plan, state._tensors)
             for view in map(views.__getitem__, self._unset):
-                view.write(view.cut(local(self._leaf(view.leaf.names[0]))))
+                view.write(view.cut(local(self.leaf(view.leaf.names[0]))))
         return self.state
 
     def hollow_out(self) -> None:
@@ -134,91 +135,15 @@ class Training:
         self.state = State(self.chain, plan, tensors, self.state._position, Lineage())
         self.hollow = True
 
-    def _begin(self) -> None:
+    def begin(self) -> None:
+        """Make ready for a step."""
         if self.hollow or self._unset or self.fresh:
             self.filled()
             self._unset, self.fresh = set(), False
         self.source.retire()
 
-    def step(self, grads: list[Any], extra: dict[str, Any], scaler: Any = None) -> None:
-        plan = usable(self.state)._plan
-        topology = plan.layout.topology
-        alone = not (plan.windowed or topology.data or topology.pipeline)
-        if alone and all(map(is_, grads, repeat(None))):
-            self.state._read(outcomes.OUTCOME).fill_(outcomes.EMPTY)
-            return
-        if self._unclear and alone:
-            self._refuse_unclear(grads)
-        self._begin()
-        if self._stand_ins:
-            return self._step_stand_ins(grads, extra, scaler)
-        run(self._request(grads, self._weights, extra, scaler))
-
-    @torch.no_grad()
-    def _step_stand_ins(self, grads: list[Any], extra: dict[str, Any], scaler: Any) -> None:
-        trained = self.parameters.trained
-        leaves = {name: self._leaf(name) for name in trained}
-        before = {x: leaves[x].clone() for x, p in trained.items() if stand_ins.is_opaque(p)}
-        real = list(map(stand_ins.as_real, grads)) if self.source.real else grads
-        weights = self._weights._replace(leaves=list(leaves.values()))
-        run(self._request(real, weights, extra, scaler))
-        for name, old in before.items():
-            # Skip a change of zero, as any write may round the weight again.
-            if (change := leaves[name].sub_(old)).any():
-                stand_ins.add_to(trained[name], change)
-
-    def _refuse_unclear(self, grads: list[Any]) -> None:
-        for name, grad in zip(self.parameters.trained, grads, strict=True):
-            if grad is None and name in self._unclear:
-                raise ValueError(
-                    f"{name!r} has no gradient, so its state must rest, but gradtx cannot tell "
-                    f"whether {self._unclear[name]!r} is its state; key that by the parameters' "
-                    "names, as tree_map does, or give the parameter a gradient of zeros"
-                )
-
-    def _request(
-        self, grads: list[Any] | None, params: Given, extra: dict[str, Any], scaler: Any = None
-    ) -> Request:
-        state, bound = self.state, self.groups
-        given = None if grads is None else Given(params.match, grads)
-        window = state._next(extra.get("flush"))
-        return Request(
-            bound.chain, state, given, params, True, True, extra, *window,
-            bound.inputs(), bound.numbers, scaler, self._advance, False,
-        )  # fmt: skip
-
-    def streams(self) -> bool:
-        """Whether the chain can take gradients one by one during backward."""
-        return not obstacle(self.chain, self.state._plan)
-
-    def stream(self, loss: Tensor, extra: dict[str, Any]) -> Request | None:
-        """Run backward. Returns the rest of the step if the chain has taken the gradients."""
-        layout, trained = self.state._plan.layout, self.parameters.trained
-        leaves = [trained[leaf.names[0]] for leaf in layout.leaves]
-        plain = all(getattr(p, "grad_dtype", p.dtype) == p.dtype for p in leaves if p.requires_grad)
-        odd = self._stand_ins or len(leaves) < len(trained) or not plain
-        if odd:
-            loss.backward()
-            return None
-        turns, hides = survey(loss, leaves)
-        backward: Callable[[], None] = loss.backward
-        # A reentrant checkpoint hides leaves, so run backward first. The gradients still go through
-        # `streamed`, as other ranks may be streaming theirs.
-        if hides:
-            backward()
-            turns, backward = [None] * len(leaves), lambda: None
-        self._begin()
-        request = self._request(None, self._weights, extra)
-        if not (rest := streamed(request, leaves, turns, backward)):
-            backward()
-        return rest
-
-    def finish(self, rest: Request, param_groups: ParamGroups) -> None:
-        bound = self.groups
-        bound.read(param_groups, waits=False)
-        run(replace(rest, numbers=bound.numbers, tensors=bound.inputs()))
-
-    def _advance(self, state: State) -> None:
+    def advance(self, state: State) -> None:
+        """Take the state that a step has made."""
         bound, self.state = self.groups, state
         # The state's first three numbers are the report's counts.
         if heard := self.mailbox.exchange(state._tensors[NUMBERS], 3):
@@ -270,11 +195,11 @@ class Training:
         groups.read(param_groups)
         groups.fixed, self.groups = set(_overrides(self.state)), groups
         match = match_paths(plan.layout, list(trained))
-        self._weights = Given(match, list(trained.values()), tuple(trained))
-        self._stand_ins = any(
+        self.weights = Given(match, list(trained.values()), tuple(trained))
+        self.has_stand_ins = any(
             stand_ins.is_opaque(p) or (source.real and p.is_complex()) for p in trained.values()
         )
-        self._unclear = unclear_leaves(self.state)
+        self.unclear = unclear_leaves(self.state)
         parameters.remember(param_groups)
 
     def _carry_over(self, source: Source, renames: Mapping[str, str]) -> None:
@@ -285,7 +210,7 @@ class Training:
         known = {} if parameters.model is None else holders_in(parameters.model)
         new.state = initialise(
             new.chain,
-            {name: new._leaf(name, values=False) for name in parameters.trained},
+            {name: new.leaf(name, values=False) for name in parameters.trained},
             self.options,
             dormant=[name for name in parameters.by_name if name not in parameters.trained],
             holders={x: known.get(id(p), Holder.UNKNOWN) for x, p in parameters.by_name.items()},
