@@ -87,3 +87,6 @@ class Backend(Protocol):
 
     def joined(self, launches: Sequence[Launch], frame: Frame) -> list[Launch]:
         """The launches merged into as few calls as possible. Other functions stay as they are."""
+
+    def is_atomic(self, launch: Launch) -> bool:
+        """Whether an exception from a signal handler can come only before or after all its work."""

@@ -1,9 +1,11 @@
 """Readying fresh memory, and moving small tables to a device without waiting for it."""
 
 import ctypes
+import math
 import mmap
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -48,15 +50,29 @@ def empty(length: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     return tensor
 
 
-def chunk_for(
+def strided_maker(
+    shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> Callable[[], Tensor]:
+    """A function that makes such a tensor, cheap to write for the first time."""
+    make = partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
+
+    def huge() -> Tensor:
+        prefer_huge_pages(tensor := make())
+        return tensor
+
+    return huge if math.prod(shape) * dtype.itemsize >= HUGE else make
+
+
+def chunk_maker(
     packing: Packing, n: int, dtype: torch.dtype, device: torch.device, make: Callable[..., Tensor]
-) -> Tensor:
-    """A fresh chunk with zeros in the gaps between its leaves, which no kernel writes."""
+) -> Callable[[], Tensor]:
+    """A function that makes a chunk. It zeroes the gaps between leaves, as no kernel does."""
     length, gaps = packing.lengths[n], packing.gaps[n]
     if length <= _SMALL:
-        return torch.zeros(length, dtype=dtype, device=device)
-    chunk = make(length, dtype, device)
-    return chunk.index_fill_(0, upload(gaps, device), 0) if len(gaps) else chunk
+        return partial(torch.zeros, length, dtype=dtype, device=device)
+    if not len(gaps):
+        return partial(make, length, dtype, device)
+    return lambda: make(length, dtype, device).index_fill_(0, upload(gaps, device), 0)
 
 
 def picked(numbers: Tensor, places: Sequence[int] | None) -> Tensor:

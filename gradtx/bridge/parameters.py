@@ -16,7 +16,7 @@ from torch.nn.parameter import is_lazy
 
 from gradtx.distributed.dtensors import is_dtensor
 from gradtx.layout.paths import WRAPPERS
-from gradtx.layout.snapshot import Snapshot, of_module, stale
+from gradtx.layout.snapshot import ModuleSnapshot, Snapshot, stale
 from gradtx_kernels.internals import lookalike_test
 
 ParamGroups = Sequence[dict[str, Any]]
@@ -108,7 +108,7 @@ class Parameters:
         if self.owned:
             self._regroup(groups, gone, heirs, new.values())
         self._inherit(heirs)
-        self._of_model, self._module = now, of_module(self.model)
+        self._of_model, self._module = now, ModuleSnapshot(self.model)
         self.forget()
 
     def _regroup(

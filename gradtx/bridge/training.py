@@ -54,9 +54,7 @@ class Training:
     groups: Groups
     weights: Given  # The trained parameters.
     has_stand_ins: bool  # Whether the chain sees other tensors in place of some of them.
-    unclear: Mapping[
-        str, str
-    ]  # By parameter, an entry of the state that might be its own.
+    unclear: Mapping[str, str]  # By parameter, an entry of the state that might be its own.
 
     def __init__(self, source: Source, parameters: Parameters, options: Options) -> None:
         self.source, self.parameters, self.chain = source, parameters, source.chain

@@ -86,21 +86,30 @@ class State:
         tensors = {**self._tensors, **tensors}
         return State(self._chain, self._plan, tensors, self._position, self._lineage)
 
-    def _use_up(self) -> None:
-        """Mark the state as donated. Call this before the first write to its memory."""
+    def _use_up(self, newest: tuple[Chain, dict[str, Tensor]] | None = None) -> None:
+        """Mark the state as donated. Call this before the first write to its memory.
+
+        `newest` is what `latest` finds from now on, if the memory holds a whole state throughout.
+        """
         lineage = self._lineage
-        lineage.newest = None
+        lineage.newest = newest
         for key in self._plan.marked:
             setattr(self._tensors[key], SPENT, lineage)
+
+    def _unmarked(self) -> dict[str, Tensor]:
+        """The tensors for a donated call's new state: the same memory, but never marked with it."""
+        tensors = self._tensors.copy()
+        for key in self._plan.marked:
+            tensors[key] = tensors[key].data
+        return tensors
 
     def _use_up_window(self) -> None:
         """Mark the state as donated, before backward adds to its window.
 
         If backward fails, `latest` can still recover everything but the window.
         """
-        self._use_up()
-        unmarked = self._tensors | {key: self._tensors[key].data for key in self._plan.marked}
-        self._lineage.newest, self._lineage.window_lost = (self._chain, unmarked), True
+        self._use_up((self._chain, self._unmarked()))
+        self._lineage.window_lost = True
 
     def _followed_by(
         self, chain: Chain, tensors: dict[str, Tensor], position: int, donated: bool

@@ -104,7 +104,7 @@ def _once_for_ties(plan: Plan, grads: dict[str, Any], params: Any) -> dict[str, 
 
 
 def _is_tracked(state: State, trees: Sequence[Flat | None], extra: dict[str, Any]) -> bool:
-    """`Call.is_tracked`, as far as Dynamo can tell."""
+    """`Call._is_tracked`, as far as Dynamo can tell."""
     leaves = [x for tree in trees if tree for x in tree[1] if not isinstance(x, torch.nn.Parameter)]
     leaves += [*state._tensors.values(), *extra.values()]
     differentiated = any(isinstance(x, Tensor) and x.requires_grad for x in leaves)

@@ -86,10 +86,6 @@ class Group:
         return torch.promote_types(self.dtype, torch.float32)
 
     @cached_property
-    def largest(self) -> int:
-        return max(self.packing.sizes)
-
-    @cached_property
     def numbers(self) -> tuple[int, ...]:
         return tuple(leaf.number for leaf in self.leaves)
 

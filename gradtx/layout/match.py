@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from gradtx.layout.layout import Layout
@@ -22,6 +23,11 @@ class Match:
     # Leaves that are not in the tree, nor in a subtree that a stranger replaces.
     missing: list[str]
     local: bool = False  # Whether the tree holds DTensors' local pieces.
+
+    @cached_property
+    def in_order(self) -> bool:
+        """Whether the tree holds each of `Layout.leaves` once, in their order, and nothing else."""
+        return self.leaf_of == list(range(len(self.first)))
 
 
 class Given(NamedTuple):

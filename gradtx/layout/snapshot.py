@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable
 from itertools import chain
-from operator import is_
+from operator import getitem, is_
 from typing import Any
 
 import torch
@@ -38,6 +38,24 @@ def stale() -> Snapshot:
     return snapshot
 
 
-def of_module(module: torch.nn.Module) -> Snapshot:
-    """A snapshot of the names and objects of a module's parameters and submodules."""
-    return Snapshot(view for held in registries(module) for view in (held.keys(), held.values()))
+class ModuleSnapshot(Snapshot):
+    """The names and objects of a module's parameters and submodules.
+
+    It looks each name up, which is quicker than iterating over many small dicts.
+    """
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        self._dicts = registries(module)
+        self._lengths = list(map(len, self._dicts))
+        self._owners = [held for held in self._dicts for _ in range(len(held))]
+        # A scripted module's registries have `keys`, but cannot be iterated over.
+        self._names = [name for held in self._dicts for name in held.keys()]  # noqa: SIM118
+        self._held = list(map(getitem, self._owners, self._names))
+
+    def holds(self) -> bool:
+        try:
+            return list(map(len, self._dicts)) == self._lengths and all(
+                map(is_, map(getitem, self._owners, self._names), self._held)
+            )
+        except KeyError:
+            return False

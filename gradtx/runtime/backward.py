@@ -96,9 +96,8 @@ def streamed(
 
 def _intake_for(request: Request) -> Intake | None:
     call, leaves, inputs = prepared(request)
-    if not call.program.intake or (request.tracked is None and call.is_tracked(request)):
+    if not call.program.intake or call.check(request, leaves, inputs):
         return None
-    call.check(request, leaves, inputs, False)
     with suppress(Differentiated):
         run, tracked = call.execution(request, leaves, inputs, False)
         if not tracked and (replay := call.replay(request, run)):

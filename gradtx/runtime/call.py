@@ -1,12 +1,14 @@
 """The prepared call: the one way into a step.
 
-    call, leaves = prepared(request)    one guard shows that an earlier call's decisions hold
-    call.run(request, *leaves)          fill in the inputs, check, and write
+    call, *found = prepared(request)    one guard shows that an earlier call's decisions hold
+    call.run(request, *found)           fill in the inputs, check, and write
 
 `update`, `step`, `grad_step`, `gx.Optimizer` and the custom operator all come through here.
 """
 
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -55,26 +57,31 @@ def run(request: Request) -> tuple[Pieces, State]:
 
 def prepared(request: Request) -> tuple["Call", Leaves, Inputs]:
     """The call that serves a request, the request's leaves, and the inputs of users' rules."""
-    chain, state, grads, params = request.chain, request.state, request.grads, request.params
-    steps, donates, extra, held = request.steps, request.donates, request.extra, request.held
-    variants, inputs = variants_of(chain, state._plan) if chain.retraced else ((), {})
+    chain, plan, extra = request.chain, request.state._plan, request.extra
+    variants, inputs = variants_of(chain, plan) if chain.retraced else ((), {})
     # A guard cannot check traced or `torch.func` tensors, so the call is not cached.
     if not eager():
         guard, leaves = Guard.of(request, reusable=False)
         return Call(request, guard, variants), leaves, inputs
-    keywords = (weighting_of(extra), *extra) if extra else ()
-    first, second, scaled = grads and grads.match, params and params.match, bool(request.scaler)
-    key = chain.key, first, second, steps, donates, held, keywords, scaled, variants
-    calls = state._plan.calls
-    known = calls.get(key, ())
-    for call in known:
+    key = (
+        chain.key,
+        request.grads and request.grads.match,
+        request.params and request.params.match,
+        request.steps,
+        request.donates,
+        request.held,
+        request.scaler is None,
+        (weighting_of(extra), *extra) if extra else (),
+        variants,
+    )
+    for call in (known := plan.calls.get(key, ())):
         if leaves := call.guard.check(request):
             return call, leaves, inputs
     guard, leaves = Guard.of(request, reusable=True)
     call = Call(request, guard, variants)
-    if len(calls) >= _KINDS_KEPT:
-        calls.clear()
-    calls[key] = call, *known[: _GUARDS_KEPT - 1]
+    if len(plan.calls) >= _KINDS_KEPT:
+        plan.calls.clear()
+    plan.calls[key] = call, *known[: _GUARDS_KEPT - 1]
     return call, leaves, inputs
 
 
@@ -98,24 +105,30 @@ class Call:
         self.filler = Filler(
             self.program, chain, plan, guard.plain and plan.layout.home.type == "cpu"
         )
-        self.ignored = tuple(extra.keys() & chain.ignored)
+        ignored = tuple(extra.keys() & chain.ignored)
         # A keyword that requires grad makes the step keep a graph. The loss is exempt, as it may
         # still have the graph that its gradients came from.
-        unasking = {*self.ignored, *(["value"] if chain.needs_value else [])}
+        unasking = {*ignored, *(["value"] if chain.needs_value else [])}
         self.asking = [] if chain.searches else list(extra.keys() - unasking)
         self.nests = not _COUNTS.issuperset(self.asking)  # A user's keyword may hold a tree.
         # A user's code may turn out to use a tensor that requires grad.
         self.watches = (bool(chain.retraced) or self.program.calls_back) and not chain.searches
-        self.overwrites = kind.overwrites
-        self.writes_early = self.program.writes_early
-        tied = request.params and request.params.match.shared
-        self.finishes = self.overwrites and (tied or plan.layout.has_dtensors)
+        self.may_track = self.transformed or guard.may_ask_for_a_graph or bool(self.asking)
+        self.overwrites, self.writes_early = kind.overwrites, self.program.writes_early
+        layout, tied = plan.layout, request.params and request.params.match.shared
+        self.finishes = self.overwrites and (tied or layout.has_dtensors)
+        partials = layout.has_dtensors and request.held and request.grads and guard.odd_grads
+        # The work on each request that the guard cannot do, and whether this kind needs it.
+        work: list[tuple[Callable[[Any], None], Any]] = [
+            (partial(_drop_keywords, ignored), ignored),
+            (lambda _: refuse_new_peers(), layout.topology.started_alone),
+            (lambda request: refuse_parted(layout, request.params), tied),
+            (lambda request: warn_of_partial(layout, request.grads), partials),
+        ]
+        self.checks = [check for check, needed in work if needed]
 
     def run(self, request: Request, leaves: Leaves, inputs: Inputs) -> tuple[Pieces, State]:
-        if self.ignored:
-            request.extra = without(request.extra, self.ignored)
-        tracked = self.is_tracked(request) if request.tracked is None else request.tracked
-        self.check(request, leaves, inputs, tracked)
+        tracked = self.check(request, leaves, inputs)
         if self.traced and not tracked:
             pieces, state = through_op(self.program, request, *leaves[:2], run)
             if self.finishes:
@@ -129,7 +142,7 @@ class Call:
             watch(request, *result)
         return result
 
-    def is_tracked(self, request: Request) -> bool:
+    def _is_tracked(self, request: Request) -> bool:
         """Whether the step is differentiated or vmapped, and so must run as plain torch."""
         if self.transformed:
             return True
@@ -143,21 +156,22 @@ class Call:
         given = [*map(request.extra.get, self.asking), *tensors.values()]
         return any_requires_grad(flatten(given)[0] if self.nests else given)
 
-    def check(self, request: Request, leaves: Leaves, inputs: Inputs, tracked: bool) -> None:
-        """Make the checks that the guard cannot, and add the caller's numbers to `inputs`."""
-        layout, params = self.layout, request.params
-        if layout.topology.started_alone:
-            refuse_new_peers()
-        if params and params.match.shared:
-            refuse_parted(layout, params)
-        if self.chain.searches and (tracked or self.traced):
+    def check(self, request: Request, leaves: Leaves, inputs: Inputs) -> bool:
+        """Make the checks that the guard cannot, and add the caller's numbers to `inputs`.
+
+        Returns whether the step is tracked.
+        """
+        for check in self.checks:
+            check(request)
+        if (tracked := request.tracked) is None:
+            tracked = self._is_tracked(request) if self.may_track or request.tensors else False
+        if (tracked or self.traced) and self.chain.searches:
             tracking.refuse_tracked_search()
-        if layout.has_dtensors and request.held and request.grads and self.guard.odd_grads:
-            warn_of_partial(layout, request.grads)
-        if tensors := request.tensors:
-            inputs.update(tensors)
+        if request.tensors:
+            inputs.update(request.tensors)
         if self.filler.takes_given:
             self.filler.add_given(inputs, request, leaves[2])
+        return tracked
 
     def execution(
         self, request: Request, leaves: Leaves, inputs: Inputs, tracked: bool
@@ -166,12 +180,8 @@ class Call:
 
         An untracked call becomes tracked here if a schedule's value requires grad.
         """
-        chain, filler, extra, (grads, params, missing) = (
-            request.chain,
-            self.filler,
-            request.extra,
-            leaves,
-        )
+        chain, filler, extra = request.chain, self.filler, request.extra
+        grads, params, missing = leaves
         if filler.schedules:
             filler.add_schedules(inputs, request, tracked)
             if not tracked and request.tracked is None and torch.is_grad_enabled():
@@ -188,7 +198,8 @@ class Call:
         run = Execution(self.program, request.state, grads, params, missing, numbers, inputs, extra)
         if self.watches and not tracked and request.tracked is None and torch.is_grad_enabled():
             run.on_graph = partial(tracking.start_again, request)
-            if chain.retraced and any_requires_grad([x for i, x in inputs.items() if i >= 0]):
+            captured = inputs and chain.retraced and [x for i, x in inputs.items() if i >= 0]
+            if captured and any_requires_grad(captured):
                 run.on_graph()
         return run, tracked
 
@@ -202,20 +213,17 @@ class Call:
         else:  # Take an idle replay of the current stream, or make one.
             idle = self.program.replays[self.backend, self.backend.stream(home)]
             try:
-                replay = idle.pop()
+                found = idle.pop()
             except IndexError:
-                replay = Replay(run, self.backend, idle)
+                found = None
+            replay = found or Replay(run, self.backend, idle)
         return replay if replay.enter(run) else None
 
     def _run(
         self, request: Request, leaves: Leaves, inputs: Inputs, tracked: bool
     ) -> tuple[Pieces, State]:
         run, tracked = self.execution(request, leaves, inputs, tracked)
-        originals = self._originals(request) if self.guard.odd_params and not tracked else {}
-        if originals and self.overwrites:
-            check_writable(
-                self.layout, [originals.get(*x) for x in enumerate(run.params)], run.grads
-            )
+        originals = self._originals(request, run) if self.guard.odd_params and not tracked else {}
         executor: Executor | None = None
         if request.intake:
             executor = request.intake.resumed(run)
@@ -225,7 +233,10 @@ class Call:
         if self.writes_early:
             return uninterrupted(self._check_and_write, request, run, executor, originals)
         executor.check()
-        if request.donates:
+        # Ctrl-C must wait for a donation, unless that is one native call with nothing to follow.
+        if request.donates and (
+            not executor.is_atomic or originals or self.finishes or request.then or request.intake
+        ):
             return uninterrupted(self._write, request, run, executor, originals)
         return self._write(request, run, executor, originals)
 
@@ -243,27 +254,40 @@ class Call:
         self, request: Request, run: Execution, executor: Executor, originals: dict[int, Tensor]
     ) -> tuple[Pieces, State]:
         old = request.state
-        if request.donates:
-            old._use_up()
-        executor.write()
-        pieces = run.results()
-        for i, original in originals.items():  # Restore each parameter's own memory order.
-            if self.overwrites:
-                original.detach().copy_(run.params[i].detach())
-            elif pieces:
-                pieces[i] = torch.empty_like(original, dtype=pieces[i].dtype).copy_(pieces[i])
-        if self.finishes:
-            finish_donation(self.layout, request.params)
         # `gx.Optimizer` runs a chain derived from its groups, but the state keeps the user's chain.
         chain = request.chain if request.numbers is None else old._chain
+        if request.donates:
+            old._use_up((chain, run.new) if executor.is_atomic else None)
+        executor.write()
+        pieces = run.results()
+        if originals:
+            self._restore_orders(originals, run, pieces)
+        if self.finishes:
+            finish_donation(self.layout, request.params)
         new = old._followed_by(chain, run.new, request.position, request.donates)
         if request.then:
             request.then(new)
         return pieces, new
 
-    def _originals(self, request: Request) -> dict[int, Tensor]:
+    def _originals(self, request: Request, run: Execution) -> dict[int, Tensor]:
         """By leaf, the caller's parameters that had to be copied into the leaf's memory order."""
         layout, params = self.layout, request.params
         assert params
         pieces = {i: piece_of(layout, i, params, PARAMETER) for i in self.guard.odd_params}
-        return {i: x for i, x in pieces.items() if not lies_in(x, layout.leaves[i].order)}
+        originals = {i: x for i, x in pieces.items() if not lies_in(x, layout.leaves[i].order)}
+        if originals and self.overwrites:
+            check_writable(layout, [originals.get(*x) for x in enumerate(run.params)], run.grads)
+        return originals
+
+    def _restore_orders(
+        self, originals: dict[int, Tensor], run: Execution, pieces: list[Tensor]
+    ) -> None:
+        for i, original in originals.items():
+            if self.overwrites:
+                original.detach().copy_(run.params[i].detach())
+            elif pieces:
+                pieces[i] = torch.empty_like(original, dtype=pieces[i].dtype).copy_(pieces[i])
+
+
+def _drop_keywords(ignored: Sequence[str], request: Request) -> None:
+    request.extra = without(request.extra, ignored)

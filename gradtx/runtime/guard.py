@@ -65,16 +65,9 @@ class Guard:
 
     def check(self, request: Any) -> Leaves | None:
         """The request's leaves, or None if they differ from those that the guard was made from."""
-        reader, grads, params = self._grads, request.grads, request.params
-        grads = (
-            (reader.pick(grads.leaves) if reader.simple else reader.regular(grads))
-            if reader
-            else ()
-        )
-        if own := self._params:
-            params = own.pick(params.leaves) if own.simple else own.regular(params)
-        else:
-            params = ()
+        reader, own = self._grads, self._params
+        grads = reader.regular(request.grads) if reader else ()
+        params = own.regular(request.params) if own else ()
         if grads is None or params is None:
             return None
         seen = reader.with_blanks(grads) if reader and reader.may_miss else grads

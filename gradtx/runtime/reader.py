@@ -26,7 +26,8 @@ class Reader:
         self.layout, self.what, self.dtypes, self.odd = layout, what, seen.dtypes, seen.odd
         self._regular = sorted(set(range(len(layout.leaves))) - set(seen.odd))
         self._strangers = bool(given.match.strangers)
-        self.pick = _picker([i if self._strangers else given.match.first[i] for i in self._regular])
+        first = range(len(layout.leaves)) if self._strangers else given.match.first
+        self._pick = _picker([first[i] for i in self._regular])
         self._odd_kinds = self._kinds(given)
         values = self._values(given)
         self._specs: list[Any] = []
@@ -34,15 +35,16 @@ class Reader:
             # Where a DTensor is missing, its form stands in, which equals no tensor's spec.
             pairs = zip(self._regular, dtensor_specs(values), strict=True)
             self._specs = [layout.leaves[i].form if x is None else x for i, x in pairs]
-        self.simple = not (self._strangers or self.odd or self._specs)  # So `pick` is all it takes.
+        self._simple = not (self._strangers or self.odd or self._specs)
         self.may_miss = any(x is None for x in values)
         self._strides = [x is not None and x.stride() for x in seen.pieces] if self.may_miss else []
         self._blanks: dict[int, Tensor] = {}
 
     def _values(self, given: Given) -> Sequence[Any]:
         # Paths that `init` did not see. `firsts` checks that they hold None.
-        strangers = self._strangers
-        return self.pick(firsts(self.layout, given, f"{self.what}s") if strangers else given.leaves)
+        if self._strangers:
+            return self._pick(firsts(self.layout, given, f"{self.what}s"))
+        return self._pick(given.leaves)
 
     def _kinds(self, given: Given) -> list[Any]:
         """All that decides the type and dtype which the odd leaves are converted to."""
@@ -57,6 +59,8 @@ class Reader:
 
     def regular(self, given: Given) -> Sequence[Any] | None:
         """The regular leaves' pieces. None if the tree differs in a way that no guard sees."""
+        if self._simple:
+            return self._pick(given.leaves)
         values = self._values(given)
         if self.odd and self._kinds(given) != self._odd_kinds:
             return None

@@ -15,10 +15,13 @@ from gradtx.runtime.request import Pieces
 
 def new_params(layout: Layout, params: Given, pieces: Pieces) -> Sequence[Any]:
     """The leaves of the new parameter tree. No `pieces` means written in place or left alone."""
-    if not pieces and not params.match.shared:
+    match = params.match
+    if not pieces and not match.shared:
         return params.leaves
     values = _wrapped(layout, pieces) if pieces else firsts(layout, params, "parameters")
-    pairs = zip(params.match.leaf_of, params.leaves, strict=True)
+    if match.in_order:
+        return values
+    pairs = zip(match.leaf_of, params.leaves, strict=True)
     return [leaf if i is None else values[i] for i, leaf in pairs]
 
 

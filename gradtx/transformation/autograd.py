@@ -23,7 +23,7 @@ from gradtx.transformation.installing import (
     installed_in_graph,
     own_parameters,
 )
-from gradtx_kernels.internals import transformed
+from gradtx_kernels.internals import any_requires_grad, transformed
 
 _CHECKPOINTING = (
     "activation checkpointing recomputes after functional_call has put the module's own weights "
@@ -166,7 +166,7 @@ class Objective:
         weights = list(map(leaves.__getitem__, places))
         if match.strangers or not all(map(isinstance, weights, _TENSORS)):
             self._weights(dict(zip(match.paths, leaves, strict=True)))  # Raises, naming the leaf.
-        if create_graph is None and any(map(_grad_fn, weights)):
+        if create_graph is None and any_requires_grad(weights) and any(map(_grad_fn, weights)):
             path = next(match.paths[place] for place in places if leaves[place].grad_fn)
             raise ValueError(
                 f"the parameter {path!r} has a grad_fn; pass create_graph=True to differentiate "

@@ -13,7 +13,7 @@ from torch import Tensor
 from gradtx.distributed.ddp import wrappers_in
 from gradtx.internals import own_registry, reparametrize
 from gradtx.layout.aliasing import identity
-from gradtx.layout.snapshot import Snapshot, of_module
+from gradtx.layout.snapshot import ModuleSnapshot, Snapshot
 
 
 class _Slot(NamedTuple):
@@ -65,7 +65,7 @@ class Installed:
             if len(_known) >= _KEPT:
                 _known.clear()
             columns = list(zip(*_slots(module, paths, leaves), strict=True))
-            known = _known[module] = of_module(module), paths, columns
+            known = _known[module] = ModuleSnapshot(module), paths, columns
         _, self._registries, self._keys, places, self._own = known[2]
         self._tensors = list(map(leaves.__getitem__, places))
 

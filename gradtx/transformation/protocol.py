@@ -231,16 +231,17 @@ class GradientTransformation:
         layout, steps = usable(state)._plan.layout, like is None
         if layout.untied or layout.requires_grad:
             refuse_changes(layout, params, donate and steps)
-        window = state._next(extra.get("flush"))
+        held, flushed, position = window = state._next(extra.get("flush"))
         if torch.compiler.is_dynamo_compiling():
             from gradtx.dynamo.calls import compiled_call
 
             return compiled_call(self, state, (grads, params, like), bool(donate), window, extra)
         given: Any = None if params is None else match_tree(layout, params)
-        chain, grads = self._chain, match_tree(layout, grads)
-        pieces, state = run(
-            Request(chain, state, grads, given, steps, bool(donate), extra, *window, chain.tensors)
+        chain, grads, donate = self._chain, match_tree(layout, grads), bool(donate)
+        request = Request(
+            chain, state, grads, given, steps, donate, extra, held, flushed, position, chain.tensors
         )
+        pieces, state = run(request)
         if steps:
             if not (pieces or given.match.shared) and type(given.structure) is tuple:
                 return params.copy(), state

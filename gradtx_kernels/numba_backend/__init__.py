@@ -6,6 +6,7 @@ from gradtx_kernels.numba_backend.elementwise import block, elementwise
 from gradtx_kernels.numba_backend.frames import frame
 from gradtx_kernels.numba_backend.interpreter import fold, joined, scalars
 from gradtx_kernels.numba_backend.reduction import reduction
+from gradtx_kernels.numba_backend.threads import is_atomic
 
 __all__ = [
     "accepts",
@@ -13,6 +14,7 @@ __all__ = [
     "elementwise",
     "fold",
     "frame",
+    "is_atomic",
     "joined",
     "reduction",
     "scalars",

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from gradtx_kernels.backend import Frame
+from gradtx_kernels.backend import Frame, Launch
 from gradtx_kernels.dispatch import forked
 from gradtx_kernels.internals import TORCH_LIBRARY
 
@@ -51,3 +51,8 @@ class Call:
         else:
             with ThreadPoolExecutor(threads) as pool:  # Leaving it waits, also on an interrupt.
                 list(pool.map(lambda _: self.alone(), range(threads)))
+
+
+def is_atomic(launch: Launch) -> bool:
+    """Python handles signals only between native calls, and a small launch is a single one."""
+    return isinstance(launch, Call) and launch.most < 2

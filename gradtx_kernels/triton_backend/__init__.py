@@ -3,7 +3,7 @@
 from gradtx_kernels.triton_backend.axes import reduction
 from gradtx_kernels.triton_backend.elementwise import block, elementwise
 from gradtx_kernels.triton_backend.frames import frame
-from gradtx_kernels.triton_backend.launch import accepts, joined, stream
+from gradtx_kernels.triton_backend.launch import accepts, is_atomic, joined, stream
 from gradtx_kernels.triton_backend.reductions import fold
 from gradtx_kernels.triton_backend.scalar import scalars
 
@@ -13,6 +13,7 @@ __all__ = [
     "elementwise",
     "fold",
     "frame",
+    "is_atomic",
     "joined",
     "reduction",
     "scalars",

@@ -71,3 +71,7 @@ def prepare(kernel: Any, programs: int, frame: Frame, *rest: Any, threads: int =
 
 def joined(launches: Sequence[Launch], frame: Frame) -> list[Launch]:
     return list(launches)
+
+
+def is_atomic(launch: Launch) -> bool:
+    return False  # Triton's launcher is partly Python.

@@ -152,18 +152,29 @@ def test_a_copy_has_successors_of_its_own():
 
 
 @pytest.mark.sweep
-def test_ctrl_c_in_a_functional_loop_loses_nothing():
-    pairs = [copy_of((w, gx.state_dict(state))) for w, _, state in map(trained, (1, 2))]
+@pytest.mark.parametrize("backend", ["torch", "numba"], indirect=True)
+@pytest.mark.parametrize("done", [1, 2], ids=["closing", "held"])
+def test_ctrl_c_in_a_functional_loop_loses_nothing(backend, done):
+    def seen(w, state):
+        """The pair, and where the next two calls take it."""
+        now = copy_of((w, gx.state_dict(state)))
+        for _ in range(2):
+            state = TX.step(w * w, state, w, donate=True)[1]
+        return now, w, gx.state_dict(state)
+
+    pairs = [seen(*trained(steps)[::2]) for steps in (done, done + 1)]
     found = set()
     for line in itertools.count():
-        w, _, state = trained(1)
+        w, _, state = trained(done)
+        version = w._version
         finished = not interrupted(lambda w=w, s=state: TX.step(w * w, s, w, donate=True), line)
-        saved = gx.state_dict(gx.latest(state))
-        found.add(steps := int(saved["report/step"]))
-        assert_same_bits((w, saved), pairs[steps])
+        state = gx.latest(state)
+        found.add(ran := state._position != done % 2)
+        assert w._version > version or w.equal(pairs[0][0][0])
+        assert_same_bits(seen(w, state), pairs[ran])
         if finished:
             break
-    assert found == {0, 1}
+    assert found == {False, True}
 
 
 def test_a_step_runs_in_a_thread_and_leaves_the_handler_of_ctrl_c():

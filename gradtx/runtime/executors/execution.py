@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from itertools import chain
 from typing import Any, Protocol
 
 import torch
@@ -12,12 +13,14 @@ from gradtx.core.context import Arguments, Function, Hook
 from gradtx.core.state import State
 from gradtx.runtime.executors.proposals import Proposals, Read
 from gradtx_kernels.internals import any_requires_grad, observed, transformed
-from gradtx_kernels.memory import HUGE, chunk_for, empty, picked, prefer_huge_pages
+from gradtx_kernels.memory import picked
 from gradtx_kernels.tensors import arranged
 
 
 class Executor(Protocol):
     """Carries out one execution, in two parts."""
+
+    is_atomic: bool  # It writes in one native call, which Ctrl-C cannot cut in two.
 
     def check(self) -> None:
         """Do all that may fail. Of what the caller holds, only a matrix rule's moments change."""
@@ -42,7 +45,8 @@ class Execution:
         keywords: Mapping[str, Any],
     ) -> None:
         self.program, self.state, self.plan = program, state, state._plan
-        self.old, self.new = state._tensors, dict(state._tensors)
+        self.old = state._tensors
+        self.new = state._unmarked() if program.kind.donates else self.old.copy()
         self.grads, self.params, self.missing = grads, params, missing
         self.numbers, self.inputs, self.keywords = numbers, inputs, keywords
         self.buffers: dict[p.Buffer, Sequence[Any]] = {}
@@ -55,27 +59,6 @@ class Execution:
         for buffers, leaves in (program.gradients, self.grads), (program.parameters, self.params):
             self.buffers.update((b, leaves[span]) for b, span in zip(buffers, spans, strict=True))
         self.buffers.update((b, [self.old[k] for k in keys]) for keys, b in program.state.items())
-
-    def allocate(self, buffer: p.Buffer) -> Sequence[Tensor]:
-        group, dtype = self.plan.layout.groups[buffer.group], buffer.dtype
-        if buffer.shaped:
-            make, device = torch.empty_strided, group.device
-            tensors = [make(x.shape, x.strides, dtype=dtype, device=device) for x in group.leaves]
-            for tensor in tensors if group.largest * dtype.itemsize >= HUGE else ():
-                prefer_huge_pages(tensor)
-        elif buffer.shapes is not None:
-            tensors = [
-                torch.empty(shape, dtype=dtype, device=group.device) for shape in buffer.shapes
-            ]
-        else:
-            tensors = [self.chunk(buffer, n) for n in range(len(buffer.packing.lengths))]
-        self.buffers[buffer] = tensors
-        return tensors
-
-    def chunk(self, buffer: p.Buffer, n: int) -> Tensor:
-        source = buffer.pool.buffers.take if buffer.pool else empty
-        device = self.plan.layout.groups[buffer.group].device
-        return chunk_for(buffer.packing, n, buffer.dtype, device, source)
 
     def free(self, instruction: p.Free) -> None:
         for buffer in instruction.buffers:
@@ -148,17 +131,13 @@ class Execution:
 
     def results(self) -> list[Tensor]:
         """Completes the new state, and returns a result for each leaf that has a new one."""
-        program, new = self.program, self.new
-        if program.kind.donates:
-            # New tensor objects on the same memory, without donation's "used up" mark.
-            for key in self.plan.marked:
-                new[key] = new[key].data
-            if program.kind.steps:
-                return []
-        else:
+        program = self.program
+        if not program.kind.donates:
             for keys, buffer in program.new_state.items():
-                new.update(zip(keys, self.buffers[buffer], strict=True))
-        return [tensor for buffer in program.results for tensor in self.buffers[buffer]]
+                self.new.update(zip(keys, self.buffers[buffer], strict=True))
+        elif program.kind.steps:
+            return []
+        return [*chain.from_iterable(map(self.buffers.__getitem__, program.results))]
 
 
 def _watched(function: Function, given: Arguments, on_graph: Callable[[], None]) -> Any:

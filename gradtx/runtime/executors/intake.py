@@ -11,6 +11,7 @@ from torch import Tensor
 from gradtx.compiler.program import Buffer
 from gradtx.core.plan import Plan
 from gradtx.distributed.process_group import IN_FLIGHT
+from gradtx.runtime.executors.allocation import maker
 from gradtx.runtime.executors.execution import Execution
 from gradtx.runtime.executors.replay import Replay
 from gradtx.runtime.executors.routes import Bucket, Parcel, Routes
@@ -109,7 +110,7 @@ class Intake:
         bucket = routes.bucket_of[parcel.leaves[0]]
         for buffer in bucket.filled:
             if bucket.chunk not in self.buffers[buffer]:
-                self._place(buffer, bucket, self.run.chunk(buffer, bucket.chunk))
+                self._place(buffer, bucket, maker(buffer, self.layout, bucket.chunk)())
         for i, grad in grads.items():
             replay.gradient_entries[i] = grad.data_ptr()
             self.grads[i] = grad if routes.kept[i] else None

@@ -59,11 +59,12 @@ class Proposals:
             elif leaves.ndim and (members := self.plan.batches.get(key)):
                 gate = picked(leaves, members).view(-1, *[1] * (old.ndim - 1))
             self.admitted.add(key)
-            if self.donates and gate.is_cpu and eager() and gate.all():  # 4 times `where`'s speed.
-                self.new[key] = old.copy_(held.pop(key))
+            if not self.donates:
+                self.new[key] = torch.where(gate.to(old.device), held.pop(key), old)
+            elif gate.is_cpu and eager() and gate.all():  # 4 times `where`'s speed.
+                old.copy_(held.pop(key))
             else:
-                out = old if self.donates else None
-                self.new[key] = torch.where(gate.to(old.device), held.pop(key), old, out=out)
+                torch.where(gate.to(old.device), held.pop(key), old, out=old)
 
     def own_up(self) -> None:
         """After a failed call, say which of the caller's moments it has written."""

@@ -12,6 +12,7 @@ from gradtx.compiler import program as p
 from gradtx.core.hyperparams import as_scalar
 from gradtx.core.plan import NUMBERS, OVERRIDES
 from gradtx.runtime.donation import check_writable
+from gradtx.runtime.executors.allocation import makers
 from gradtx.runtime.executors.execution import Execution
 from gradtx.runtime.executors.torch_pass import TorchPass, joined
 from gradtx_kernels.kernel import Cell, ScalarKernel, Step
@@ -22,6 +23,8 @@ from gradtx_kernels.torch_backend.shortcuts import pruned
 
 class Reference:
     """Runs a program's instructions one by one, as ordinary torch operations."""
+
+    is_atomic = False
 
     def __init__(self, run: Execution, functional: bool) -> None:
         """With `functional`, no tensor is ever written to."""
@@ -80,7 +83,7 @@ class Reference:
                 run.proposals.commit(instruction, self.read)
             case p.Allocate(buffers):
                 for buffer in () if self.functional else buffers:
-                    run.allocate(buffer)
+                    run.buffers[buffer] = [make() for make in makers(buffer, run.plan.layout)]
             case p.Free():
                 run.free(instruction)
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import compress, repeat
 from operator import is_not, itemgetter
+from struct import Struct
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,8 @@ from gradtx.core.chain import PRESENT
 from gradtx.core.plan import NUMBERS, OVERRIDES
 from gradtx.core.wrapper import lag_slot
 from gradtx.runtime.donation import check_writable
-from gradtx.runtime.executors.addresses import Table, addresses_of
+from gradtx.runtime.executors.addresses import Overlaps, Table, addresses_of
+from gradtx.runtime.executors.allocation import makers
 from gradtx.runtime.executors.execution import Execution
 from gradtx.runtime.executors.link import Linked
 from gradtx.runtime.executors.routes import Routes
@@ -23,6 +25,8 @@ from gradtx_kernels.backend import Backend
 from gradtx_kernels.internals import note_writes
 
 Action = Callable[[], Any]
+# A buffer, what makes its tensors, what writes their addresses, and at which byte of the head.
+_Allocation = tuple[p.Buffer, list[Callable[[], Tensor]], Callable[..., None], int]
 # Tested first, as `isinstance(x, Tensor)` takes longer than storing a number.
 _NUMBERS = {int, float, np.ndarray}
 _LAUNCHES = (p.Pass, p.Fold, p.Scalars)
@@ -37,6 +41,8 @@ class Replay:
         self.program, self.layout, self.idle = program, plan.layout, idle
         self.linked = linked = Linked(program, plan.layout, backend)
         self.frame, self.head = linked.frame, linked.frame.head
+        self.bytes = self.head.data.cast("B")
+        self.words = self.bytes.cast("q")  # Quicker to write to than an array.
         self.floats = self.head[linked.workspace :].view(np.float64)
         self.keys = [OVERRIDES, NUMBERS, NUMBERS, *(key for keys in program.state for key in keys)]
         self.state = itemgetter(*self.keys)
@@ -51,6 +57,7 @@ class Replay:
             backend.joined([action for x in part for action in self._actions(x)], self.frame)
             for part in (rest[:cut], rest[cut:])
         )
+        self.is_atomic = len(self.writing) == 1 and backend.is_atomic(self.writing[0])
         alignment = max((buffer.dtype.itemsize for buffer in linked.entries), default=1)
         gradient_bytes, parameter_bytes = (
             [n * buffer.dtype.itemsize for buffer in buffers for n in buffer.packing.sizes]
@@ -64,7 +71,7 @@ class Replay:
         # An `Allocate` uploads the frame itself.
         self.uploads = not isinstance(rest[0], p.Allocate)
         self.run: Any = None
-        self.on_device: list[tuple[Tensor, Tensor]] = []
+        self.on_device: Sequence[tuple[Tensor, Tensor]] = ()
         self.places = {
             i: at if n is None else slice(at, at + n) for i, (_, at, n) in program.inputs.items()
         }
@@ -74,8 +81,9 @@ class Replay:
         # The address table lists the state, then the gradients, then the parameters.
         first, leaves = len(self.keys), len(gradient_bytes)
         entries = self.head[p.OVERRIDDEN :][: first + leaves * (1 + program.kind.has_params)]
-        nbytes = (gradient_bytes, parameter_bytes) if program.kind.overwrites else None
-        self.table = Table(entries, alignment, first, nbytes)
+        self.table = Table(entries, 1 if plan.layout.home.type == "cpu" else alignment)
+        sizes, overwrites = (gradient_bytes, parameter_bytes), program.kind.overwrites
+        self.overlaps = Overlaps(entries, first, *sizes) if overwrites else None
         self.gradient_entries = entries[first : first + leaves]
 
     def _actions(self, instruction: p.Instruction) -> list[Action]:
@@ -88,8 +96,8 @@ class Replay:
         made: Sequence[p.Buffer] = ()
         act: Callable[[Execution], Any]
         match instruction:
-            case p.Allocate(made):
-                act = lambda run: [run.allocate(buffer) for buffer in made]  # noqa: E731
+            case p.Allocate(buffers):
+                return partial(self._allocate, [self._allocation(buffer) for buffer in buffers])
             case p.Collective(exchange, cells=cells) if cells:
                 region = [[linked.region(cells)]]
                 return lambda: exchange.run(region)
@@ -114,22 +122,41 @@ class Replay:
 
         return with_addresses
 
+    def _allocation(self, buffer: p.Buffer) -> _Allocation:
+        own = makers(buffer, self.layout)
+        return buffer, own, Struct(f"<{len(own)}q").pack_into, 8 * self.linked.entries[buffer]
+
+    def _allocate(self, allocations: list[_Allocation]) -> None:
+        buffers, head = self.run.buffers, self.bytes
+        for buffer, own, enter, at in allocations:
+            buffers[buffer] = tensors = [make() for make in own]
+            enter(head, at, *map(Tensor.data_ptr, tensors))
+        self.upload()
+
     def _call_back(self, instruction: p.Callback, run: Execution) -> None:
         run.call_back(instruction, self.linked.read)
         if (i := instruction.hook.answer) in self.places:
-            self.on_device.append((self.linked.read(self.program.inputs[i]), run.inputs[i]))
+            answer = self.linked.read(self.program.inputs[i]), run.inputs[i]
+            self.on_device = *self.on_device, answer
 
     def enter(self, run: Execution) -> bool:
         """Fill in the frame. False if kernels cannot follow the caller's addresses."""
-        program, floats, places, self.run = self.program, self.floats, self.places, run
-        tensors = *self.state(run.old), *run.grads, *run.params
-        if not self.table.enter(tensors, bool(run.missing), self._check_writable):
+        self.run, tensors = run, (*self.state(run.old), *run.grads, *run.params)
+        if (addresses := self.table.enter(tensors, bool(run.missing))) is None:
             return False
+        if self.overlaps and self.overlaps.may_hold(addresses):
+            check_writable(self.layout, run.params, run.grads)
         if run.numbers is not self.last_numbers:
             for i, place in self.own_places:
-                floats[place] = run.numbers[i]
+                self.floats[place] = run.numbers[i]
             self.last_numbers = run.numbers
-        self.on_device = on_device = []
+        self.on_device = self._enter_inputs(run) if run.inputs else ()
+        return True
+
+    def _enter_inputs(self, run: Execution) -> list[tuple[Tensor, Tensor]]:
+        """Returns those that are on the device, each after the cell that it must be copied to."""
+        program, floats, places = self.program, self.floats, self.places
+        on_device = []
         for i, value in run.inputs.items():
             if i not in places:
                 continue
@@ -145,10 +172,7 @@ class Replay:
                 # The device's copy of this word gets the tensor's value. NaN here makes any later
                 # number differ from the last upload, so that it is uploaded.
                 floats[places[i]] = np.nan
-        return True
-
-    def _check_writable(self) -> None:
-        check_writable(self.layout, self.run.params, self.run.grads)
+        return on_device
 
     def check(self) -> None:
         run = self.run
@@ -156,7 +180,7 @@ class Replay:
             run.begin()
         if not self.program.kind.donates:
             run.new[NUMBERS] = numbers = torch.empty_like(run.old[NUMBERS])
-            self.head[p.NEW_NUMBERS] = numbers.data_ptr()
+            self.words[p.NEW_NUMBERS] = numbers.data_ptr()
         if self.uploads and (self.on_device or self.frame.is_remote):
             self.upload()
         if self.on_host:
@@ -167,14 +191,7 @@ class Replay:
 
     def write(self) -> None:
         program, run = self.program, self.run
-        if self.on_host:
-            _without_grad(self.writing)
-        else:
-            for action in self.writing:
-                action()
-        self.run = None
-        self.idle.append(self)
-        if program.kind.donates:
+        if program.kind.donates:  # First, so that Ctrl-C cannot leave a write unknown to autograd.
             written = list(map(run.old.get, program.written))
             if program.kind.steps and program.results:
                 moved = run.params
@@ -182,6 +199,13 @@ class Replay:
                     moved = compress(moved, map(is_not, run.grads, repeat(None)))
                 written += moved
             note_writes(written)
+        if self.on_host:
+            _without_grad(self.writing)
+        else:
+            for action in self.writing:
+                action()
+        self.run = None
+        self.idle.append(self)
 
     def upload(self) -> None:
         self.frame.upload()
