@@ -178,6 +178,12 @@ class Program:
         return any(isinstance(instruction, Callback) for instruction in self.checking)
 
     @property
+    def uses_params(self) -> bool:
+        """Whether it needs the parameters' memory, which a held call seldom does."""
+        used = (buffer for instruction in self.instructions for buffer in buffers_of(instruction))
+        return self.kind.has_params and not (self.kind.held and {*self.parameters}.isdisjoint(used))
+
+    @property
     def writes_early(self) -> bool:
         """Whether `checking` may overwrite some of the caller's state."""
         return self.kind.donates and any(isinstance(x, Callback) and x.gates for x in self.checking)

@@ -79,6 +79,7 @@ def prepared(request: Request) -> tuple["Call", Leaves, Inputs]:
             return call, leaves, inputs
     guard, leaves = Guard.of(request, reusable=True)
     call = Call(request, guard, variants)
+    guard.learn(request, call.uses_params)
     if len(plan.calls) >= _KINDS_KEPT:
         plan.calls.clear()
     plan.calls[key] = call, *known[: _GUARDS_KEPT - 1]
@@ -98,6 +99,7 @@ class Call:
         how = request.grads is None, request.scaler is not None
         kind = Kind(*asked, weighting_of(extra), guard.dtypes, variants, *how)
         self.program = program_for(chain, plan, kind)
+        self.uses_params = self.program.uses_params
         self.traced, self.transformed = observed(), transformed()
         own = (request.state._tensors[key] for keys in self.program.state for key in keys)
         fused = guard.plain and plan.layout.fusable and all(lies_in(x, ()) for x in own)
@@ -192,7 +194,7 @@ class Call:
             tracking.check_trackable(request, [*grads, *inputs.values()], params)
         if chain.searches:
             extra = {**extra, PARAMS: request.params}
-        numbers = request.numbers
+        numbers, params = request.numbers, params if self.uses_params else ()
         if numbers is None:
             numbers = self.numbers if chain is self.chain else chain.numbers_for(self.plan)
         run = Execution(self.program, request.state, grads, params, missing, numbers, inputs, extra)
@@ -223,7 +225,8 @@ class Call:
         self, request: Request, leaves: Leaves, inputs: Inputs, tracked: bool
     ) -> tuple[Pieces, State]:
         run, tracked = self.execution(request, leaves, inputs, tracked)
-        originals = self._originals(request, run) if self.guard.odd_params and not tracked else {}
+        odd = self.guard.odd_params and run.params and not tracked
+        originals = self._originals(request, run) if odd else {}
         executor: Executor | None = None
         if request.intake:
             executor = request.intake.resumed(run)

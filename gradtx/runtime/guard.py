@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from torch import Tensor
+
 from gradtx.core.state import State, check_tensors
 from gradtx.runtime.leaves import GRADIENT, PARAMETER, read
 from gradtx.runtime.reader import Reader
@@ -46,22 +48,25 @@ class Guard:
             guard._params = (
                 request.params and params and Reader(layout, request.params, PARAMETER, params)
             )
-            guard._learn(request, leaves)
+            pieces = (x for x in (*leaves[0], *leaves[1]) if x is not None)
+            guard.plain = PLAIN.issuperset(map(type, pieces)) and _is_plain(state)
+            # The native test sees only local tensors, and only the regular ones.
+            unseen = guard.odd_grads or guard.odd_params or layout.has_dtensors
+            guard.may_ask_for_a_graph = bool(unseen) or any_requires_grad(guard._regular(request))
         return guard, leaves
 
-    def _learn(self, request: Any, leaves: Leaves) -> None:
+    def learn(self, request: Request, params: bool) -> None:
+        """Make the native test. It leaves out the parameters of a call that does not use them."""
+        self._params = self._params if params else None
+        self._fits = lookalike_test(self._regular(request))
+
+    def _regular(self, request: Any) -> Sequence[Tensor]:
         grads = self._grads.regular(request.grads) if self._grads else ()
         params = self._params.regular(request.params) if self._params else ()
         assert grads is not None and params is not None
         if self._grads and self._grads.may_miss:
             grads = self._grads.with_blanks(grads)
-        tensors = *request.state._tensors.values(), *grads, *params
-        self._fits = lookalike_test(tensors)
-        pieces = (x for x in (*leaves[0], *leaves[1]) if x is not None)
-        self.plain = PLAIN.issuperset(map(type, pieces)) and _is_plain(request.state)
-        # The native test sees only local tensors, and only the regular ones.
-        unseen = self.odd_grads or self.odd_params or request.state._plan.layout.has_dtensors
-        self.may_ask_for_a_graph = bool(unseen) or any_requires_grad(tensors)
+        return *request.state._tensors.values(), *grads, *params
 
     def check(self, request: Any) -> Leaves | None:
         """The request's leaves, or None if they differ from those that the guard was made from."""

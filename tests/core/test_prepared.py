@@ -177,6 +177,21 @@ def test_ctrl_c_in_a_functional_loop_loses_nothing(backend, done):
     assert found == {False, True}
 
 
+def test_a_held_call_reads_the_parameters_only_if_its_chain_does(backend):
+    decaying = gx.chain(gx.add_decayed_weights(1.0), gx.accumulate(3), gx.sgd(1.0))
+    state = decaying.init(t(0))
+    for w in 3, 6, 9:
+        new, state = decaying.step(t(0), state, t(w), donate=True)
+    assert new == 9 - 6
+    plain = gx.chain(gx.accumulate(3), gx.sgd(1.0))
+    state = plain.init(t(0))
+    for w in t(0), t(0, 0):
+        _, state = plain.step(t(3), state, w, donate=True)
+    with pytest.raises(ValueError, match="shape"):
+        plain.step(t(3), state, t(0, 0), donate=True)
+    assert plain.step(t(3), state, t(0), donate=True)[0] == -3
+
+
 def test_a_step_runs_in_a_thread_and_leaves_the_handler_of_ctrl_c():
     ends, handler = [], signal.getsignal(signal.SIGINT)
     (thread := threading.Thread(target=lambda: ends.append(trained(2)[0]))).start()

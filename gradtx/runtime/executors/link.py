@@ -22,7 +22,7 @@ class Linked:
         self.layout, self.backend = layout, backend
         # The caller's tensors come first, in the order in which a replay lists them.
         given = [*program.state.values(), *program.gradients]
-        given += program.parameters if program.kind.has_params else []
+        given += program.parameters if program.uses_params else []
         used = (buffer for x in program.instructions for buffer in p.buffers_of(x))
         self.entries: dict[p.Buffer, int] = {}
         self.workspace = p.NEW_NUMBERS + 1

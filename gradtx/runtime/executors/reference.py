@@ -41,9 +41,9 @@ class Reference:
         self.inputs = self._linked(inputs, lambda: {cell: i for i, cell in inputs.items()})
 
     def check(self) -> None:
-        run, kind = self.run, self.run.program.kind
+        run = self.run
         run.begin()
-        if kind.donates and kind.steps:
+        if run.program.kind.overwrites:
             check_writable(run.plan.layout, run.params, run.grads)
         self._execute_all(run.program.checking)
 

@@ -80,7 +80,7 @@ class Replay:
         self.last_present: Any = None
         # The address table lists the state, then the gradients, then the parameters.
         first, leaves = len(self.keys), len(gradient_bytes)
-        entries = self.head[p.OVERRIDDEN :][: first + leaves * (1 + program.kind.has_params)]
+        entries = self.head[p.OVERRIDDEN :][: first + leaves * (1 + program.uses_params)]
         self.table = Table(entries, 1 if plan.layout.home.type == "cpu" else alignment)
         sizes, overwrites = (gradient_bytes, parameter_bytes), program.kind.overwrites
         self.overlaps = Overlaps(entries, first, *sizes) if overwrites else None
