@@ -11,7 +11,7 @@ from benchmarks.costs import extra_peak
 from benchmarks.muon import blocks, contestant
 
 EVERY = 10  # Each timing spans this many steps, one of which refreshes the bases.
-SIZES = {"4 blocks of width 64": blocks(4, 64), "4 blocks of width 256": blocks(4, 256)}
+SIZES = {f"4 blocks of width {width}": blocks(4, width) for width in (64, 256, 512)}
 
 
 def makers():

@@ -72,7 +72,7 @@ def _conditioned(statistic: Tensor, n: int, shift: float) -> tuple[Tensor, Tenso
     # With the border, rows are not a power of two apart, which would double Cholesky's time.
     lowered = torch.nn.functional.pad(x.detach(), (0, 1, 0, 1))
     lowered.diagonal().sub_(_SINGULAR)[-1] = 1
-    singular = torch.linalg.cholesky_ex(lowered).info != 0
+    singular = torch.linalg.cholesky_ex(lowered, upper=True).info != 0
     x.diagonal().add_(singular * x.new_full((), shift))
     return x, singular
 
@@ -95,7 +95,7 @@ def _refreshed(statistic: Tensor, basis: Tensor, nu: Tensor) -> tuple[Tensor, Te
     # Among the many near ties of a singular one, rounding would choose the order.
     values = torch.where(singular, 0, torch.linalg.vecdot(basis, product).real)
     order = values.argsort(descending=True, stable=True)
-    return torch.linalg.qr(product.index_select(0, order).mH).Q.mH, nu.index_select(0, order)
+    return torch.linalg.qr(product[order].mH).Q.mH, nu[order]
 
 
 def _statistic(axis: int, longest: int, matrix: Tensor) -> Tensor:

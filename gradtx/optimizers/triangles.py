@@ -8,12 +8,13 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-_THINNEST, _MOST = 128, 8  # A thinner strip multiplies slowly, and each strip is a launch.
+# A thinner strip multiplies slowly, two save less than joining them costs, and each is a launch.
+_THINNEST, _LEAST, _MOST = 128, 3, 8
 
 
 def _strips(n: int) -> list[tuple[int, int]]:
     """The first row of each, and the row after its last."""
-    count = min(max(n // _THINNEST, 1), _MOST)
+    count = min(n // _THINNEST, _MOST) if n >= _LEAST * _THINNEST else 1
     return list(pairwise(n * i // count for i in range(count + 1)))
 
 
@@ -35,6 +36,8 @@ def towards_gram(triangle: Tensor, x: Tensor, rate: Tensor) -> Tensor:
 
 def unfolded(triangle: Tensor, n: int) -> Tensor:
     """The whole n by n matrix."""
+    if triangle.numel() == n * n:
+        return triangle.view(n, n)
     pairs = zip(triangle.split(_sizes(n)), _strips(n), strict=True)
     strips = {(i, j): flat.view(j - i, n - i) for flat, (i, j) in pairs}
     rows = [

@@ -67,7 +67,9 @@ def batches_of(
     batches = []
     for (form, owner, i, _), members in alike.items():
         most = _ON_CPU if form.device.type == "cpu" else _ELSEWHERE
-        count = max(most // (math.prod(form.shape) + kept[form]), 1)
+        fitting = max(most // (math.prod(form.shape) + kept[form]), 1)
+        # A power of two, as a CPU gives each thread whole matrices: 3 take as long as 4.
+        count = 1 << fitting.bit_length() - 1
         cuts = range(0, len(members), count)
         batches += [Batch(form, tuple(members[at : at + count]), owner, i) for at in cuts]
     return batches

@@ -36,7 +36,7 @@ from gradtx.transforms.rules import (
 )
 from gradtx.transforms.stacked import Stacker
 from gradtx.transforms.starts import Moment, Starts, moment_of, named_starts
-from gradtx_kernels.internals import any_requires_grad, observed, values_of
+from gradtx_kernels.internals import any_requires_grad, eager, observed, values_of
 from gradtx_kernels.memory import empty, picked, shares_memory
 
 _AS_TENSORS = "{}\n{} gets {} as tensors of floats; fix one that must be an int with partial"
@@ -200,7 +200,7 @@ class Matrixwise(Rule, OnOwners):
         return g.with_values(update), counts | dict(zip(survey.in_chunks, moments, strict=True))
 
     def _run(self, ctx: Context, survey: _Survey, names: list[str], given: Arguments) -> Any:
-        numbers = dict(zip(names, given.numbers, strict=True))
+        numbers = dict(zip(names, map(_collapsed, given.numbers), strict=True))
         state: dict[str, Tensor] = {}
         places = {leaf.number: i for i, leaf in enumerate(ctx.leaves)}
         counts = (
@@ -280,6 +280,12 @@ class Matrixwise(Rule, OnOwners):
             for key, x in lent.items()
             if not (is_untouched(x) and new[key].is_set_to(x))
         }
+
+
+def _collapsed(numbers: Tensor) -> Tensor:
+    """One number in place of the leaves' equal ones, which saves `vmap` much of a small step."""
+    at_hand = numbers.ndim and numbers.is_cpu and eager() and not numbers.requires_grad
+    return numbers[0] if at_hand and len(set(numbers.tolist())) == 1 else numbers
 
 
 def _apart(moment: Tensor, leaves: Sequence[Tensor]) -> Tensor:
