@@ -1,6 +1,7 @@
 """Which tensors a kernel can walk by their address, and in which order."""
 
 from collections.abc import Sequence
+from ctypes import c_double
 
 import torch
 from torch import Tensor
@@ -60,3 +61,10 @@ def addressable(tensor: Tensor) -> bool:
         raise ValueError("a tensor's memory has been freed; pass tensors that still hold values")
     # CPUs load from any address, and weights that are mapped from a file may lie at odd ones.
     return tensor.is_cpu or address % tensor.itemsize == 0
+
+
+def number_at(numbers: Tensor, i: int) -> float:
+    """An entry of a plain, contiguous float64 vector on the CPU, far quicker than by indexing."""
+    if not (address := numbers.data_ptr()) and addressable(numbers):
+        return 0.0
+    return c_double.from_address(address + 8 * i).value

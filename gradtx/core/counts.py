@@ -23,7 +23,7 @@ def at_count(schedule: Callable[[Any], Any], count: int) -> float | None:
     except Exception:  # A real bug raises again when the schedule is given a tensor.
         value = None
     value = value.value if type(value) is _Number else value
-    if isinstance(value, int | float):
+    if isinstance(value, (int, float)):
         return float(value)
     _need_tensors.add(code)
     return None

@@ -184,10 +184,8 @@ class Call:
         """
         chain, filler, extra = request.chain, self.filler, request.extra
         grads, params, missing = leaves
-        if filler.schedules:
-            filler.add_schedules(inputs, request, tracked)
-            if not tracked and request.tracked is None and torch.is_grad_enabled():
-                tracked = any_requires_grad(list(map(inputs.get, filler.schedules)))
+        if filler.schedules and filler.add_schedules(inputs, request, tracked):
+            tracked = tracked or (request.tracked is None and torch.is_grad_enabled())
         if filler.compares:
             filler.add_fingerprint(inputs, request, params)
         if tracked:

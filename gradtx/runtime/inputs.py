@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from itertools import count
+from operator import getitem
 from typing import Any
 
 from gradtx.compiler.program import Program
@@ -19,6 +20,7 @@ from gradtx.core.hyperparams import ANY, NON_NEGATIVE, check_value, scheduled, w
 from gradtx.core.plan import NUMBERS, Plan
 from gradtx.distributed.drift import fingerprint
 from gradtx.runtime.request import Keywords, Pieces, Request
+from gradtx_kernels.tensors import number_at
 
 Inputs = dict[int, Any]  # Numbers, arrays and tensors, by their place among a program's inputs.
 Variants = tuple[tuple[Hashable, int], ...]
@@ -86,16 +88,22 @@ class Filler:
         if layout.topology.data:
             inputs[FLUSHED] = float(request.flushed)
 
-    def add_schedules(self, inputs: Inputs, request: Request, tracked: bool) -> None:
-        """Call each schedule that is not compiled in at its current step, and add its value."""
+    def add_schedules(self, inputs: Inputs, request: Request, tracked: bool) -> bool:
+        """Call each schedule that is not compiled in at its current step, and add its value.
+
+        Returns whether one of the values requires grad.
+        """
         chain, entries, numbers = request.chain, self.plan.entries, request.state._tensors[NUMBERS]
-        read: Any = numbers.numpy().item if self.at_hand and not tracked else numbers.__getitem__
+        read: Any = number_at if self.at_hand and not tracked else getitem
+        asks = False
         for i in self.schedules:
             name, schedule, limit = chain.schedules[i]
             if i + 1 in inputs:  # A built-in schedule with tensors among its arguments.
                 schedule = with_tensors(schedule, map(inputs.get, count(i + 1)))
-            step = chain.step_for(name, lambda key: read(entries[key].offset))
-            inputs[i] = scheduled(name, schedule, limit, step)
+            step = chain.step_for(name, lambda key: read(numbers, entries[key].offset))
+            inputs[i] = value = scheduled(name, schedule, limit, step)
+            asks |= getattr(value, "requires_grad", False)
+        return asks
 
     def add_fingerprint(self, inputs: Inputs, request: Request, params: Pieces) -> None:
         """Add a checksum of the parameters that all data ranks must hold alike, or 0 for none."""
