@@ -58,7 +58,7 @@ def zero_2_peak(state, params):
     """Of a rank, less activations: what lasts, and the largest buffers beside it."""
     groups = state._plan.layout.groups
     buckets = sorted(4 * n for group in groups for n in group.packing.lengths)[-IN_FLIGHT:]
-    gradient = max(group.largest * group.dtype.itemsize for group in groups)
+    gradient = max(max(group.packing.sizes) * group.dtype.itemsize for group in groups)
     lasting = sum(x.nbytes for x in pytree.tree_leaves((state, params)))
     during_backward = gradient + sum(buckets) * (1 + 1 / DP)
     gathered = [sum(group.packing.lengths) * group.dtype.itemsize for group in groups]

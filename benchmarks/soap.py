@@ -11,7 +11,8 @@ from benchmarks.costs import extra_peak
 from benchmarks.muon import blocks, contestant
 
 EVERY = 10  # Each timing spans this many steps, one of which refreshes the bases.
-SIZES = {f"4 blocks of width {width}": blocks(4, width) for width in (64, 256, 512)}
+SIZES = {f"{n} blocks of width {x}": blocks(n, x) for n, x in ((4, 64), (4, 256), (2, 512))}
+WEIGHED = list(SIZES)[1:]  # The smallest takes less memory than the allocator keeps at hand.
 
 
 def makers():
@@ -62,8 +63,9 @@ def main(args):
         )
     fresh = {"mp_context": multiprocessing.get_context("spawn"), "max_tasks_per_child": 1}
     with ProcessPoolExecutor(1, **fresh) as pool:
-        peaks = {name: pool.submit(peak, name, sizes).result() for name in names}
-    rows.append(harness.show({"row": f"{case}, peak MiB"} | peaks))
+        for case in WEIGHED:
+            peaks = {name: pool.submit(peak, name, SIZES[case]).result() for name in names}
+            rows.append(harness.show({"row": f"{case}, peak MiB"} | peaks))
     harness.save("soap", args.device, rows)
 
 

@@ -23,6 +23,7 @@ from gradtx.core.hyperparams import (
     scheduled,
 )
 from gradtx.core.plan import Plan
+from gradtx.core.stage import Stage
 from gradtx.layout.snapshot import Snapshot, stale
 from gradtx.runtime.executors.capture import cannot_capture
 
@@ -65,6 +66,7 @@ class Groups:
         places = {n: g.stages for g in plan.layout.groups for x in g.leaves for n in x.names}
         routes = [{places[name] for name in own if name in places} for own in names]
         self._stages = [[chain.stages[i] for i in sorted(set().union(*own))] for own in routes]
+        self._scheduling = list(map(_scheduling, self._stages))
         self._unrated = [any(_moves_without_rate(chain, x) for x in own) for own in routes]
 
     def show(self, groups: ParamGroups, step: int, before: "Groups | None") -> None:
@@ -151,7 +153,7 @@ class Groups:
         for name in names - self._schedules:
             self._compute(name, now, numbers, tensors)
         self.numbers, self.tensors, self.now = tuple(numbers), tensors, now
-        mutable = any(_is_mutable(value) for own in raw for value in own.values())
+        mutable = any(any(map(_is_mutable, own.values())) for own in raw)
         self._values = stale() if mutable else _snapshot(groups)
         self._follow_tensors(groups)
         return changed
@@ -273,11 +275,15 @@ class Groups:
         ignored = self._unrated[i] and not idle if key == "lr" else value and not targets
         if ignored and self._stages[i]:
             raise unanswered(key, value, i)
-        if targets and np.shape(value) != np.shape(shown or 0):
+        numbers = type(value) is type(shown) is float
+        if targets and not numbers and np.shape(value) != np.shape(shown or 0):
             kind = f"{len(shown)} numbers" if isinstance(shown, tuple) else "a number"
             raise ValueError(f"{key} of group {i} must be {kind}, not {value}")
-        if key == "lr" and "initial_lr" in values and not idle:
-            self._refuse_second_schedule(i)
+        if key == "lr" and "initial_lr" in values and not idle and (stage := self._scheduling[i]):
+            raise CannotHonour(
+                f"a scheduler has changed lr of group {i}, and {stage.factory} scales it by a "
+                "schedule too; drop one of the two, or make the scheduler a constant one"
+            )
         for target in targets:
             if (number := self._given(target, values)) is None:
                 continue
@@ -298,15 +304,6 @@ class Groups:
                     f"give the chain a schedule for {target.name}, or schedule lr with a scheduler"
                 )
             check_value(f"{key} of group {i}", number, self.chain.declared[target.name][1])
-
-    def _refuse_second_schedule(self, i: int) -> None:
-        for stage in self._stages[i]:
-            factor, limit = stage.hyperparams.get(stage.rate_factor or "", (1, NUMBER))
-            if not limit.key and follows_schedule(factor):
-                raise CannotHonour(
-                    f"a scheduler has changed lr of group {i}, and {stage.factory} scales it by a "
-                    "schedule too; drop one of the two, or make the scheduler a constant one"
-                )
 
     def in_force(self, name: str) -> np.ndarray | None:
         """A hyperparameter's value for each of its leaves, if a caller has set one of its keys."""
@@ -402,12 +399,23 @@ def _put(values: Values, key: Key, number: float) -> None:
 
 
 def _plain(value: Any) -> Any:
-    if isinstance(value, list | tuple):
+    if type(value) is float:  # First, as a scheduler has every group read on every step.
+        return value
+    if isinstance(value, (list, tuple)):
         return tuple(map(_plain, value))
     return value.item() if isinstance(value, Tensor) else value
 
 
 def _is_mutable(value: Any) -> bool:
-    return (
-        any(map(_is_mutable, value)) if type(value) is tuple else isinstance(value, Tensor | list)
-    )
+    if type(value) is tuple:
+        return any(map(_is_mutable, value))
+    return type(value) is not float and isinstance(value, (Tensor, list))
+
+
+def _scheduling(stages: Iterable[Stage]) -> Stage | None:
+    """A stage that scales the rate by a schedule which no key sets, if there is one."""
+    for stage in stages:
+        factor, limit = stage.hyperparams.get(stage.rate_factor or "", (1, NUMBER))
+        if not limit.key and follows_schedule(factor):
+            return stage
+    return None

@@ -132,7 +132,7 @@ def _new_state(name: str, state: Any, before: Mapping[str, Tensor]) -> dict[str,
             isinstance(new, Tensor)
             and old is not None
             and new.shape == old.shape
-            and torch.can_cast(new.dtype, old.dtype)
+            and (new.dtype == old.dtype or torch.can_cast(new.dtype, old.dtype))
         ):
             raise ValueError(
                 f"the state of {name} changed its structure or shape at {key!r}; return tensors "

@@ -117,7 +117,7 @@ def test_other_libraries_names_say_what_to_write(call, message):
 @pytest.mark.sweep
 def test_a_type_checker_gets_the_callers_tree_back(tmp_path):
     (tmp_path / "use.py").write_text(
-        "from typing import assert_type\nimport torch\nimport gradtx as gx\n"
+        "from typing_extensions import assert_type\nimport torch\nimport gradtx as gx\n"
         "P = dict[str, torch.Tensor]\n"
         "def f(tx: gx.GradientTransformation, s: gx.State, p: P) -> None:\n"
         "    assert_type(tx.step(p, s, p)[0], P)\n"

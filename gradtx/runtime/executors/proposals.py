@@ -52,19 +52,25 @@ class Proposals:
     def _admit(self, gates: Commit, read: Read) -> None:
         tree, leaves = read(gates.tree) != 0, read(gates.leaves) != 0
         held = self._held.pop(gates.stage, {})
+        at_hand = self.donates and tree.is_cpu and eager()
+        all_pass = at_hand and bool(tree.all() and leaves.all())
         for key in [key for key, new in held.items() if new is not self.old[key]]:
-            old, gate, number = self.old[key], tree, self.plan.leaf_of.get(key)
-            if leaves.ndim and number is not None:
-                gate = leaves[number]
-            elif leaves.ndim and (members := self.plan.batches.get(key)):
-                gate = picked(leaves, members).view(-1, *[1] * (old.ndim - 1))
             self.admitted.add(key)
+            old, gate = self.old[key], tree if all_pass else self._gate(key, tree, leaves)
             if not self.donates:
                 self.new[key] = torch.where(gate.to(old.device), held.pop(key), old)
-            elif gate.is_cpu and eager() and gate.all():  # 4 times `where`'s speed.
+            elif all_pass or (at_hand and gate.all()):  # 4 times `where`'s speed.
                 old.copy_(held.pop(key))
             else:
                 torch.where(gate.to(old.device), held.pop(key), old, out=old)
+
+    def _gate(self, key: str, tree: Tensor, leaves: Tensor) -> Tensor:
+        """The gate of a tensor's own leaf, or of each leaf in its batch. Else that of the tree."""
+        if leaves.ndim and (number := self.plan.leaf_of.get(key)) is not None:
+            return leaves[number]
+        if leaves.ndim and (members := self.plan.batches.get(key)):
+            return picked(leaves, members).view(-1, *[1] * (self.old[key].ndim - 1))
+        return tree
 
     def own_up(self) -> None:
         """After a failed call, say which of the caller's moments it has written."""
