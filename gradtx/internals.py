@@ -36,6 +36,11 @@ NAMESPACE = "torch"
 _DCP = "torch.distributed.checkpoint"
 
 
+def compiler_is_running() -> bool:
+    """Also when asked from Dynamo's own code, where torch 2.11's `is_compiling` is false."""
+    return torch.compiler.is_compiling() or torch._guards.CompileContext.try_get() is not None
+
+
 @contextmanager
 def closures_allowed() -> Iterator[None]:
     """While tracing, let a schedule or a user's transform use real tensors that it closes over."""

@@ -16,7 +16,7 @@ from gradtx.core.plan import NUMBERS, POSITION, Plan
 from gradtx.core.stage import Stage
 from gradtx.core.views import state_view
 from gradtx.display.page import Page
-from gradtx.internals import MappingKey, register_pytree_node
+from gradtx.internals import MappingKey, compiler_is_running, register_pytree_node
 from gradtx_kernels.internals import observed, values_of
 from gradtx_kernels.tensors import PLAIN
 
@@ -70,7 +70,7 @@ class State:
         Dynamo's `isinstance` reads this property, and no other code of gradtx runs for a state that
         goes straight into `torch.cond`.
         """
-        if torch.compiler.is_compiling():
+        if compiler_is_running():
             import gradtx.dynamo.operands  # noqa: F401
         return State
 
