@@ -82,7 +82,8 @@ def small_entries(state: State) -> dict[str, Tensor]:
     for key, parts in _JOINED.items():
         entries[key] = torch.cat([entries.pop(part).reshape(-1) for part in parts])
     entries["report/faults"] = entries["report/faults"].view(2, -1)
-    entries = {key: value for key, value in entries.items() if key not in outcomes.UNSAVED}
+    for key in outcomes.unsaved(plan.entries):
+        del entries[key]
     entries |= override_entries(state)
     flags = pad((entries[outcomes.BAD_RANKS] > 0).int(), (0, RANKS_KEPT))
     flags, ranks = flags.sort(descending=True, stable=True)
@@ -97,8 +98,8 @@ def small_tensors(
     like = state._tensors[NUMBERS].detach()
     ranks = torch.arange(len(plan.layout.ranks), device="cpu")
     found = {**entries, outcomes.BAD_RANKS: torch.isin(ranks, entries[outcomes.BAD_RANKS].cpu())}
-    for key in outcomes.UNSAVED.keys() & plan.entries.keys():
-        found[key] = like.new_full(plan.entries[key].shape, outcomes.UNSAVED[key])
+    for key, start in outcomes.unsaved(plan.entries).items():
+        found[key] = like.new_full(plan.entries[key].shape, start)
     for key, parts in _JOINED.items():
         lengths = [math.prod(plan.entries[part].shape) for part in parts]
         found.update(zip(parts, entries[key].reshape(-1).split(lengths), strict=True))

@@ -16,10 +16,10 @@ from gradtx.core.chain import FOUND_INF, GRAD_SCALE, PRESENT, VALUE, WEIGHT, Cha
 from gradtx.core.context import Context, as_stored
 from gradtx.core.grads import Grads, inverse
 from gradtx.core.hyperparams import follows_schedule, join
-from gradtx.core.kinds import Outcome, Surrounding
+from gradtx.core.kinds import Outcome, Surrounding, Watching
 from gradtx.core.plan import Plan
 from gradtx.core.random import weight_bits
-from gradtx.core.stage import KEPT, Role, Stage, first_with, summing_place
+from gradtx.core.stage import KEPT, Role, Stage, summing_place
 from gradtx.core.value import Operand, Value, lift, where
 from gradtx.core.wrapper import inner_chains, lag_slot
 from gradtx.layout.layout import Group
@@ -313,9 +313,25 @@ class _Tracer:
                 state.propose(place, stage, finished, g, Scope(g.moves))
                 note_origin(self.graph, ctx.name, finished.values())
         state.commit(g)
-        if self.landing and first_with(Role.WATCH, self.stages):
-            self._require_params(Role.WATCH.value, self.landing)
-            gradient = None if self.reported else (self.unchanged or g).values
-            state.new |= outcomes.watched(replace(g, ctx=self.ctx), *self.landing, gradient)
+        if self.landing:
+            self._watch(replace(g, ctx=self.ctx), *self.landing)
         state.finish(g, self.kind.held, _input(GRAD_SCALE) if self.kind.scaled else 0)
         return self.graph
+
+    def _watch(self, g: Grads, update: Value, params: Value) -> None:
+        """Show the stages that watch what this call writes, and put their numbers in the report."""
+        grad, rest = Value(g.values.on(self.groups) | self.grad), {}
+        for place, stage in enumerate(self.stages):
+            if isinstance(stage, Watching):
+                ctx = replace(self._context(place), params=params, grad=where(g.gate, grad, 0))
+                rest[ctx.name] = stage.watch(update, ctx)
+        if not rest:
+            return
+        # This mark says that the writes do not depend on the effects after it.
+        self.ctx.effect("writes", attr=None)
+        reports: dict[str, Value] = {}
+        for name, measure in rest.items():
+            reports |= measure()
+            self._require_params(name, reports.values())
+        gradient = None if self.reported else (self.unchanged or g).values
+        self.state.new |= outcomes.watched(g, reports, gradient)

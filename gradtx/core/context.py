@@ -186,10 +186,13 @@ class Context:
         total = self.effect("combine", *args, attr=attr)
         return [Value(ir.node("result", total, attr=i, extent=e)) for i, e in enumerate(extents)]
 
-    def leaf_norms(self, value: Value, in_passing: bool = False) -> Value:
-        """The 2-norm of each whole leaf, wherever its pieces lie."""
-        norms = self.measure(value, IN_PASSING if in_passing else 2.0, self.reduced)[0]
-        return self.combine(norms, [], lift(0), 2.0, len(self.effects))[0]
+    def leaf_norms(self, value: Value, ord: float = 2.0, in_passing: bool = False) -> Value:
+        """The norm of each whole leaf, wherever its pieces lie.
+
+        A 2-norm can be taken `in_passing`, by the pass that writes the step's results.
+        """
+        norms = self.measure(value, IN_PASSING if in_passing else ord, self.reduced)[0]
+        return self.combine(norms, [], lift(0), ord, len(self.effects))[0]
 
     def sum_over_ranks(self, *numbers: Value) -> list[Value]:
         return self.combine(lift(0), numbers, lift(0), 1.0, len(self.effects))[1:-1]

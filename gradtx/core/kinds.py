@@ -55,6 +55,19 @@ class Retraced(Stage):
         raise NotImplementedError
 
 
+class Watching(Stage):
+    """A stage that sees what a call finally writes, and reports numbers for each leaf."""
+
+    reports: tuple[str, ...]  # Their names.
+
+    def watch(self, update: Value, ctx: Context) -> Callable[[], Mapping[str, Value]]:
+        """Measure what must be known before the writes, and return what measures the rest in them.
+
+        `ctx.params` are the new weights.
+        """
+        raise NotImplementedError
+
+
 class Injecting(Stage):
     """A stage that keeps the arguments of a factory, so that they can be read and set by name."""
 

@@ -10,7 +10,7 @@ from gradtx.core.wrapper import enclosing
 from gradtx.layout.selectors import Labelled
 
 FRONT = (Role.SCALE, Role.WINDOW, Role.REDUCE, Role.UNSCALE, Role.CHECK, Role.SPIKE)
-_WHOLE, _SINGLE = (*FRONT, Role.WATCH), (*FRONT[:4], Role.WATCH)
+_WHOLE, _SINGLE = (*FRONT, Role.WATCH), FRONT[:4]
 
 
 def check_order(stages: Sequence[Stage], *, prereduced: bool = False) -> None:
@@ -68,8 +68,7 @@ def _faults(stages: Sequence[Stage], prereduced: bool) -> Iterator[str]:
     for role in _WHOLE:
         if (count := len(places(role))) > 1 and role in _SINGLE:
             yield f"A chain takes one {role.value}, and this one has {count}"
-        if any(stages[i].masks for i in places(role)):
-            name = role.value
+        for name in (stages[i].factory for i in places(role) if stages[i].masks):
             yield f"{name} acts on the whole gradient, and cannot be inside masked or partition"
     scale, unscale = first_with(Role.SCALE, stages), first_with(Role.UNSCALE, stages)
     moments = [i for i, stage in enumerate(stages) if stage.has_moments]

@@ -1,6 +1,6 @@
 """The part of the state that says what happened, kept on the device."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from gradtx.core.grads import Grads, Statistics
 from gradtx.core.value import Operand, Value, where
@@ -12,14 +12,12 @@ NORM, LEAF_NORMS = "report/norm", "report/leaf_norms"  # -1 until measured.
 # The latest rejection: its outcome, the step before it, and the loss scale before and after.
 REJECTION = ("report/cause", "report/rejected_step", "report/scale_before", "report/scale_after")
 NANS, INFS, BAD_RANKS = "report/nans", "report/infs", "report/bad_ranks"
-# The entries of `track_norms`: each leaf's norms, or -1, and whether the gradient was clipped.
-UPDATE_NORMS, PARAM_NORMS = "track_norms/update_norms", "track_norms/param_norms"
-CLIPPED = "track_norms/clipped"
+# With a `Watching` stage: the prefix of each name that it reports, and whether the gradient was
+# clipped, which is -1 until a step has been watched.
+TRACKED, CLIPPED = "report/tracked/", "report/clipped"
 # A slot of an `accumulate` after `shard_reduce`: whether this rank has sent a NaN or an inf. Its
 # value differs from rank to rank.
 OWN_FAULT = "own_fault"
-# The entries that checkpoints leave out, each with the value that it starts from.
-UNSAVED = {f"accumulate/{OWN_FAULT}": 0, UPDATE_NORMS: -1, PARAM_NORMS: -1, CLIPPED: 0}
 
 OUTCOMES = ("new", "applied", "accumulating", "empty", "nonfinite", "spike", "declined")
 NEW, APPLIED, ACCUMULATING, EMPTY, NONFINITE, SPIKE, DECLINED = range(7)
@@ -32,16 +30,23 @@ def with_norms(old: Mapping[str, Value], g: Grads, found: Statistics) -> dict[st
     return {key: where(g.gate, (norm / g.scale).detach(), old[key]) for key, norm in pairs}
 
 
-def watched(g: Grads, update: Value, params: Value, gradient: Value | None) -> dict[str, Value]:
-    """The new entries of `track_norms`. Pass `gradient` if no other stage has measured it."""
-    g.ctx.effect("writes", attr=None)  # The writes do not depend on the effects after this mark.
-    values = {UPDATE_NORMS: update, PARAM_NORMS: params, LEAF_NORMS: gradient}
-    found = {
-        key: g.ctx.leaf_norms(value, in_passing=True).detach()
-        for key, value in values.items()
-        if value is not None
-    }
+def tracked(keys: Iterable[str]) -> dict[str, str]:
+    """The key of each name that is reported."""
+    return {key.removeprefix(TRACKED): key for key in keys if key.startswith(TRACKED)}
+
+
+def unsaved(keys: Collection[str]) -> dict[str, float]:
+    """The entries that checkpoints leave out, each with the value that it starts from."""
+    starts = {f"accumulate/{OWN_FAULT}": 0, CLIPPED: -1}
+    starts |= dict.fromkeys(tracked(keys).values(), 0)
+    return {key: start for key, start in starts.items() if key in keys}
+
+
+def watched(g: Grads, reports: Mapping[str, Value], gradient: Value | None) -> dict[str, Value]:
+    """The entries of a watched step. Pass `gradient` if no other stage has measured it."""
+    found = {TRACKED + name: value.detach() for name, value in reports.items()}
     if gradient is not None:
+        found[LEAF_NORMS] = g.ctx.leaf_norms(gradient, in_passing=True).detach()
         found[NORM] = Value(ir.node("norm", found[LEAF_NORMS].node, attr=2.0))
     return found | {CLIPPED: g.clipped & g.gate}
 

@@ -34,7 +34,7 @@ class Role(enum.Enum):
     SPIKE = "skip_spikes"
     CLIP = "clip"
     OPTIMIZER = "optimizer"  # Needs unscaled gradients.
-    WATCH = "track_norms"
+    WATCH = "watch"
     OTHER = "other"
 
 

@@ -113,15 +113,15 @@ def _symmetric(a: Tensor, b: Tensor) -> Tensor:
     rows, inner = a.shape
     least = _IN_HALF_PRECISION if a.dtype in _HALVES else _WORTH_COPYING
     if not a.is_cpu or rows * rows * inner < least:
-        return a @ b
+        return a.mm(b)  # Under vmap, `@` takes longer to start.
     half = rows // 2
-    top = a[:half] @ b
-    return torch.cat([top, torch.cat([top[:, half:].mH, a[half:] @ b[:, half:]], 1)])
+    top = a[:half].mm(b)
+    return torch.cat([top, torch.cat([top[:, half:].mH, a[half:].mm(b[:, half:])], 1)])
 
 
 def _times(factor: Tensor, x: Tensor) -> Tensor:
     """The product in the memory order of `x`, since transposing is slow."""
-    return factor @ x if x.stride(1) == 1 else (x.mT @ factor.mT).mT
+    return factor.mm(x) if x.stride(1) == 1 else x.mT.mm(factor.mT).mT
 
 
 def iteration(coeffs: Coefficients, count: int, preconditioning: str, dtype: Any) -> Iteration:

@@ -1,10 +1,7 @@
 """What a report holds."""
 
-import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
-
-BY_LEAF = "grad_norm", "update_norm", "param_norm", "update_ratio"
 
 
 class Offender(NamedTuple):
@@ -38,8 +35,7 @@ class Facts:
     offenders: tuple[Offender, ...]
     bad_ranks: tuple[int, ...]
     stuck: bool
-    update_norms: dict[str, float] = field(default_factory=dict)
-    param_norms: dict[str, float] = field(default_factory=dict)
+    tracked: dict[str, dict[str, float]] = field(default_factory=dict)
     update_norm: float | None = None
     param_norm: float | None = None
     update_ratio: float | None = None
@@ -50,21 +46,26 @@ class Facts:
     _usual_norm: float | None = None
     _losses: tuple[float, ...] = ()  # Of the latest spike, and the usual one.
 
+    @property
+    def update_norms(self) -> dict[str, float]:
+        return self.tracked.get("update_norm", {})
+
+    @property
+    def param_norms(self) -> dict[str, float]:
+        return self.tracked.get("param_norm", {})
+
     def scalars(self, leaves: bool = False) -> dict[str, float]:
         """The fields that are numbers and not `None`, for TensorBoard or W&B.
 
         Args:
-            leaves: Add `grad_norm/<path>` for each leaf, and under `track_norms` its
-                `update_norm/`, `param_norm/` and `update_ratio/`.
+            leaves: Add `grad_norm/<path>` for each leaf, and `<name>/<path>` for all that is
+                `tracked`. `track_norms` has `update_norm`, `param_norm` and `update_ratio`.
 
         >>> gx.report(gx.sgd(0.5).init(torch.zeros(2))).scalars()["learning_rate"]
         0.5
         """
         values = {key: value for key, value in vars(self).items() if not key.startswith("_")}
         found = {key: float(v) for key, v in values.items() if isinstance(v, int | float)}
-        pairs = zip(self.update_norms.items(), self.param_norms.values(), strict=True)
-        ratios = {path: x and (x / size if size else math.inf) for (path, x), size in pairs}
-        rows = self.leaf_norms, self.update_norms, self.param_norms, ratios
-        for key, row in zip(BY_LEAF, rows, strict=True) if leaves else ():
+        for key, row in ({"grad_norm": self.leaf_norms} | self.tracked).items() if leaves else ():
             found |= {f"{key}/{path}": value for path, value in row.items()}
         return found

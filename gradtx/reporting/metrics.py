@@ -10,10 +10,10 @@ from gradtx.core import outcomes
 from gradtx.core.stage import Role, first_with
 from gradtx.core.state import State, state_of
 from gradtx.core.wrapper import enclosing
-from gradtx.reporting.facts import BY_LEAF
 from gradtx.transformation.tuning import current
 
 STUCK_AFTER = 10
+_TOTALLED = "update_norm", "param_norm"
 
 
 def dynamic_scale(state: State) -> Any:
@@ -55,27 +55,26 @@ def metrics(state: State, leaves: bool = False) -> dict[str, Tensor]:
         "learning_rate": _learning_rate(state, missing),
         "stuck": stuck,
     }
-    rows = leaf_rows(state) if leaves or outcomes.CLIPPED in state._plan.entries else {}
-    if "update_norm" in rows:
-        update, size = (torch.linalg.vector_norm(rows[key], dim=-1) for key in BY_LEAF[1:3])
-        found |= {"update_norm": update, "param_norm": size, "update_ratio": _ratio(update, size)}
-        found["clipped"] = state._read(outcomes.CLIPPED) != 0
+    rows = _leaf_rows(state) if leaves or outcomes.CLIPPED in state._plan.entries else {}
+    if rows.keys() >= set(_TOTALLED):
+        update, size = (torch.linalg.vector_norm(rows[key], dim=-1) for key in _TOTALLED)
+        ratio = torch.where(update == 0, 0, update / size)
+        found |= {"update_norm": update, "param_norm": size, "update_ratio": ratio}
+        found["clipped"] = state._read(outcomes.CLIPPED) > 0
     for key, row in rows.items() if leaves else ():
         paths = (f"{key}/{path}" for path in state._plan.layout.paths)
         found.update(zip(paths, row.unbind(-1), strict=True))
     return found
 
 
-def leaf_rows(state: State) -> dict[str, Tensor]:
-    """Each of `BY_LEAF` that the chain measures, with the leaves along the last dim."""
-    keys = outcomes.LEAF_NORMS, outcomes.UPDATE_NORMS, outcomes.PARAM_NORMS
-    rows = [state._read(key).detach() for key in keys if key in state._plan.entries]
-    rows = [torch.where(row < 0, math.nan, row) for row in rows]
-    return dict(zip(BY_LEAF, rows + ([_ratio(*rows[1:])] if rows[1:] else []), strict=False))
-
-
-def _ratio(update: Tensor, size: Tensor) -> Tensor:
-    return torch.where(update == 0, 0, update / size)
+def _leaf_rows(state: State) -> dict[str, Tensor]:
+    """All that the report has for each leaf, with the leaves along the last dim."""
+    norms = state._read(outcomes.LEAF_NORMS).detach()
+    rows = {"grad_norm": torch.where(norms < 0, math.nan, norms)}
+    for name, key in outcomes.tracked(state._plan.entries).items():
+        unwatched = state._read(outcomes.CLIPPED)[..., None] < 0
+        rows[name] = torch.where(unwatched, math.nan, state._read(key).detach())
+    return rows
 
 
 def _learning_rate(state: State, missing: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from gradtx.core import outcomes
 from gradtx.core.plan import NUMBERS
 from gradtx.core.state import State, check_tensors, state_of
 from gradtx.reporting import views, words
-from gradtx.reporting.facts import BY_LEAF, Facts, Offender, Rejection
+from gradtx.reporting.facts import Facts, Offender, Rejection
 from gradtx.reporting.metrics import dynamic_scale, metrics
 from gradtx.transformation.tuning import current
 from gradtx.transforms.spikes import LOSSES, USUAL_NORM
@@ -39,6 +39,7 @@ class Report(Facts):
         bad_ranks: Of the latest rejection: the ranks whose own gradient was bad. Empty in a chain
             that does not communicate.
         stuck: Ten skips in a row, with the scale at its floor or with no dynamic scale.
+        tracked: By name and then by path, what rules have reported of the last step.
         update_norms: Under `track_norms`, the norm of each leaf's last update, by path.
         param_norms: The same for its new weights.
         update_norm: That of all leaves together, or `None`.
@@ -111,11 +112,12 @@ def report(state: Any) -> Report:
 
 
 def _tracked(paths: Sequence[str], found: dict[str, Any], numbers: dict[str, Any]) -> Any:
-    if all(norm < 0 for norm in found.get(outcomes.UPDATE_NORMS, ())):
+    if found.get(outcomes.CLIPPED, -1) < 0:
         return {}
-    keys = {"update_norms": outcomes.UPDATE_NORMS, "param_norms": outcomes.PARAM_NORMS}
-    rows = {name: dict(zip(paths, found[key], strict=True)) for name, key in keys.items()}
-    return rows | {key: numbers[key] for key in (*BY_LEAF[1:], "clipped")}
+    keys = outcomes.tracked(found).items()
+    rows = {name: dict(zip(paths, found[key], strict=True)) for name, key in keys}
+    totals = "update_norm", "param_norm", "update_ratio", "clipped"
+    return {"tracked": rows} | {key: numbers.get(key) for key in totals}
 
 
 def _window(state: State) -> tuple[int, int | None]:

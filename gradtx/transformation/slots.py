@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from gradtx.core import outcomes
+from gradtx.core.kinds import Watching
 from gradtx.core.plan import NUMBERS, OVERRIDES, Chunks, Column, Entry
 from gradtx.core.stage import (
     CopyOfParams,
@@ -77,10 +78,8 @@ class Slots:
         self.window = name if stage.role is Role.WINDOW else self.window
         if stage.role is Role.WINDOW and reduced and layout.topology.data:
             self._number(f"{name}/{outcomes.OWN_FAULT}", Number())
-        if stage.role is Role.WATCH:
-            for key in outcomes.UPDATE_NORMS, outcomes.PARAM_NORMS:
-                self._number(key, Number(-1), layout.everywhere)
-            self._number(outcomes.CLIPPED, Number())
+        if isinstance(stage, Watching):
+            self._reports(name, stage.reports)
         if stage.needs_value:
             self._carry_value(name)
         slot: Slot
@@ -123,6 +122,16 @@ class Slots:
         numbers = torch.tensor(self.starts, dtype=widest(home), device="cpu").to(home)
         small = {OVERRIDES: numbers.new_zeros(2 * hyperparams), NUMBERS: numbers}
         return for_each_member(small | self.tensors, self.params)
+
+    def _reports(self, stage: str, names: Sequence[str]) -> None:
+        if outcomes.CLIPPED not in self.entries:
+            self._number(outcomes.CLIPPED, Number(-1))
+        for name in names:
+            if name == "grad_norm" or outcomes.TRACKED + name in self.entries:
+                raise ValueError(
+                    f"{stage} reports {name!r}, which the report has already; drop or rename it"
+                )
+            self._number(outcomes.TRACKED + name, Number(), self.layout.everywhere)
 
     def _carry_value(self, name: str) -> None:
         """Prepare for a stage that needs the loss, which a window must then accumulate too."""

@@ -38,6 +38,7 @@ from gradtx.transforms.shaped import Unfusable
 from gradtx.transforms.starts import Moment, Starts, moment_of, named_starts
 from gradtx.transforms.templates import filled_in, per_leaf, templates
 from gradtx.transforms.traces import Traces
+from gradtx.transforms.watching import Watcher
 from gradtx_kernels import ir
 
 Describe = Callable[..., dict[str, Moment]]  # From a leaf's shape, dtype and the options.
@@ -261,6 +262,7 @@ def leafwise(
     rule: Callable[..., Tensor | tuple[Tensor, ...]],
     moments: Starts = (),
     *,
+    reports: Sequence[str] = (),
     name: str | None = None,
     **hyperparams: Hyperparam,
 ) -> GradientTransformation:
@@ -276,6 +278,8 @@ def leafwise(
             may also name `param`, `grad` and `count`.
         moments: Their names, for zeros of the leaf's shape; or a dict from names to functions that
             make the start from a leaf.
+        reports: With these names the rule only watches. It gets the step's final update, and the
+            new weights as `param`, and returns a number for each name, for `Report.tracked`.
         name: Of the stage. By default, of the function that defines `rule`, or of `rule` itself.
         **hyperparams: Floats, 0-d tensors or schedules. The rule uses them as 0-d tensors.
 
@@ -287,7 +291,15 @@ def leafwise(
     tensor([[0.2000, 1.4000]])
     """
     starts = named_starts("leafwise", moments)
-    name = users_rule("leafwise", rule, name, [*starts, *hyperparams])
+    reports = (reports,) if isinstance(reports, str) else tuple(reports)
+    name = users_rule("leafwise", rule, name, [*starts, *reports, *hyperparams])
+    (rule, options), given = options_of(rule), with_keys(hyperparams)
+    if reports and (starts or given):
+        raise ValueError(
+            f"{name} reports, and stays out of checkpoints, so it can have no moments or "
+            "hyperparameters; fix its numbers with partial"
+        )
+    if reports:
+        return of_stages(Watcher(name, Role.WATCH, rule, given, options, reports=reports))
     describe = partial(_users_moments, name, starts) if starts else None
-    rule, options = options_of(rule)
-    return leaf_rule(name, rule, with_keys(hyperparams), options, describe=describe)
+    return leaf_rule(name, rule, given, options, describe=describe)

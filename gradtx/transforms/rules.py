@@ -135,9 +135,7 @@ class Elementwise(Rule):
 
     def init(self, setup: Setup) -> Mapping[str, Slot]:
         any_complex = any(group.dtype.is_complex for group in setup.groups.values())
-        if any_complex and any(
-            n.op in ("lt", "le") and n.per_element for n in ir.walk(self.sample())
-        ):
+        if any_complex and compares_elements(self.sample()):
             refuse_complex(setup)
         return super().init(setup)
 
@@ -150,6 +148,10 @@ class Elementwise(Rule):
 
     def sample(self) -> list[ir.Node]:
         return self.trial(argument, self.call)
+
+
+def compares_elements(roots: Sequence[ir.Node]) -> bool:
+    return any(n.op in ("lt", "le") and n.per_element for n in ir.walk(roots))
 
 
 def refuse_complex(setup: Setup) -> None:

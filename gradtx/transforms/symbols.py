@@ -74,14 +74,14 @@ class Symbol:
         return bool(self.value)
 
     def to(self, dtype: Any) -> Symbol:
-        value, dtype = self.value, getattr(dtype, "dtype", dtype)
+        value, dtype, kind = self.value, getattr(dtype, "dtype", dtype), type(self)
         if dtype is torch.bool:
-            return Symbol(value if self.is_bool else value != 0, self.real, True)
+            return kind(value if self.is_bool else value != 0, self.real, True)
         if dtype is self.real or (dtype is torch.float64 and not value.node.per_element):
-            return Symbol(value, self.real)
+            return kind(value, self.real)
         if dtype is torch.float32:
-            return Symbol(value if self.is_bool else value.rounded(dtype), self.real)
-        return Symbol(apply(UNFUSED, value, attr=f"{dtype} arithmetic"), self.real)
+            return kind(value if self.is_bool else value.rounded(dtype), self.real)
+        return kind(apply(UNFUSED, value, attr=f"{dtype} arithmetic"), self.real)
 
     type = type_as = to
 
@@ -105,20 +105,20 @@ def _is_bool(x: Any) -> bool:
 
 def _call(name: str, *args: Any, **named: Any) -> Symbol:
     operands = [*args, *named.values()]
-    real = next(x.real for x in operands if isinstance(x, Symbol))
+    kind, real = next((type(x), x.real) for x in operands if isinstance(x, Symbol))
     if name in ("max", "min") and not (len(operands) == 2 and _is_tensor(operands[1])):
         raise _not_elementwise(name)
     if name == "where" and len(operands) != 3:
         raise _not_elementwise(name)
     if _admitted(name) not in _FUNCTIONS or named.pop("rounding_mode", None) or "dtype" in named:
         values = [unwrapped(x) for x in operands if _is_tensor(x)]
-        return Symbol(apply(UNFUSED, *values, attr=name), real)
+        return kind(apply(UNFUSED, *values, attr=name), real)
     if name in _CONDITIONS:
         del operands[_CONDITIONS[name]]
     bools = (name in _KEEP_BOOLS or name in _CONDITIONS) and all(map(_is_bool, operands))
     function = _FUNCTIONS["or" if bools and name == "add" else name]
     value = function(*map(unwrapped, args), **{key: unwrapped(x) for key, x in named.items()})
-    return Symbol(value, real, bools or name in _TESTS)
+    return kind(value, real, bools or name in _TESTS)
 
 
 def _is_tensor(x: Any) -> bool:

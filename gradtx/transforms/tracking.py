@@ -1,14 +1,16 @@
 """`track_norms`."""
 
-from gradtx.core.stage import Role, Stage
+import torch
+from torch import Tensor
+
 from gradtx.transformation.factory import factory
-from gradtx.transformation.protocol import GradientTransformation, of_stages
+from gradtx.transformation.protocol import GradientTransformation
+from gradtx.transforms.leafwise import leafwise
 
 
-class TrackNorms(Stage):
-    """A marker: the tracer takes the norms, as only it knows what a call finally writes."""
-
-    factory, role, linear = "track_norms", Role.WATCH, True
+def _norms(update: Tensor, *, param: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    step, size = update.norm(), param.norm()
+    return step, size, torch.where(step == 0, 0.0, step / size)
 
 
 @factory
@@ -23,4 +25,6 @@ def track_norms() -> GradientTransformation:
     >>> gx.report(state).update_norms
     {'w': 2.5}
     """
-    return of_stages(TrackNorms())
+    return leafwise(
+        _norms, name="track_norms", reports=["update_norm", "param_norm", "update_ratio"]
+    )

@@ -12,6 +12,7 @@ from tests.checks import assert_close, t
 from tests.ranks.pool import mesh_of, mine, on_ranks, only_me
 from tests.ranks.test_released import plain_torch
 from tests.ranks.test_sharded_state import collectives
+from tests.reporting.watchers import watcher
 from tests.transforms.shaped_rules import RULES, SHAPES, STEPS, by_loop, chain_of, drawn
 
 WAYS = "ZeRO", "all-reduce", "FSDP2", "rows", "columns"
@@ -103,6 +104,32 @@ def test_optimizers_and_their_norms_are_those_of_one_process(name, way):
             expected, alone = make().step(drawn(seed), alone, expected)
     assert_close(found, Way(way).own(expected), 1e-8, 1e-10)
     assert_close(*(gx.report(x).scalars(leaves=True) for x in (state, alone)), 1e-8)
+
+
+@each_way
+@on_ranks(3)
+def test_a_rule_reports_what_it_does_in_one_process(way):
+    def make(*front):
+        return gx.chain(*front, gx.adamw(0.1), watcher())
+
+    with plain_torch():
+        state, params = Way(way).train(make)[1], drawn(0)
+        alone = make().init(params, mesh=only_me())
+        for seed in range(1, STEPS + 1):
+            params, alone = make().step(drawn(seed), alone, params)
+    assert_close(*(gx.report(x).tracked for x in (state, alone)), 1e-8, 1e-12)
+
+
+@on_ranks(3)
+def test_a_pipelines_stages_report_on_each_others_leaves():
+    torch.manual_seed(0)
+    stages = [{"w": torch.randn(4, 3)}, {"b": torch.randn(5), "d": torch.randn(2).double()}, {}]
+    tx, own = gx.chain(gx.adam(0.1), watcher()), stages[dist.get_rank()]
+    params = stages[0] | stages[1]
+    with plain_torch():
+        state = tx.step(own, tx.init(own, mesh=mesh_of(pp=3), pipeline="pp"), own)[1]
+        alone = tx.step(params, tx.init(params, mesh=only_me()), params)[1]
+    assert_close(*(gx.report(x).tracked for x in (state, alone)), 1e-6)
 
 
 @pytest.mark.sweep

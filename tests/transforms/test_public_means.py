@@ -31,7 +31,7 @@ PLAIN = {"Hyperparam", "Selector", "Reading", "Split", "factory", "check_count",
 PLAIN |= {"FINITE", "is_narrow", "average", "look_ahead", "quotient"}
 
 
-@pytest.mark.parametrize("made", [gx.muon, gx.normuon, gx.soap, gx.cautious])
+@pytest.mark.parametrize("made", [gx.muon, gx.normuon, gx.soap, gx.cautious, gx.track_norms])
 def test_the_built_in_ones_use_public_names_alone(made):
     nodes = list(ast.walk(ast.parse(inspect.getsource(inspect.getmodule(made)))))
     imports = (x for x in nodes if isinstance(x, ast.ImportFrom) and x.module.startswith("gradtx"))
