@@ -36,6 +36,11 @@ def shaped(values: Tensor, shape: Sequence[int], order: Order) -> Tensor:
     return values.view([shape[dim] for dim in order]).permute(back)
 
 
+def reshaped(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """`tensor.reshape(shape)`, without the microseconds of a view that changes nothing."""
+    return tensor if tensor.shape == shape else tensor.reshape(shape)
+
+
 def lies_in(tensor: Tensor, order: Order) -> bool:
     """Whether the tensor is dense in this order, with no pending negation or conjugation."""
     ordered = tensor.permute(order) if order else tensor

@@ -2,10 +2,11 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from gradtx.layout.layout import Group, Layout, Leaf
 from gradtx.transforms.matrices import Stack
@@ -29,6 +30,15 @@ class Form(NamedTuple):
         """Roughly the work of multiplying each of a leaf's matrices by its Gram matrix."""
         inputs = self.stack.fans[0]
         return self.stack.height * sum(n * inputs * min(n, inputs) for n in self.parts)
+
+    def matrices(self, leaves: Tensor) -> Sequence[Tensor]:
+        """For each part, all its (out, in) matrices in some stacked leaves."""
+        matrices = self.stack.matrices(leaves)
+        return matrices.split(self.parts, 1) if len(self.parts) > 1 else [matrices]
+
+    def leaves(self, parts: list[Tensor]) -> Tensor:
+        """The inverse of `matrices`."""
+        return self.stack.leaves(torch.cat(parts, 1) if len(parts) > 1 else parts[0], self.shape)
 
 
 class Batch(NamedTuple):

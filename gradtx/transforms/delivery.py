@@ -11,6 +11,7 @@ from gradtx.transforms.batches import Batch, rounds_of
 from gradtx_kernels.internals import eager
 from gradtx_kernels.memory import shares_memory
 from gradtx_kernels.packing import Packing
+from gradtx_kernels.tensors import Order, flat, shaped
 
 # Takes a batch's index and its stacked inputs, and returns its stacked outputs.
 Work = Callable[[int, Sequence[Tensor]], list[Tensor]]
@@ -55,7 +56,7 @@ class Delivery:
                 found = given[:outputs]
             else:
                 joins.add(k)
-            local.setdefault(k, []).append([_flat(leaves[0], x) for x in found])
+            local.setdefault(k, []).append([flat(x, _order(leaves[0])) for x in found])
         for k in joins:
             for flats, parts in zip(results, zip(*local[k], strict=True), strict=True):
                 flats[k] = torch.cat(parts) if len(parts) > 1 else parts[0].contiguous()
@@ -100,11 +101,10 @@ def _overwrite(given: Sequence[Tensor], found: Sequence[Tensor]) -> None:
         old.copy_(new)
 
 
-def _stacked(leaves: Sequence[Leaf], flat: Tensor) -> Tensor:
-    shape, order = leaves[0].shape, leaves[0].order or range(len(leaves[0].shape))
-    back = sorted(range(len(shape)), key=order.__getitem__)
-    return flat.view(len(leaves), *(shape[d] for d in order)).permute(0, *(1 + d for d in back))
+def _stacked(leaves: Sequence[Leaf], values: Tensor) -> Tensor:
+    return shaped(values, (len(leaves), *leaves[0].shape), _order(leaves[0]))
 
 
-def _flat(leaf: Leaf, stacked: Tensor) -> Tensor:
-    return (stacked.permute(0, *(1 + d for d in leaf.order)) if leaf.order else stacked).reshape(-1)
+def _order(leaf: Leaf) -> Order:
+    """The memory order of a stack of such leaves."""
+    return leaf.order and (0, *(1 + d for d in leaf.order))

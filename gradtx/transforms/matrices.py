@@ -15,6 +15,7 @@ from gradtx.layout.layout import Layout, Leaf
 from gradtx.layout.paths import Tree
 from gradtx.layout.selectors import Scope
 from gradtx.transforms.axes import torch_axes
+from gradtx_kernels.tensors import reshaped
 
 Split = TypeAliasType("Split", Mapping[str, int | Sequence[int]] | None)
 
@@ -87,21 +88,26 @@ class Stack(NamedTuple):
 
     def matrices(self, leaves: Tensor) -> Tensor:
         """All the (out, in) matrices of some stacked leaves."""
-        x = leaves.permute(0, *(1 + axis for axis in self.order))
-        x = x.reshape(len(leaves) * self.height, self.rows, self.columns)
+        x = _permuted(leaves, self.order)
+        x = reshaped(x, (x.shape[0] * self.height, self.rows, self.columns))
         return x if self.outputs_first else x.mT
 
     def leaves(self, matrices: Tensor, shape: Sequence[int]) -> Tensor:
         """The inverse of `matrices`."""
         x = matrices if self.outputs_first else matrices.mT
-        back = (1 + self.order.index(axis) for axis in range(len(shape)))
-        return x.reshape(-1, *(shape[axis] for axis in self.order)).permute(0, *back)
+        x = reshaped(x, (x.shape[0] // self.height, *(shape[axis] for axis in self.order)))
+        return _permuted(x, sorted(range(len(shape)), key=self.order.__getitem__))
+
+
+def _permuted(leaves: Tensor, order: Sequence[int]) -> Tensor:
+    return leaves if list(order) == sorted(order) else leaves.permute(0, *(1 + d for d in order))
 
 
 def stacks(
     layout: Layout, leaves: Sequence[Leaf], reading: str | None, numbers: Any, what: str = "muon"
 ) -> dict[int, Stack]:
     """Each leaf's `Stack`, by leaf number. `numbers` override `reading`, the `layout=`."""
+    # Making a scope takes time for each of the layout's leaves.
     given = {} if numbers is None else numbers_by_path(layout.scope(), numbers)
     found = {}
     for leaf in leaves:

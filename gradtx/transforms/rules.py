@@ -225,7 +225,8 @@ def users_rule(maker: str, rule: Callable[..., Any], name: str | None, words: Se
 
 def as_result(stage: str, path: str, what: str, value: Any, like: Tensor) -> Tensor:
     """A rule's real result, with the dtype, device and shape of the argument that it replaces."""
-    value = torch.as_tensor(value, device=like.device).to(like.dtype)
+    if type(value) is not Tensor or (value.dtype, value.device) != (like.dtype, like.device):
+        value = torch.as_tensor(value, device=like.device).to(like.dtype)
     if value.shape == like.shape:
         return value
     try:

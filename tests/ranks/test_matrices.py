@@ -42,9 +42,9 @@ def counted(tx, params, gradients):
     """The parameters after these steps, and the floating-point operations of Newton-Schulz."""
     real, flops, state = stacked.Stacker.__call__, [], tx.init(params)
 
-    def counting(*args):
+    def counting(*args, **named):
         with FlopCounterMode(display=False) as counter:
-            result = real(*args)
+            result = real(*args, **named)
         flops.append(counter.get_total_flops())
         return result
 
