@@ -65,7 +65,7 @@ def step_size(outputs: int, inputs: int, rms: Scaling) -> float:
 def _orthogonalize(
     g: Tensor, *, eps: Tensor, consistent_rms: Scaling, adaptive: bool, **how: Any
 ) -> Tensor:
-    size = step_size(g.shape[0], g.shape[1], consistent_rms)
+    size = step_size(g.shape[1], g.shape[2], consistent_rms)
     # The adaptive form has this result as a factor twice.
     size = math.sqrt(size) if adaptive else size
     x = Iteration(**how).orthogonalized(g, eps)
@@ -82,7 +82,9 @@ def orthogonalize(
 ) -> GradientTransformation:
     rule = partial(_orthogonalize, **how._asdict(), consistent_rms=rms, adaptive=bool(adaptive))
     per_leaf = _adapted if adaptive else None
-    own = matrixwise(rule, name="orthogonalize", per_leaf=per_leaf, eps=eps, **reading)
+    own = matrixwise(
+        rule, name="orthogonalize", per_leaf=per_leaf, batched=True, eps=eps, **reading
+    )
     return declare(own, {"eps": "[0, inf)"})
 
 

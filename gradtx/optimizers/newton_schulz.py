@@ -1,4 +1,4 @@
-"""Making a matrix orthogonal by Newton-Schulz iterations."""
+"""Making each matrix of a batch orthogonal by Newton-Schulz iterations."""
 
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, get_args
@@ -45,7 +45,7 @@ _HALVES = torch.float16, torch.bfloat16
 
 
 class Iteration(NamedTuple):
-    """Called on a matrix, it takes the singular values towards 1."""
+    """The steps that take singular values towards 1."""
 
     steps: tuple[tuple[float, ...], ...]
     preconditioning: str
@@ -55,12 +55,13 @@ class Iteration(NamedTuple):
     margin: float
 
     def orthogonalized(self, g: Tensor, eps: Tensor) -> Tensor:
-        tall = g.shape[0] >= g.shape[1]
+        tall = g.shape[1] >= g.shape[2]
         x = self._prepared(g.mT if tall else g, eps).to(self._dtype_for(g))
         steps, s = list(self.steps), self.margin if x.dtype in _HALVES else 1
         steps[:-1] = [(a / s, b / s**3, c / s**5) for a, b, c in steps[:-1]]
         # Rounding in the Gram matrix grows with each step on it, so it is soon made anew.
-        cuts = [0, *range(2, len(steps), 3)] if x.shape[1] >= 2 * len(x) else range(len(steps))
+        wide = x.shape[2] >= 2 * x.shape[1]
+        cuts = [0, *range(2, len(steps), 3)] if wide else range(len(steps))
         for start, end in zip(cuts, [*cuts[1:], len(steps)], strict=False):
             x = _times(_factor(_gram(x), steps[start:end]), x) if steps else x
         return (x.mT if tall else x).to(g.dtype)
@@ -71,16 +72,17 @@ class Iteration(NamedTuple):
 
     def _prepared(self, x: Tensor, eps: Tensor) -> Tensor:
         """With no singular value above 1."""
-        real = x.dtype.to_real()
+        real, wide = x.dtype.to_real(), torch.promote_types(x.dtype, widest(x.device))
         if self.preconditioning == "spectral":  # The SVD would raise for a NaN, on this rank alone.
-            return quotient(x, (torch.linalg.matrix_norm(x.nan_to_num(), 2) + eps).to(real))
-        norm = torch.linalg.vector_norm(x, dtype=torch.promote_types(x.dtype, widest(x.device)))
+            norm = torch.linalg.matrix_norm(x.nan_to_num(), 2, keepdim=True)
+            return quotient(x, (norm + eps).to(real))
+        norm = torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True, dtype=wide)
         if self.preconditioning == "frobenius":
             return quotient(x, (norm + eps).to(real))
         if not self.steps:
             return x
         x = quotient(x, norm.to(real))  # So that its Gram matrix cannot overflow.
-        ord, dims = (1, 1) if self.preconditioning == "aol" else (2, (0, 1))
+        ord, dims = (1, 2) if self.preconditioning == "aol" else (2, (1, 2))
         size = torch.linalg.vector_norm(_gram(x), ord, dims, keepdim=True)
         floor = (_FLOOR / norm.square()).to(real).clamp(min=torch.finfo(real).tiny)
         return x * size.maximum(floor).rsqrt()
@@ -100,7 +102,7 @@ def _factor(gram: Tensor, steps: Sequence[Sequence[float]]) -> Tensor:
 
 
 def _plus_identity(fresh: Tensor, times: float) -> Tensor:
-    fresh.diagonal().add_(times)
+    fresh.diagonal(0, 1, 2).add_(times)
     return fresh
 
 
@@ -110,18 +112,18 @@ def _gram(x: Tensor) -> Tensor:
 
 def _symmetric(a: Tensor, b: Tensor) -> Tensor:
     """A product that is symmetric, so that a CPU can copy a quarter of a large one."""
-    rows, inner = a.shape
+    _, rows, inner = a.shape
     least = _IN_HALF_PRECISION if a.dtype in _HALVES else _WORTH_COPYING
     if not a.is_cpu or rows * rows * inner < least:
-        return a.mm(b)  # Under vmap, `@` takes longer to start.
+        return a.bmm(b)
     half = rows // 2
-    top = a[:half].mm(b)
-    return torch.cat([top, torch.cat([top[:, half:].mH, a[half:].mm(b[:, half:])], 1)])
+    top, corner = a[:, :half].bmm(b), a[:, half:].bmm(b[..., half:])
+    return torch.cat([top, torch.cat([top[..., half:].mH, corner], 2)], 1)
 
 
 def _times(factor: Tensor, x: Tensor) -> Tensor:
     """The product in the memory order of `x`, since transposing is slow."""
-    return factor.mm(x) if x.stride(1) == 1 else x.mT.mm(factor.mT).mT
+    return factor.bmm(x) if x.stride(2) == 1 else x.mT.bmm(factor.mT).mT
 
 
 def iteration(coeffs: Coefficients, count: int, preconditioning: str, dtype: Any) -> Iteration:

@@ -33,14 +33,18 @@ def _normuon(
     consistent_rms: float | None, adaptive: bool, **how: Any,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     x = Iteration(**how).orthogonalized(g, eps)
-    squares = torch.linalg.vector_norm(x, dim=1, keepdim=True).square()
-    variance = average(variance.real, squares / x.shape[1], beta2.to(squares.dtype))
+    squares = torch.linalg.vector_norm(x, dim=2, keepdim=True).square()
+    variance = average(variance.real, squares / x.shape[2], beta2.to(squares.dtype))
     rows = quotient(1, variance.sqrt() + eps.to(squares.dtype))
     # The norm after dividing follows from the rows' norms, with no pass over the matrix.
-    kept = quotient(squares.sum(), (squares * rows.square()).sum()).sqrt()
-    fit = (g.conj() * x).sum() if adaptive else 1
-    size = step_size(g.shape[0], g.shape[1], consistent_rms) * fit
+    kept = quotient(_total(squares), _total(squares * rows.square())).sqrt()
+    fit = _total(g.conj() * x) if adaptive else 1
+    size = step_size(g.shape[1], g.shape[2], consistent_rms) * fit
     return x * (rows * kept * size), variance
+
+
+def _total(matrices: Tensor) -> Tensor:
+    return matrices.sum((1, 2), keepdim=True)
 
 
 def _by_neuron(matrix: Tensor) -> Tensor:
@@ -93,7 +97,7 @@ def normuon(
     rule = partial(_normuon, **how, consistent_rms=rms, adaptive=bool(adaptive))
     momentum = muon_momentum(beta, mu_dtype, nesterov, bias_correction)
     orthogonal = matrixwise(
-        rule, {"variance": _by_neuron}, name="normuon", beta2=beta2, eps=eps,
+        rule, {"variance": _by_neuron}, name="normuon", batched=True, beta2=beta2, eps=eps,
         layout=layout, split=split, dimension_numbers=muon_weight_dimension_numbers,
     )  # fmt: skip
     orthogonal = declare(orthogonal, {"beta2": "[0, 1)", "eps": "[0, inf)"})

@@ -36,7 +36,7 @@ def _soap(
     g: Tensor, mu: Tensor, nu: Tensor, left: Tensor, right: Tensor, q_left: Tensor, q_right: Tensor,
     *, b1: Tensor, b2: Tensor, eps: Tensor, count: int, frequency: int,
 ) -> tuple[Tensor, ...]:  # fmt: skip
-    """The bases' rows are eigenvectors, and `mu` and `nu` are kept in them.
+    """For a batch. The bases' rows are eigenvectors, and `mu` and `nu` are kept in them.
 
     A side that is too long has an empty statistic and basis.
     """
@@ -48,10 +48,10 @@ def _soap(
         return torch.zeros_like(g), mu, nu, left, right, *bases
     g = _between(q_left, g, q_right.mH)
     mu, nu = mu.lerp(g, (1 - b1).to(g.dtype)), nu.lerp(g * g.conj(), rate)
-    floor = (_NOISE**2 * nu.real.mean()).clamp_min(torch.finfo(g.dtype).tiny)
-    size = nu.real.clamp_min(floor).sqrt() + eps
+    floor = (_NOISE**2 * nu.real.mean((1, 2), keepdim=True)).clamp_min(torch.finfo(g.dtype).tiny)
+    size = nu.real.maximum(floor).sqrt() + eps.to(floor.dtype)
     debias = (1 - b2**step).sqrt() / (1 - b1**step)
-    update = _between(q_left.mH, mu / size, q_right) * debias
+    update = _between(q_left.mH, mu / size, q_right) * debias.to(floor.dtype)
     if step % frequency == 0:
         mu = _between(q_left.mH, mu, q_right)
         q_left, nu = _refreshed(left, q_left, nu)
@@ -61,40 +61,45 @@ def _soap(
 
 
 def _between(left: Tensor, x: Tensor, right: Tensor) -> Tensor:
-    x = left.mm(x) if left.numel() else x
-    return x.mm(right) if right.numel() else x
+    x = left.bmm(x) if left.numel() else x
+    return x.bmm(right) if right.numel() else x
 
 
 def _conditioned(statistic: Tensor, n: int, shift: float) -> tuple[Tensor, Tensor]:
     """As a matrix with a mean eigenvalue of 1, shifted if nearly singular; and whether it is."""
     x = unfolded(statistic, n)
-    x = quotient(x, x.diagonal().real.mean())
+    x = quotient(x, _diagonal(x).real.mean(1)[:, None, None])
     # With the border, rows are not a power of two apart, which would double Cholesky's time.
     lowered = torch.nn.functional.pad(x.detach(), (0, 1, 0, 1))
-    lowered.diagonal().sub_(_SINGULAR)[-1] = 1
-    singular = torch.linalg.cholesky_ex(lowered, upper=True).info != 0
-    x.diagonal().add_(singular * x.new_full((), shift))
+    _diagonal(lowered).sub_(_SINGULAR)[:, -1] = 1
+    singular = torch.linalg.cholesky_ex(lowered, upper=True).info[:, None] != 0
+    _diagonal(x).add_(singular * x.new_full((), shift))
     return x, singular
+
+
+def _diagonal(x: Tensor) -> Tensor:
+    return x.diagonal(0, 1, 2)
 
 
 def _first(statistic: Tensor, blank: Tensor) -> Tensor:
     if not statistic.numel():
         return blank
-    x, singular = _conditioned(statistic, len(blank), _FIRST_SHIFT)
-    distinct = torch.arange(len(x), device=x.device).diag().to(x.dtype)  # `eigh` is safe on it.
-    exact = torch.linalg.eigh(torch.where(singular, distinct, x)).eigenvectors.flip(1)
-    return torch.where(singular, torch.linalg.qr(x).Q, exact).mH
+    x, singular = _conditioned(statistic, n := blank.shape[1], _FIRST_SHIFT)
+    distinct = torch.arange(n, device=x.device).diag().to(x.dtype)  # `eigh` is safe on it.
+    exact = torch.linalg.eigh(torch.where(singular[:, None], distinct, x)).eigenvectors.flip(2)
+    return torch.where(singular[:, None], torch.linalg.qr(x).Q, exact).mH
 
 
 def _refreshed(statistic: Tensor, basis: Tensor, nu: Tensor) -> tuple[Tensor, Tensor]:
     """One power iteration, with the eigenvectors, and so the rows of `nu`, in falling order."""
     if not statistic.numel():
         return basis, nu
-    x, singular = _conditioned(statistic, len(basis), _SHIFT)
-    product = basis.mm(x)
+    x, singular = _conditioned(statistic, basis.shape[1], _SHIFT)
+    product = basis.bmm(x)
     # Among the many near ties of a singular one, rounding would choose the order.
     values = torch.where(singular, 0, torch.linalg.vecdot(basis, product).real)
-    order = values.argsort(descending=True, stable=True)
+    each = torch.arange(len(x), device=x.device)[:, None]
+    order = each, values.argsort(descending=True, stable=True)
     return torch.linalg.qr(product[order].mH).Q.mH, nu[order]
 
 
@@ -154,7 +159,9 @@ def soap(
     every = check_count("soap: precondition_frequency", precondition_frequency)
     starts = _starts(check_count("soap: max_precond_dim", max_precond_dim, 0))
     rule = partial(_soap, frequency=every)
-    own = matrixwise(rule, starts, layout=layout, split=split, name="soap", b1=b1, b2=b2, eps=eps)
+    own = matrixwise(
+        rule, starts, layout=layout, split=split, batched=True, name="soap", b1=b1, b2=b2, eps=eps
+    )
     # Cutting huge elements as if they were cubed leaves room to add up a whole matrix of squares.
     own = declare(own, {"b1": "[0, 1)", "b2": "[0, 1)", "eps": "[0, inf)"}, power=3)
     return chain(

@@ -1,4 +1,4 @@
-"""A symmetric matrix as the strips of rows that cover its upper triangle, end to end.
+"""Symmetric matrices, each as the strips of rows that cover its upper triangle, end to end.
 
 A large Gram matrix then takes little over half the memory, and half the multiplications.
 """
@@ -26,22 +26,23 @@ def triangle_size(n: int) -> int:
     return sum(_sizes(n))
 
 
-def towards_gram(triangle: Tensor, x: Tensor, rate: Tensor) -> Tensor:
-    """`triangle.lerp(x @ x.mH, rate)`."""
-    if len(strips := _strips(n := x.shape[0])) == 1:
-        return triangle.lerp(x.mm(x.mH).flatten(), rate)
-    pairs = zip(triangle.split(_sizes(n)), strips, strict=True)
-    return torch.cat([old.lerp(x[i:j].mm(x[i:].mH).flatten(), rate) for old, (i, j) in pairs])
+def towards_gram(triangles: Tensor, x: Tensor, rate: Tensor) -> Tensor:
+    """`triangles.lerp(x @ x.mH, rate)`, for a batch."""
+    if len(strips := _strips(n := x.shape[1])) == 1:
+        return triangles.lerp(x.bmm(x.mH).flatten(1), rate[:, 0])
+    pairs = zip(triangles.split(_sizes(n), 1), strips, strict=True)
+    new = [old.lerp(x[:, i:j].bmm(x[:, i:].mH).flatten(1), rate[:, 0]) for old, (i, j) in pairs]
+    return torch.cat(new, 1)
 
 
-def unfolded(triangle: Tensor, n: int) -> Tensor:
-    """The whole n by n matrix."""
-    if triangle.numel() == n * n:
-        return triangle.view(n, n)
-    pairs = zip(triangle.split(_sizes(n)), _strips(n), strict=True)
-    strips = {(i, j): flat.view(j - i, n - i) for flat, (i, j) in pairs}
-    rows = [
-        torch.cat([*(x[:, i - at : j - at].mH for (at, _), x in strips.items() if at < i), own], 1)
-        for (i, j), own in strips.items()
-    ]
-    return torch.cat(rows)
+def unfolded(triangles: Tensor, n: int) -> Tensor:
+    """The whole n by n matrices."""
+    if triangles.shape[1] == n * n:
+        return triangles.view(-1, n, n)
+    pairs = zip(triangles.split(_sizes(n), 1), _strips(n), strict=True)
+    strips = {(i, j): flat.view(-1, j - i, n - i) for flat, (i, j) in pairs}
+    rows = []
+    for (i, j), own in strips.items():
+        mirrored = (x[..., i - at : j - at].mH for (at, _), x in strips.items() if at < i)
+        rows.append(torch.cat([*mirrored, own], 2))
+    return torch.cat(rows, 1)

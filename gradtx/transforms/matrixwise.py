@@ -32,7 +32,7 @@ from gradtx.transforms.rules import (
     with_keys,
     without_autocast,
 )
-from gradtx.transforms.stacked import Results, Stacker
+from gradtx.transforms.stacked import Calling, Results, Stacker
 from gradtx.transforms.starts import Moment, Starts, moment_of, named_starts
 from gradtx_kernels.internals import any_requires_grad, eager, observed, values_of
 from gradtx_kernels.memory import picked, shares_memory
@@ -54,7 +54,7 @@ class Matrixwise(Rule, OnOwners):
     dimension_numbers: Any = field(default=None, kw_only=True)
     split: Split = field(default=None, kw_only=True)
     per_leaf: Callable[[Tensor, Tensor], Tensor] | None = field(default=None, kw_only=True)
-    batched: bool = field(default=True, kw_only=True)
+    calling: Calling = field(default="vmap", kw_only=True)
 
     @property
     def has_moments(self) -> bool:  # type: ignore[override]
@@ -64,7 +64,7 @@ class Matrixwise(Rule, OnOwners):
     @property
     def settings(self) -> dict[str, Any]:
         reading = {"layout": self.layout, "dimension_numbers": self.dimension_numbers}
-        rare = {"split": self.split, "per_leaf": self.per_leaf}
+        rare = {"split": self.split, "per_leaf": self.per_leaf, "batched": self.calling == "once"}
         return super().settings | reading | {name: x for name, x in rare.items() if x}
 
     def structure(self) -> Any:
@@ -91,7 +91,7 @@ class Matrixwise(Rule, OnOwners):
                 for x in y.leaves
             }
             survey = Survey(layout, groups, forms, self._moments_of, bool(self.storage))
-            return survey, Stacker(self.batched)
+            return survey, Stacker(self.calling)
 
         return self._known.get(layout, prepare)
 
@@ -170,8 +170,7 @@ class Matrixwise(Rule, OnOwners):
                 results.append(args[name])
         new |= {name: form.leaves(results) for name, results in outputs.items()}
         if self.per_leaf:
-            pair = [leaves[0], new[_UPDATE]]
-            new[_UPDATE] = on_stack(partial(self._on_leaf, path), pair, {}, counts=None)[1]  # type: ignore[assignment]
+            new[_UPDATE] = self._joined(path, leaves[0], new[_UPDATE])
         return [new[name] for name in (_UPDATE, *survey.in_chunks)], {
             key: _apart(new[key], leaves)
             for key, x in lent.items()
@@ -187,9 +186,14 @@ class Matrixwise(Rule, OnOwners):
             raise
         return [None if x is y else as_result(self.factory, path, n, x, y) for n, x, y in triples]
 
-    def _on_leaf(self, path: str, args: Sequence[Tensor], _: Any) -> Results:
-        assert self.per_leaf
-        return [None, as_result(self.factory, path, _UPDATE, self.per_leaf(*args), args[1])]
+    def _joined(self, path: str, g: Tensor, update: Tensor) -> Any:
+        """`per_leaf` of each of some stacked leaves."""
+
+        def on_leaf(args: Sequence[Tensor], _: Any) -> Results:
+            assert self.per_leaf
+            return [None, as_result(self.factory, path, _UPDATE, self.per_leaf(*args), args[1])]
+
+        return Stacker("vmap")(on_leaf, [g, update], {}, None)[1]
 
 
 def _collapsed(numbers: Tensor) -> Tensor:
@@ -229,6 +233,7 @@ def matrixwise(
     split: Split = None,
     dimension_numbers: Any = None,
     per_leaf: Callable[[Tensor, Tensor], Tensor] | None = None,
+    batched: bool = False,
     name: str | None = None,
     **hyperparams: Hyperparam,
 ) -> GradientTransformation:
@@ -250,6 +255,9 @@ def matrixwise(
         dimension_numbers: As `muon`'s `muon_weight_dimension_numbers`, for leaves of other forms.
         per_leaf: `per_leaf(g, update)` returns the final update of a whole leaf, for a formula that
             joins the leaf's several matrices.
+        batched: The rule is written for a batch, and must keep its matrices apart by itself. Each
+            tensor gains a first dim, and hyperparameters broadcast along it with two dims of 1.
+            That saves `vmap`'s time, which counts for small matrices.
         name: Of the stage. By default, of the function that defines `rule`, or of `rule` itself.
         **hyperparams: Floats, 0-d tensors or schedules. The rule uses them as 0-d tensors.
 
@@ -268,4 +276,5 @@ def matrixwise(
         raise TypeError(f"{name}: per_leaf must be a function, not {type(per_leaf).__name__}")
     rule, options = options_of(rule)
     own = name, Role.OPTIMIZER, rule, with_keys(hyperparams), options
-    return of_stages(Matrixwise(*own, starts=starts, per_leaf=per_leaf, **reading))
+    calling: Calling = "once" if batched else "vmap"
+    return of_stages(Matrixwise(*own, starts=starts, per_leaf=per_leaf, calling=calling, **reading))

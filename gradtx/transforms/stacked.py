@@ -1,8 +1,8 @@
-"""Calling a rule for one matrix on a stack of them."""
+"""Calling a matrix rule on a stack of matrices."""
 
 from collections.abc import Callable, Mapping, Sequence
 from itertools import groupby
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -12,13 +12,16 @@ from gradtx.internals import version_of
 # From one matrix's tensors and keywords to its results. None stands for an unchanged argument.
 OnMatrix = Callable[[Sequence[Tensor], Mapping[str, Any]], list[Tensor | None]]
 Results = list[Tensor | None]
+# A rule for one matrix goes over a stack with `vmap`, which cannot mix two, or in a loop. A rule
+# for stacks is called once.
+Calling = Literal["vmap", "loop", "once"]
 
 
 class Stacker:
-    """Runs a rule over a stack with `vmap`, which cannot mix two matrices, or else in a loop."""
+    """Runs a rule over a stack. It turns from `vmap` to a loop if the rule needs that."""
 
-    def __init__(self, batched: bool) -> None:
-        self.batched = batched
+    def __init__(self, calling: Calling) -> None:
+        self.calling = calling
 
     def __call__(
         self, rule: OnMatrix, tensors: Sequence[Tensor], named: Mapping[str, Tensor], counts: Any
@@ -39,7 +42,10 @@ class Stacker:
     def _alike(
         self, rule: OnMatrix, tensors: list[Tensor], named: Mapping[str, Tensor], fixed: Any
     ) -> Results:
-        if self.batched and len(tensors[0]) > 1:
+        if self.calling == "once":
+            own = {name: x if x.ndim > 1 else x.view(-1, 1, 1) for name, x in named.items()}
+            return rule(tensors, own | fixed)
+        if self.calling == "vmap" and len(tensors[0]) > 1:
             versions = list(map(version_of, tensors))
             try:
                 return _vmapped(rule, tensors, named, fixed)
@@ -47,7 +53,7 @@ class Stacker:
             except RuntimeError:
                 if versions != list(map(version_of, tensors)):
                     raise
-                self.batched = False
+                self.calling = "loop"
         runs = []
         for i in range(len(tensors[0])):
             own = {name: x[i] if x.ndim else x for name, x in named.items()}

@@ -249,7 +249,7 @@ def test_matrices_of_one_shape_are_one_batch(monkeypatch):
     calls, real = [], newton_schulz.Iteration.orthogonalized
 
     def counted(self, g, eps):
-        calls.append(torch.func.debug_unwrap(g).numel() // g.numel())
+        calls.append(len(g))
         return real(self, g, eps)
 
     monkeypatch.setattr(newton_schulz.Iteration, "orthogonalized", counted)

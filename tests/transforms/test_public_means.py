@@ -163,6 +163,34 @@ def test_per_leaf_sees_all_the_matrices_of_one_leaf(leaves):
         torch.testing.assert_close(update, expected)
 
 
+def whiten(g, m, gram, *, beta, count, param):
+    """The same for one matrix and for a batch."""
+    m, gram = beta * m + g, gram + g @ g.mT if count % 2 else gram
+    return gram @ m / gram.norm(dim=(-2, -1), keepdim=True) + beta * param, m, gram
+
+
+@pytest.mark.parametrize("beta", [0.5, {"a": 0.1, "b": 0.2, "*": 0.3}])
+def test_a_rule_for_a_batch_is_that_for_one_matrix(beta):
+    starts = {"m": 0.0, "gram": lambda p: p.new_zeros(len(p), len(p))}
+    shapes = {"a": (4, 3), "b": (4, 3), "c": (4, 3), "fused": (8, 3), "experts": (2, 4, 3)}
+    start = {name: torch.randn(shape, dtype=torch.float64) for name, shape in shapes.items()}
+    numbers = {"experts": gx.MuonDimensionNumbers(2, 1), "*": gx.MuonDimensionNumbers(1, 0)}
+    reading = {"split": {"fused": [3, 5]}, "dimension_numbers": numbers}
+
+    def trained(batched):
+        model = torch.nn.ParameterDict({name: x.clone() for name, x in start.items()})
+        rule = gx.matrixwise(whiten, starts, batched=batched, beta=beta, **reading)
+        optimizer = gx.Optimizer(model, gx.chain(rule, gx.sgd(0.1)))
+        for step in range(4):  # A missing gradient gives one leaf a count of its own.
+            for name, param in model.items():
+                param.grad = None if (name, step) == ("b", 1) else param.detach().sin()
+            optimizer.step()
+        assert ("batched=True" in repr(rule)) == batched
+        return gx.params(model)
+
+    torch.testing.assert_close(trained(True), trained(False), rtol=1e-12, atol=1e-12)
+
+
 def test_the_partition_follows_the_rules_reading():
     tree = {"kernel": torch.ones(2, 2, 2), "w": torch.ones(2, 2), "b": torch.ones(2)}
 

@@ -97,11 +97,13 @@ def test_rounding_is_small_for_nearly_every_draw():
 @pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
 @pytest.mark.parametrize("n", [1, 5, 257, 1100])
 def test_a_triangle_holds_the_whole_average(n, dtype):
-    a, b = torch.randn(2, n, 3, dtype=dtype)
-    triangle, rate = torch.zeros(triangle_size(n), dtype=dtype), torch.tensor(0.25, dtype=dtype)
-    triangle = towards_gram(towards_gram(triangle, a, rate), b, rate)
-    assert_close(unfolded(triangle, n), 0.1875 * a @ a.mH + 0.25 * b @ b.mH, 0, 1e-13)
-    assert n < 1000 or len(triangle) < 0.6 * n * n
+    a, b = torch.randn(2, 2, n, 3, dtype=dtype)
+    triangles = torch.zeros(2, triangle_size(n), dtype=dtype)
+    rate = torch.tensor([0.25, 0.5], dtype=dtype).view(2, 1, 1)
+    triangles = towards_gram(towards_gram(triangles, a, rate), b, rate)
+    expected = rate * (1 - rate) * a @ a.mH + rate * b @ b.mH
+    assert_close(unfolded(triangles, n), expected, 0, 1e-13)
+    assert n < 1000 or triangle_size(n) < 0.6 * n * n
 
 
 def test_a_batch_of_large_matrices_is_its_formula():

@@ -169,7 +169,7 @@ def _muon(build: Build) -> list[Stage]:
             steps,
             common,
             layout="torch",
-            batched=False,
+            calling="loop",
         ),
         build.rule(rules.muon, "adjust_lr_fn"),
     ]
