@@ -36,7 +36,7 @@ bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.loop --rounds 9
 	$(BIN)/python -m benchmarks.muon --rounds 41
 	$(BIN)/python -m benchmarks.rules
-	$(BIN)/python -m benchmarks.soap --rounds 5
+	$(BIN)/python -m benchmarks.soap --rounds 9
 	$(BIN)/python -m benchmarks.norm --rounds 51
 	$(BIN)/python -m benchmarks.ranks --rounds 31
 	$(BIN)/python -m benchmarks.overlap --rounds 41

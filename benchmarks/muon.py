@@ -61,17 +61,10 @@ def has_bfloat16_units(device):
     return device != "cpu" or torch.cpu._is_amx_tile_supported()
 
 
-def measure(name, sizes, device, rounds):
-    pairs = {"float32": (ours(torch.float32), Stacked)}
-    if has_bfloat16_units(device):
-        pairs["bfloat16"] = ours(torch.bfloat16), torch.optim.Muon
-    row = {"row": name}
-    for dtype, makers in pairs.items():
-        mine, theirs = harness.in_turns(
-            [contestant(x, sizes, device) for x in makers], device, rounds
-        )
-        row |= {f"{dtype} ms": mine, f"{dtype} peer ms": theirs, f"{dtype} speed-up": theirs / mine}
-    return harness.show(row)
+def measure(name, sizes, makers, device, rounds):
+    works = [contestant(make, sizes, device) for make in makers]
+    mine, theirs = harness.in_turns(works, device, rounds)
+    return harness.show({"row": name, "ms": mine, "peer ms": theirs, "speed-up": theirs / mine})
 
 
 def main(args):
@@ -82,13 +75,18 @@ def main(args):
         "2 blocks of width 512": blocks(2, 512),
         "1 block of width 768": blocks(1, 768),
     }
-    rows = [
-        measure(name, case, args.device, args.rounds)
-        for name, case in cases.items()
-        if args.only in name
-    ]
-    if not args.only:
-        harness.save("muon", args.device, rows)
+    pairs = {"muon": (ours(torch.float32), Stacked)}
+    if has_bfloat16_units(args.device):
+        pairs["muon_bfloat16"] = ours(torch.bfloat16), torch.optim.Muon
+    for table, makers in pairs.items():
+        print(table)
+        rows = [
+            measure(name, case, makers, args.device, args.rounds)
+            for name, case in cases.items()
+            if args.only in name
+        ]
+        if not args.only:
+            harness.save(table, args.device, rows)
 
 
 if __name__ == "__main__":

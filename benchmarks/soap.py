@@ -10,7 +10,7 @@ from benchmarks import harness
 from benchmarks.costs import extra_peak
 from benchmarks.muon import blocks, contestant
 
-EVERY = 10  # Each timing spans this many steps, one of which refreshes the bases.
+EVERY = 10  # The steps from one refresh of the bases to the next.
 SIZES = {f"{n} blocks of width {x}": blocks(n, x) for n, x in ((4, 64), (4, 256), (2, 512))}
 WEIGHED = list(SIZES)[1:]  # The smallest takes less memory than the allocator keeps at hand.
 
@@ -26,7 +26,7 @@ def makers():
     }
 
 
-def cycle(name, sizes, device, times=1):
+def steps(name, sizes, device, count=1):
     params = []
 
     def make(own):
@@ -37,7 +37,7 @@ def cycle(name, sizes, device, times=1):
     grads = [torch.randn_like(p) for p in params]
 
     def work():
-        for _ in range(times * EVERY):
+        for _ in range(count):
             for param, grad in zip(params, grads, strict=True):  # heavyball takes them away.
                 param.grad = grad
             step()
@@ -47,20 +47,18 @@ def cycle(name, sizes, device, times=1):
 
 def peak(name, sizes):
     """In a process of its own: how far its peak rises, in MiB, once all its code is loaded."""
-    cycle(name, blocks(1, 8), "cpu")()()
-    return extra_peak(lambda: cycle(name, sizes, "cpu", 2)()(), "cpu") / 2**20
+    steps(name, blocks(1, 8), "cpu", EVERY)()()
+    return extra_peak(lambda: steps(name, sizes, "cpu", 2 * EVERY)()(), "cpu") / 2**20
 
 
 def main(args):
     rows, names = [], list(makers())
     for case, sizes in SIZES.items():
-        works = [cycle(name, sizes, args.device) for name in names]
+        # Turns of single steps, so that a slow spell of the machine meets all alike.
+        works = [steps(name, sizes, args.device) for name in names] * EVERY
         times = harness.in_turns(works, args.device, args.rounds, warmup=2)
-        rows.append(
-            harness.show(
-                {"row": f"{case}, ms"} | {n: t / EVERY for n, t in zip(names, times, strict=True)}
-            )
-        )
+        means = {name: sum(times[i :: len(names)]) / EVERY for i, name in enumerate(names)}
+        rows.append(harness.show({"row": f"{case}, ms"} | means))
     fresh = {"mp_context": multiprocessing.get_context("spawn"), "max_tasks_per_child": 1}
     with ProcessPoolExecutor(1, **fresh) as pool:
         for case in WEIGHED:

@@ -8,8 +8,9 @@ import matplotlib.pyplot as plt
 
 ROOT = Path(__file__).parent.parent
 PLAIN_TABLES = (
-    *("loop", "paths", "step", "optimizers", "norm", "muon", "functional", "ranks"),
-    *("overlap", "slow_link", "streaming", "backward", "rules", "soap", "agreement_optimizers"),
+    *("loop", "paths", "step", "optimizers", "norm", "muon", "muon_bfloat16", "soap", "rules"),
+    *("functional", "ranks", "overlap", "slow_link", "streaming", "backward"),
+    "agreement_optimizers",
 )
 
 

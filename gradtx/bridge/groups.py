@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from gradtx.bridge.keys import CURES, OPTIONS, CannotHonour, check_option, unanswered
+from gradtx.bridge.group_stages import GroupStages, is_idle
+from gradtx.bridge.keys import CURES, OPTIONS, CannotHonour
 from gradtx.bridge.parameters import ParamGroups
 from gradtx.bridge.rates import TensorRates
-from gradtx.bridge.targets import Target, by_leaf, is_rate, keys_of
+from gradtx.bridge.targets import Target, by_leaf, is_rate
 from gradtx.core.chain import Chain
 from gradtx.core.hyperparams import (
     NUMBER,
@@ -23,7 +24,6 @@ from gradtx.core.hyperparams import (
     scheduled,
 )
 from gradtx.core.plan import Plan
-from gradtx.core.stage import Stage
 from gradtx.layout.snapshot import Snapshot, stale
 from gradtx.runtime.executors.capture import cannot_capture
 
@@ -64,10 +64,10 @@ class Groups:
         self._rates = TensorRates({}, {})
         self._tables: dict[str, tuple[int, list[float]]] = {}
         places = {n: g.stages for g in plan.layout.groups for x in g.leaves for n in x.names}
-        routes = [{places[name] for name in own if name in places} for own in names]
-        self._stages = [[chain.stages[i] for i in sorted(set().union(*own))] for own in routes]
-        self._scheduling = list(map(_scheduling, self._stages))
-        self._unrated = [any(_moves_without_rate(chain, x) for x in own) for own in routes]
+        self._stages = [
+            GroupStages(chain, i, {places[name] for name in own if name in places})
+            for i, own in enumerate(names)
+        ]
 
     def show(self, groups: ParamGroups, step: int, before: "Groups | None") -> None:
         """Write the chain's values into the groups' keys.
@@ -191,11 +191,7 @@ class Groups:
             for x in own.get("lr", ())
         )
         decays = any(target.key.per_rate for target in own.get("weight_decay", ()))
-        factors = (
-            stage.hyperparams.get(stage.rate_factor or "", (1,)) for stage in self._stages[i]
-        )
-        scheduled = any(follows_schedule(factor[0]) for factor in factors)
-        return by_leaf and not (decays or scheduled or self._unrated[i])
+        return by_leaf and not decays and self._stages[i].follow_lr_alone
 
     def check_capturable(self, groups: ParamGroups) -> None:
         following = self._following(groups)
@@ -268,26 +264,15 @@ class Groups:
         value, shown, targets = values.get(key), self.shown[i].get(key), self.by_key[i].get(key, ())
         if key == "initial_lr" or value is None or value == shown:
             return
-        # A scheduler sets `initial_lr`, and one that leaves the rate at that value does nothing.
-        idle = key == "lr" and value == values.get("initial_lr")
-        if key in OPTIONS and not targets:
-            return check_option(key, values, self._stages[i]) if self._stages[i] else None
-        ignored = self._unrated[i] and not idle if key == "lr" else value and not targets
-        if ignored and self._stages[i]:
-            raise unanswered(key, value, i)
+        self._stages[i].check(key, values, bool(targets))
         numbers = type(value) is type(shown) is float
         if targets and not numbers and np.shape(value) != np.shape(shown or 0):
             kind = f"{len(shown)} numbers" if isinstance(shown, tuple) else "a number"
             raise ValueError(f"{key} of group {i} must be {kind}, not {value}")
-        if key == "lr" and "initial_lr" in values and not idle and (stage := self._scheduling[i]):
-            raise CannotHonour(
-                f"a scheduler has changed lr of group {i}, and {stage.factory} scales it by a "
-                "schedule too; drop one of the two, or make the scheduler a constant one"
-            )
         for target in targets:
             if (number := self._given(target, values)) is None:
                 continue
-            if target.name in self._schedules and not (idle or target.key.follows):
+            if target.name in self._schedules and not (is_idle(key, values) or target.key.follows):
                 raise CannotHonour(
                     f"{key} was set to {value}, but the chain has its own schedule for "
                     f"{target.name}; make the framework's scheduler a constant one (for Trainer, "
@@ -371,18 +356,6 @@ class Groups:
         ]
 
 
-def _moves_without_rate(chain: Chain, places: Collection[int]) -> bool:
-    """Whether a leaf that passes these stages trains at a pace that no `lr` sets.
-
-    A part of a `partition` that only zeroes or passes on its updates needs no rate.
-    """
-    stages = [chain.stages[place] for place in places]
-    if any(is_rate(key) for stage in stages for key in keys_of(stage).values()):
-        return False
-    rated = any(limit.key and is_rate(limit.key) for _, limit in chain.declared.values())
-    return not rated or any(x.masks and (x.has_moments or x.rate_factor) for x in stages)
-
-
 def _snapshot(groups: ParamGroups) -> Snapshot:
     return Snapshot([groups, *(group.values() for group in groups)])
 
@@ -410,12 +383,3 @@ def _is_mutable(value: Any) -> bool:
     if type(value) is tuple:
         return any(map(_is_mutable, value))
     return type(value) is not float and isinstance(value, (Tensor, list))
-
-
-def _scheduling(stages: Iterable[Stage]) -> Stage | None:
-    """A stage that scales the rate by a schedule which no key sets, if there is one."""
-    for stage in stages:
-        factor, limit = stage.hyperparams.get(stage.rate_factor or "", (1, NUMBER))
-        if not limit.key and follows_schedule(factor):
-            return stage
-    return None

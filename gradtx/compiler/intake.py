@@ -19,8 +19,8 @@ def intake_length(
     start = list(takewhile(_is_piecewise, code[:checking]))
     while start and isinstance(start[-1], p.Allocate | p.Scalars):
         start.pop()
-    delivers = any(map(sends, start)) or not buffers_in(start).isdisjoint(windows)
-    return len(start) if delivers and set(gradients) - buffers_in(code[len(start) :]) else 0
+    delivers = any(map(sends, start)) or not p.buffers_in(start).isdisjoint(windows)
+    return len(start) if delivers and set(gradients) - p.buffers_in(code[len(start) :]) else 0
 
 
 def _is_piecewise(instruction: p.Instruction) -> bool:
@@ -36,9 +36,5 @@ def sends(instruction: p.Instruction) -> bool:
     return isinstance(instruction, p.Collective) and bool(instruction.sent)
 
 
-def buffers_in(code: Sequence[p.Instruction]) -> set[p.Buffer]:
-    return {buffer for instruction in code for buffer in p.buffers_of(instruction)}
-
-
 def fills_window(program: p.Program) -> bool:
-    return not buffers_in(program.intake).isdisjoint(program.new_state.values())
+    return not p.buffers_in(program.intake).isdisjoint(program.new_state.values())

@@ -1,7 +1,7 @@
 """A program: the launches, collectives and callbacks of one kind of call, and their operands."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, KeysView
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -152,6 +152,11 @@ def buffers_of(instruction: Instruction) -> list[Buffer]:
     return []
 
 
+def buffers_in(code: Iterable[Instruction]) -> KeysView[Buffer]:
+    """In the order of their first use."""
+    return dict.fromkeys(buffer for x in code for buffer in buffers_of(x)).keys()
+
+
 @dataclass(eq=False)
 class Program:
     """The instructions of one kind of call, in three phases, and the memory that they use."""
@@ -180,8 +185,8 @@ class Program:
     @property
     def uses_params(self) -> bool:
         """Whether it needs the parameters' memory, which a held call seldom does."""
-        used = (buffer for instruction in self.instructions for buffer in buffers_of(instruction))
-        return self.kind.has_params and not (self.kind.held and {*self.parameters}.isdisjoint(used))
+        unused = self.kind.held and buffers_in(self.instructions).isdisjoint(self.parameters)
+        return self.kind.has_params and not unused
 
     @property
     def writes_early(self) -> bool:

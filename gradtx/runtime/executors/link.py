@@ -23,7 +23,7 @@ class Linked:
         # The caller's tensors come first, in the order in which a replay lists them.
         given = [*program.state.values(), *program.gradients]
         given += program.parameters if program.uses_params else []
-        used = (buffer for x in program.instructions for buffer in p.buffers_of(x))
+        used = p.buffers_in(program.instructions)
         self.entries: dict[p.Buffer, int] = {}
         self.workspace = p.NEW_NUMBERS + 1
         for buffer in dict.fromkeys([*given, *used, *program.results]):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gradtx.compiler import program as p
-from gradtx.compiler.intake import buffers_in, fills_window, sends
+from gradtx.compiler.intake import fills_window, sends
 from gradtx.runtime.executors.link import Linked
 from gradtx_kernels.backend import Launch
 
@@ -72,7 +72,7 @@ class Routes:
                         bucket.collective = instruction
                 case _:
                     self.first += actions(instruction)
-        later = buffers_in(program.checking + program.writing)
+        later = p.buffers_in(program.checking + program.writing)
         self.kept = [program.gradients[i] in later for i in layout.group_of]  # For each leaf.
         self.writes_state = fills_window(program)
 
