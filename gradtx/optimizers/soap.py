@@ -85,9 +85,10 @@ def _first(statistic: Tensor, blank: Tensor) -> Tensor:
     if not statistic.numel():
         return blank
     x, singular = _conditioned(statistic, n := blank.shape[1], _FIRST_SHIFT)
-    distinct = torch.arange(n, device=x.device).diag().to(x.dtype)  # `eigh` is safe on it.
-    exact = torch.linalg.eigh(torch.where(singular[:, None], distinct, x)).eigenvectors.flip(2)
-    return torch.where(singular[:, None], torch.linalg.qr(x).Q, exact).mH
+    iterated, singular = torch.linalg.qr(x).Q, singular[:, None]
+    # `eigh` is safe on distinct eigenvalues.
+    x = torch.where(singular, torch.arange(n, device=x.device).to(x.dtype).diag(), x)
+    return torch.where(singular, iterated, torch.linalg.eigh(x).eigenvectors.flip(2)).mH
 
 
 def _refreshed(statistic: Tensor, basis: Tensor, nu: Tensor) -> tuple[Tensor, Tensor]:
@@ -95,12 +96,13 @@ def _refreshed(statistic: Tensor, basis: Tensor, nu: Tensor) -> tuple[Tensor, Te
     if not statistic.numel():
         return basis, nu
     x, singular = _conditioned(statistic, basis.shape[1], _SHIFT)
-    product = basis.bmm(x)
+    x = basis.bmm(x)  # One name for each in turn, so that the one before is freed.
     # Among the many near ties of a singular one, rounding would choose the order.
-    values = torch.where(singular, 0, torch.linalg.vecdot(basis, product).real)
+    values = torch.where(singular, 0, torch.linalg.vecdot(basis, x).real)
     each = torch.arange(len(x), device=x.device)[:, None]
     order = each, values.argsort(descending=True, stable=True)
-    return torch.linalg.qr(product[order].mH).Q.mH, nu[order]
+    x = x[order]
+    return torch.linalg.qr(x.mH).Q.mH, nu[order]
 
 
 def _statistic(axis: int, longest: int, matrix: Tensor) -> Tensor:
