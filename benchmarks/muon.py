@@ -56,9 +56,11 @@ def ours(dtype):
     return lambda params: gx.Optimizer(params, tx)
 
 
-def has_bfloat16_units(device):
-    """Without them those products are up to 80 times as slow."""
-    return device != "cpu" or torch.cpu._is_amx_tile_supported()
+def bfloat16_table(device):
+    """One for each kind of hardware. With neither, those products are up to 80 times as slow."""
+    if device != "cpu" or torch.cpu._is_amx_tile_supported():
+        return "muon_bfloat16"
+    return "muon_bfloat16_avx512" if torch.cpu._is_avx512_bf16_supported() else None
 
 
 def measure(name, sizes, makers, device, rounds):
@@ -76,8 +78,8 @@ def main(args):
         "1 block of width 768": blocks(1, 768),
     }
     pairs = {"muon": (ours(torch.float32), Stacked)}
-    if has_bfloat16_units(args.device):
-        pairs["muon_bfloat16"] = ours(torch.bfloat16), torch.optim.Muon
+    if table := bfloat16_table(args.device):
+        pairs[table] = ours(torch.bfloat16), torch.optim.Muon
     for table, makers in pairs.items():
         print(table)
         rows = [

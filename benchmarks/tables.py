@@ -10,7 +10,7 @@ ROOT = Path(__file__).parent.parent
 PLAIN_TABLES = (
     *("loop", "paths", "step", "optimizers", "norm", "muon", "muon_bfloat16", "soap", "rules"),
     *("functional", "ranks", "overlap", "slow_link", "streaming", "backward"),
-    "agreement_optimizers",
+    *("agreement_optimizers", "muon_bfloat16_avx512"),
 )
 
 

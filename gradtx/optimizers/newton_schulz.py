@@ -9,6 +9,7 @@ from torch import Tensor
 from typing_extensions import TypeAliasType
 
 from gradtx.core.hyperparams import check_count
+from gradtx.optimizers.triangles import HALVES, symmetric_product
 from gradtx.transforms.momentum import quotient
 from gradtx_kernels.norms import widest
 
@@ -38,10 +39,6 @@ _POLAR_EXPRESS = (
     (1.875, -1.25, 0.375),
 )
 _FLOOR = 1e-8  # Under the root in "aol" and "schatten", whatever `eps` is, as in optax.
-# The fewest multiplications in a symmetric product at which copying a quarter of it saves time.
-# Half-precision products are several times as fast, and copies are not.
-_WORTH_COPYING, _IN_HALF_PRECISION = 1 << 25, 1 << 28
-_HALVES = torch.float16, torch.bfloat16
 
 
 class Iteration(NamedTuple):
@@ -57,7 +54,7 @@ class Iteration(NamedTuple):
     def orthogonalized(self, g: Tensor, eps: Tensor) -> Tensor:
         tall = g.shape[1] >= g.shape[2]
         x = self._prepared(g.mT if tall else g, eps).to(self._dtype_for(g))
-        steps, s = list(self.steps), self.margin if x.dtype in _HALVES else 1
+        steps, s = list(self.steps), self.margin if x.dtype in HALVES else 1
         steps[:-1] = [(a / s, b / s**3, c / s**5) for a, b, c in steps[:-1]]
         # Rounding in the Gram matrix grows with each step on it, so it is soon made anew.
         wide = x.shape[2] >= 2 * x.shape[1]
@@ -74,7 +71,7 @@ class Iteration(NamedTuple):
         """With no singular value above 1."""
         real, wide = x.dtype.to_real(), torch.promote_types(x.dtype, widest(x.device))
         if self.preconditioning == "spectral":  # The SVD would raise for a NaN, on this rank alone.
-            norm = torch.linalg.matrix_norm(x.nan_to_num(), 2, keepdim=True)
+            norm = torch.linalg.matrix_norm(x.where(x.isfinite(), 0), 2, keepdim=True)
             return quotient(x, (norm + eps).to(real))
         norm = torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True, dtype=wide)
         if self.preconditioning == "frobenius":
@@ -84,7 +81,8 @@ class Iteration(NamedTuple):
         x = quotient(x, norm.to(real))  # So that its Gram matrix cannot overflow.
         ord, dims = (1, 2) if self.preconditioning == "aol" else (2, (1, 2))
         size = torch.linalg.vector_norm(_gram(x), ord, dims, keepdim=True)
-        floor = (_FLOOR / norm.square()).to(real).clamp(min=torch.finfo(real).tiny)
+        floor = _FLOOR / norm.square().clamp(min=torch.finfo(norm.dtype).tiny)
+        floor = floor.to(real).clamp(min=torch.finfo(real).tiny)
         return x * size.maximum(floor).rsqrt()
 
 
@@ -95,9 +93,10 @@ def _factor(gram: Tensor, steps: Sequence[Sequence[float]]) -> Tensor:
     """
     total = gram
     for i, (a, b, c) in enumerate(steps):
-        factor = _plus_identity(_symmetric(gram, _plus_identity(c * gram, b)), a)
-        total = _symmetric(factor, total) if i else factor
-        gram = _symmetric(_symmetric(factor, gram), factor) if i + 1 < len(steps) else gram
+        factor = _plus_identity(symmetric_product(gram, _plus_identity(c * gram, b)), a)
+        total = symmetric_product(factor, total) if i else factor
+        if i + 1 < len(steps):
+            gram = symmetric_product(symmetric_product(factor, gram), factor)
     return total
 
 
@@ -107,18 +106,7 @@ def _plus_identity(fresh: Tensor, times: float) -> Tensor:
 
 
 def _gram(x: Tensor) -> Tensor:
-    return _symmetric(x, x.mH)
-
-
-def _symmetric(a: Tensor, b: Tensor) -> Tensor:
-    """A product that is symmetric, so that a CPU can copy a quarter of a large one."""
-    _, rows, inner = a.shape
-    least = _IN_HALF_PRECISION if a.dtype in _HALVES else _WORTH_COPYING
-    if not a.is_cpu or rows * rows * inner < least:
-        return a.bmm(b)
-    half = rows // 2
-    top, corner = a[:, :half].bmm(b), a[:, half:].bmm(b[..., half:])
-    return torch.cat([top, torch.cat([top[..., half:].mH, corner], 2)], 1)
+    return symmetric_product(x, x.mH)
 
 
 def _times(factor: Tensor, x: Tensor) -> Tensor:
@@ -130,7 +118,7 @@ def iteration(coeffs: Coefficients, count: int, preconditioning: str, dtype: Any
     """From Muon's arguments."""
     if preconditioning not in (known := get_args(Preconditioning)):
         raise ValueError(f"preconditioning must be in {known}, not {preconditioning!r}")
-    if dtype not in (None, *_HALVES, torch.float32, torch.float64):
+    if dtype not in (None, *HALVES, torch.float32, torch.float64):
         raise ValueError(f"ns_dtype must be one of torch's floating-point dtypes, not {dtype!r}")
     count, name = check_count("ns_steps", count, 0), coeffs if isinstance(coeffs, str) else None
     if name == "polar_express" and not 1 <= count <= len(_POLAR_EXPRESS):

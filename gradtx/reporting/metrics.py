@@ -71,9 +71,10 @@ def _leaf_rows(state: State) -> dict[str, Tensor]:
     """All that the report has for each leaf, with the leaves along the last dim."""
     norms = state._read(outcomes.LEAF_NORMS).detach()
     rows = {"grad_norm": torch.where(norms < 0, math.nan, norms)}
-    for name, key in outcomes.tracked(state._plan.entries).items():
+    if tracked := outcomes.tracked(state._plan.entries):
         unwatched = state._read(outcomes.CLIPPED)[..., None] < 0
-        rows[name] = torch.where(unwatched, math.nan, state._read(key).detach())
+        for name, key in tracked.items():
+            rows[name] = torch.where(unwatched, math.nan, state._read(key).detach())
     return rows
 
 

@@ -7,7 +7,8 @@ summary's shape, or None for the leaf's elements.
 from collections.abc import Callable, Sequence
 
 from gradtx.core.value import Value
-from gradtx.transforms.shaped import ELEMENTS, Shape
+from gradtx.transforms.rules import ELEMENTS
+from gradtx.transforms.shaped import Shape
 from gradtx_kernels import ir
 from gradtx_kernels.ir import Node
 

@@ -10,8 +10,9 @@ from gradtx.transforms.leafwise import leafwise
 
 
 def _cautious(update: Tensor, *, grad: Tensor) -> Tensor:
-    agrees = update.sign() * grad > 0  # `update * grad` could underflow to 0.
-    kept = agrees.to(update.dtype)
+    # With the update's sign alone, as `update * grad` could underflow to 0.
+    along = (update.sgn() * grad.conj()).real if update.dtype.is_complex else update.sign() * grad
+    kept = (along > 0).to(along.dtype)
     return update * kept * (update.numel() / torch.clamp(kept.sum(), min=1))
 
 
@@ -19,7 +20,7 @@ def _cautious(update: Tensor, *, grad: Tensor) -> Tensor:
 def cautious() -> GradientTransformation:
     """Zero an update where it disagrees with the gradient, and divide by the share that is kept.
 
-    `u = u * m / mean(m)` for each leaf, where `m = (u * grad > 0)`. It stands after the
+    `u = u * m / mean(m)` for each leaf, where `m = (real(u * conj(grad)) > 0)`. It stands after the
     optimizer's moments and before the learning rate, which turns the sign.
 
     >>> tx = gx.chain(gx.trace(0.9), gx.cautious(), gx.scale_by_learning_rate(1.0))

@@ -8,24 +8,23 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from gradtx.core.context import Arguments, Context
 from gradtx.core.hyperparams import Hyperparam
 from gradtx.core.kinds import Retraced, Variant
 from gradtx.core.stage import Role, Setup, Slot
 from gradtx.core.steps import hashed, unhashed
-from gradtx.core.value import Value, apply
+from gradtx.core.value import Value
 from gradtx.layout.layout import Layout
 from gradtx.transformation.factory import factory
 from gradtx.transformation.protocol import GradientTransformation, of_stages
 from gradtx.transforms.rules import Elementwise, argument, options_of, starts, users_rule, with_keys
 from gradtx.transforms.symbols import UNFUSED, AnyReal, Symbol, unwrapped
-from gradtx.transforms.traces import Traces
+from gradtx.transforms.traces import Traces, applied
+from gradtx.transforms.unfused import FlatRootAtZero
 from gradtx_kernels import ir
 from gradtx_kernels.internals import observed
 from gradtx_kernels.kernel import Step, lower
-from gradtx_kernels.torch_backend.shortcuts import root
 from gradtx_kernels.torch_backend.steps import Evaluator
 
 _NEEDS_NUMBERS = "it needs the value of a hyperparameter or of the count, or a dtype"
@@ -109,10 +108,7 @@ class RetracedRule(Elementwise, Retraced):
         named: dict[Any, Value] = dict(enumerate(elements)) | numbers | leaves
         found: dict[ir.Node, Value] = {}
         for n in ir.walk(roots):
-            if n.op in ("argument", "captured"):
-                found[n] = (named if n.op == "argument" else captured)[n.attr]
-            else:
-                found[n] = apply(n.op, *(found[arg] for arg in n.args)) if n.args else Value(n)
+            found[n] = applied(n, [found[arg] for arg in n.args], named, captured)
         return [found[root] for root in roots]
 
     def _run(self, names: list[str], given: Arguments) -> tuple[Any, dict[str, Tensor]]:
@@ -121,18 +117,10 @@ class RetracedRule(Elementwise, Retraced):
             pairs = zip(names, given.numbers, strict=True)
             keywords = {name: hashed(x[i] if x.ndim else x) for name, x in pairs}
             keywords |= dict(zip(self.leaf_keywords, leaves[1 + len(self.moments) :], strict=True))
-            with _FlatRootAtZero():
+            with FlatRootAtZero():
                 values = self.call(leaves[: 1 + len(self.moments)], keywords)
             results.append([_like(leaves[0], value) for value in values])
         return [[leaf[i] for leaf in results] for i in range(1 + len(self.moments))], {}
-
-
-class _FlatRootAtZero(TorchFunctionMode):
-    """Gives `sqrt` a derivative of 0 at 0, as it has in a fused rule."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        is_root = func in (torch.sqrt, Tensor.sqrt) and not kwargs
-        return root(*args) if is_root else func(*args, **(kwargs or {}))
 
 
 def _like(leaf: Tensor, value: Any) -> Tensor:

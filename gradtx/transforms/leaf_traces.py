@@ -9,8 +9,8 @@ import torch
 
 from gradtx.core.value import Value, lift
 from gradtx.transforms.algebra import with_fewer_passes
-from gradtx.transforms.rules import argument
-from gradtx.transforms.shaped import ELEMENTS, Dims, Shape, Shaped, Unfusable, summary_shape
+from gradtx.transforms.rules import ELEMENTS, argument
+from gradtx.transforms.shaped import Dims, Shape, Shaped, Unfusable, summary_shape
 from gradtx.transforms.starts import Moment
 from gradtx.transforms.symbols import UNFUSED, Symbol
 from gradtx_kernels import ir

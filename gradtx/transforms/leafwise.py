@@ -27,17 +27,16 @@ from gradtx.transforms.rules import (
     ByLayout,
     Hyperparams,
     Rule,
-    as_result,
     options_of,
     saturated,
     users_rule,
     with_keys,
-    without_autocast,
 )
 from gradtx.transforms.shaped import Unfusable
 from gradtx.transforms.starts import Moment, Starts, moment_of, named_starts
 from gradtx.transforms.templates import filled_in, per_leaf, templates
 from gradtx.transforms.traces import Traces
+from gradtx.transforms.unfused import FlatRootAtZero, as_result, without_autocast
 from gradtx.transforms.watching import Watcher
 from gradtx_kernels import ir
 
@@ -178,7 +177,7 @@ class Leafwise(Rule, Retraced):
                 flat = copy_on_write(state[f"{name}/{leaf.path}"]).reshape(-1)
                 old.append(flat[at : at + math.prod(shape)].view(shape))
         keywords = numbers | dict(kind.options) | dict(zip(self.leaf_keywords, rest, strict=True))
-        with without_autocast(old[0].device.type):
+        with without_autocast(old[0].device.type), FlatRootAtZero():
             results = self.call(old, keywords)
         names = "the update", *(x.name for x in arguments)
         update, *new = map(partial(as_result, self.factory, leaf.path), names, results, old)

@@ -1,6 +1,7 @@
 """Rules for one matrix, which run in batches, each on the one rank that owns it."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
@@ -14,7 +15,7 @@ from gradtx.core.grads import Grads
 from gradtx.core.hyperparams import Hyperparam
 from gradtx.core.kinds import OnOwners
 from gradtx.core.stage import PerElement, Role, Setup, Slot, Values
-from gradtx.internals import copy_on_write, is_untouched
+from gradtx.internals import copy_on_write, is_untouched, untraced
 from gradtx.layout.layout import Group, Layout
 from gradtx.transformation.factory import factory
 from gradtx.transformation.protocol import GradientTransformation, of_stages
@@ -22,18 +23,18 @@ from gradtx.transforms.axes import Reading, check_layout
 from gradtx.transforms.batches import Batch, Form
 from gradtx.transforms.matrices import Split, checked_numbers, checked_split, parts_of, stacks
 from gradtx.transforms.matrix_survey import Survey
+from gradtx.transforms.mixing import SHAPE, first_mixed
 from gradtx.transforms.rules import (
     ByLayout,
     Rule,
-    as_result,
     options_of,
     saturated,
     users_rule,
     with_keys,
-    without_autocast,
 )
 from gradtx.transforms.stacked import Calling, Results, Stacker
 from gradtx.transforms.starts import Moment, Starts, moment_of, named_starts
+from gradtx.transforms.unfused import FlatRootAtZero, as_result, without_autocast
 from gradtx_kernels.internals import any_requires_grad, eager, observed, values_of
 from gradtx_kernels.memory import picked, shares_memory
 from gradtx_kernels.tensors import reshaped
@@ -77,11 +78,19 @@ class Matrixwise(Rule, OnOwners):
         }
 
     @cached_property
-    def _known(self) -> ByLayout[tuple[Survey, Stacker]]:
+    def _surveys(self) -> ByLayout[Survey]:
         return ByLayout()
 
-    def _prepared(self, layout: Layout, groups: Mapping[int, Group]) -> tuple[Survey, Stacker]:
-        def prepare() -> tuple[Survey, Stacker]:
+    @cached_property
+    def _rule_stacker(self) -> Stacker:
+        return Stacker(self.calling)
+
+    @cached_property
+    def _leaf_stacker(self) -> Stacker:
+        return Stacker("vmap")
+
+    def _survey(self, layout: Layout, groups: Mapping[int, Group]) -> Survey:
+        def survey() -> Survey:
             leaves = [leaf for group in groups.values() for leaf in group.leaves]
             found = stacks(layout, leaves, self.layout, self.dimension_numbers, self.factory)
             parts = parts_of(layout, leaves, found, self.split)
@@ -90,25 +99,46 @@ class Matrixwise(Rule, OnOwners):
                 for y in groups.values()
                 for x in y.leaves
             }
-            survey = Survey(layout, groups, forms, self._moments_of, bool(self.storage))
-            return survey, Stacker(self.calling)
+            return Survey(layout, groups, forms, self._moments_of, bool(self.storage))
 
-        return self._known.get(layout, prepare)
+        return self._surveys.get(layout, survey)
+
+    def _refuse_mixing(self, dtype: torch.dtype) -> None:
+        def on_batch(g: Tensor, moments: Sequence[Tensor], count: int) -> Sequence[Tensor]:
+            named = dict.fromkeys(self.given, g.real.new_full((), 0.5))
+            named |= {name: g.roll(1, 2) for name in self.leaf_keywords}
+            counts = [count] * len(g) if "count" in self.wants else None
+            found = self._rule_stacker(partial(self._on_matrix, ""), [g, *moments], named, counts)
+            return [old if x is None else x for x, old in zip(found, [g, *moments], strict=True)]
+
+        try:
+            with untraced(), without_autocast("cpu"):
+                mixed = first_mixed(on_batch, self._moments_of(SHAPE, dtype), dtype)
+        except Exception:  # It may need the real shapes or device. A fault will raise in a step.
+            return
+        if mixed is not None:
+            raise ValueError(
+                f"{self.factory} has batched=True, and {[_UPDATE, *self.starts][mixed]} of one "
+                "matrix depends on the others in its batch; reduce over dims (1, 2) alone, or drop "
+                "batched=True and write the rule for one matrix"
+            )
 
     def init(self, setup: Setup) -> Mapping[str, Slot]:
-        survey = self._prepared(setup.layout, setup.groups)[0]
+        survey = self._survey(setup.layout, setup.groups)
+        if self.calling == "once" and survey.batches:
+            self._refuse_mixing(survey.batches[0].form.dtype)
         chunks = {name: PerElement(x, self.least_bits) for name, x in survey.in_chunks.items()}
         return {**super().init(setup), **chunks, "batches": survey.first_moments(setup)}
 
     def update(self, g: Grads, state: Values, ctx: Context) -> tuple[Grads, Values]:
-        (survey, stacker), numbers = self._prepared(ctx.layout, ctx.groups), self.numbers(state)
+        survey, numbers = self._survey(ctx.layout, ctx.groups), self.numbers(state)
         inputs = [
             saturated(g, self.power) if self.power else g.values,
             *map(state.__getitem__, survey.in_chunks),
             *self.leaf_values(ctx).values(),
         ]
         update, *moments = ctx.callback(
-            partial(self._run, ctx, survey, stacker, list(numbers)),
+            partial(self._run, ctx, survey, list(numbers)),
             "it works on whole matrices",
             inputs,
             list(numbers.values()),
@@ -119,9 +149,7 @@ class Matrixwise(Rule, OnOwners):
         counts = {name: x for name, x in numbers.items() if name == "count"}
         return g.with_values(update), counts | dict(zip(survey.in_chunks, moments, strict=True))
 
-    def _run(
-        self, ctx: Context, survey: Survey, stacker: Stacker, names: list[str], given: Arguments
-    ) -> Any:
+    def _run(self, ctx: Context, survey: Survey, names: list[str], given: Arguments) -> Any:
         numbers = dict(zip(names, map(_collapsed, given.numbers), strict=True))
         count, state = numbers.pop("count", None), dict[str, Tensor]()
         counts = None if count is None else _counts(self.factory, count, len(ctx.leaves))
@@ -130,8 +158,11 @@ class Matrixwise(Rule, OnOwners):
             batch, at = survey.batches[b], survey.places[b]
             own = {name: picked(x, at).to(batch.form.device) for name, x in numbers.items()}
             old = {key: given.state[f"{key}/{b}"] for key in survey.kept[batch.form]}
-            on_stack = partial(stacker, counts=counts and [counts[i] for i in at])
-            with without_autocast(batch.form.device.type):
+            on_stack = partial(self._rule_stacker, counts=counts and [counts[i] for i in at])
+            # The mode slows every operation, so it is left out where no derivative is taken.
+            plain = eager() and not any_requires_grad([*leaves, *old.values(), *own.values()])
+            roots = nullcontext() if plain else FlatRootAtZero()
+            with without_autocast(batch.form.device.type), roots:
                 results, new = self._on_batch(survey, on_stack, batch, leaves, old, own)
             # A step that finds a graph starts again or is refused, so it must have written nothing.
             hand_over = (
@@ -193,7 +224,7 @@ class Matrixwise(Rule, OnOwners):
             assert self.per_leaf
             return [None, as_result(self.factory, path, _UPDATE, self.per_leaf(*args), args[1])]
 
-        return Stacker("vmap")(on_leaf, [g, update], {}, None)[1]
+        return self._leaf_stacker(on_leaf, [g, update], {}, None)[1]
 
 
 def _collapsed(numbers: Tensor) -> Tensor:
@@ -255,9 +286,9 @@ def matrixwise(
         dimension_numbers: As `muon`'s `muon_weight_dimension_numbers`, for leaves of other forms.
         per_leaf: `per_leaf(g, update)` returns the final update of a whole leaf, for a formula that
             joins the leaf's several matrices.
-        batched: The rule is written for a batch, and must keep its matrices apart by itself. Each
+        batched: The rule is written for a batch, which saves `vmap`'s time on small matrices. Each
             tensor gains a first dim, and hyperparameters broadcast along it with two dims of 1.
-            That saves `vmap`'s time, which counts for small matrices.
+            `init` tries three steps on a small batch, and refuses a rule that mixes its matrices.
         name: Of the stage. By default, of the function that defines `rule`, or of `rule` itself.
         **hyperparams: Floats, 0-d tensors or schedules. The rule uses them as 0-d tensors.
 

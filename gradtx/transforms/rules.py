@@ -2,14 +2,12 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any, Generic, TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor
 
 from gradtx.core.context import Context
 from gradtx.core.grads import Grads
@@ -24,6 +22,7 @@ from gradtx_kernels import ir
 
 T = TypeVar("T")
 _HEADROOM = 1024  # Keeps sums of many `saturated` elements from overflowing.
+ELEMENTS = ir.Elements(-1)  # In a trace, all that is not one number has this extent.
 Hyperparams = Mapping[str, tuple[Hyperparam, Limit]]
 
 
@@ -141,9 +140,9 @@ class Elementwise(Rule):
 
     def trial(self, number: Callable[[str], Any], call: Callable[..., Any]) -> list[ir.Node]:
         """Trace the rule on symbolic arguments. The gradient and moments are named by index."""
-        elements = [argument(i, ir.Elements(-1)) for i in range(1 + len(self.moments))]
+        elements = [argument(i, ELEMENTS) for i in range(1 + len(self.moments))]
         keywords = {name: number(name) for name in (*self.given, *self.wants & {"count"})}
-        keywords |= {name: argument(name, ir.Elements(-1)) for name in self.leaf_keywords}
+        keywords |= {name: argument(name, ELEMENTS) for name in self.leaf_keywords}
         return [lift(result).node for result in call(elements, keywords)]
 
     def sample(self) -> list[ir.Node]:
@@ -170,7 +169,8 @@ def saturated(g: Grads, power: float) -> Value:
     def of(i: int, group: Group) -> Value:
         x, limit = Value(values.at(i)), (torch.finfo(group.compute).max / _HEADROOM) ** (1 / power)
         if group.dtype.is_complex:
-            return x * where(abs(x) > limit, limit / abs(x), 1)
+            # Dividing by a small element, even in a branch not taken, would make derivatives NaN.
+            return x * (limit / where(abs(x) > limit, abs(x), limit))
         cut = where(x < -limit, -limit, x)  # As two selects, each is a single instruction.
         cut = where(cut > limit, limit, cut)
         # With no earlier check, `x * 0` turns an inf into NaN, so the clamp does not hide it.
@@ -221,27 +221,6 @@ def users_rule(maker: str, rule: Callable[..., Any], name: str | None, words: Se
                 f"{maker}: {word!r} must be an identifier, and not param, grad or count"
             )
     return name
-
-
-def as_result(stage: str, path: str, what: str, value: Any, like: Tensor) -> Tensor:
-    """A rule's real result, with the dtype, device and shape of the argument that it replaces."""
-    if type(value) is not Tensor or (value.dtype, value.device) != (like.dtype, like.device):
-        value = torch.as_tensor(value, device=like.device).to(like.dtype)
-    if value.shape == like.shape:
-        return value
-    try:
-        return value.expand(torch.broadcast_shapes(value.shape, like.shape)).reshape(like.shape)
-    except RuntimeError:
-        raise ValueError(
-            f"{stage} returned the shape {tuple(value.shape)} for {what} of {path!r}; return "
-            f"{tuple(like.shape)}"
-        ) from None
-
-
-def without_autocast(device: str) -> AbstractContextManager[Any]:
-    """Turn autocast off, so that a step inside the model's autocast block still uses float32."""
-    active = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-    return torch.autocast(device, enabled=False) if active else nullcontext()
 
 
 class ByLayout(Generic[T]):

@@ -14,12 +14,12 @@ from typing import Any
 import torch
 
 from gradtx.core.value import Value, function_name
+from gradtx.transforms.rules import ELEMENTS
 from gradtx.transforms.symbols import Symbol
 from gradtx_kernels import ir
 
 Shape = tuple[int, ...]
 Dims = tuple[int | None, ...]  # For each dim of a value, the leaf's dim that it runs along.
-ELEMENTS = ir.Elements(-1)  # In a trace, all that is not one number has this extent.
 
 
 class Unfusable(Exception):

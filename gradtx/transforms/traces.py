@@ -1,11 +1,12 @@
 """The traces of a user's rule, from call to call."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
 
 from gradtx.core.kinds import Variant
+from gradtx.core.value import Value, apply
 from gradtx.transforms.references import Reference, references, unchanged
 from gradtx_kernels import ir
 from gradtx_kernels.internals import observed
@@ -51,3 +52,12 @@ def _numbered(roots: Sequence[ir.Node], inputs: Sequence[ir.Node]) -> tuple[ir.N
     places = {n: ir.node("captured", attr=i) for i, n in enumerate(inputs)}
     nodes = ir.rewrite(roots, lambda n, args: places.get(n) or ir.rebuilt(n, args))
     return tuple(nodes[root] for root in roots)
+
+
+def applied(
+    n: ir.Node, args: Sequence[Value], given: Mapping[Any, Value], captured: Sequence[Value]
+) -> Value:
+    """A node of a trace, on a step's own values. `args` are those of the node's operands."""
+    if n.op in ("argument", "captured"):
+        return (given if n.op == "argument" else captured)[n.attr]
+    return apply(n.op, *args) if args else Value(n)

@@ -12,16 +12,15 @@ from gradtx.core.context import Context
 from gradtx.core.grads import Grads
 from gradtx.core.kinds import Retraced, Variant, Watching
 from gradtx.core.stage import Setup, Slot, Values
-from gradtx.core.value import Value, apply, function_name, lift
+from gradtx.core.value import Value, function_name, lift
 from gradtx.layout.layout import Layout
 from gradtx.transforms.references import tests_types
-from gradtx.transforms.rules import Rule, argument, compares_elements, refuse_complex
+from gradtx.transforms.rules import ELEMENTS, Rule, argument, compares_elements, refuse_complex
 from gradtx.transforms.symbols import UNFUSED, AnyReal, Symbol, unwrapped
-from gradtx.transforms.traces import Traces
+from gradtx.transforms.traces import Traces, applied
 from gradtx_kernels import ir
 
 _NORM = "leaf norm"  # In a trace, the one reduction. Its `attr` is the order.
-_ELEMENTS = ir.Elements(-1)
 
 
 class _AnyLeaf(Symbol):
@@ -87,12 +86,12 @@ class Watcher(Rule, Retraced, Watching):
 
     def _trace(self) -> list[ir.Node]:
         symbol = partial(_AnyLeaf, real=AnyReal())
-        keywords = {name: symbol(argument(name, _ELEMENTS)) for name in self.leaf_keywords}
+        keywords = {name: symbol(argument(name, ELEMENTS)) for name in self.leaf_keywords}
         keywords = {**self.options, **keywords}
         try:
             if tests_types(self.rule):
                 raise TypeError("it tests the type of a value")
-            found = self.rule(symbol(argument("the update", _ELEMENTS)), **keywords)
+            found = self.rule(symbol(argument("the update", ELEMENTS)), **keywords)
             roots = [lift(unwrapped(x)).node for x in (found if type(found) is tuple else [found])]
             if missing := next((n.attr for n in ir.walk(roots) if n.op == UNFUSED), None):
                 raise TypeError(f"no kernel has {missing}")
@@ -116,12 +115,10 @@ class Watcher(Rule, Retraced, Watching):
         def evaluated(nodes: Sequence[ir.Node], in_passing: bool) -> list[Value]:
             for n in (n for n in ir.walk(nodes) if n not in found):
                 args = [found[arg] for arg in n.args]
-                if n.op in ("argument", "captured"):
-                    found[n] = (given if n.op == "argument" else captured)[n.attr]
-                elif n.op == _NORM:
+                if n.op == _NORM:
                     found[n] = ctx.leaf_norms(args[0], n.attr, in_passing)
                 else:
-                    found[n] = apply(n.op, *args) if args else Value(n)
+                    found[n] = applied(n, args, given, captured)
             return [found[n] for n in nodes]
 
         # The pass that writes can take only 2-norms, and only those that no other norm needs.

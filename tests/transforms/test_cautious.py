@@ -17,6 +17,16 @@ def test_they_are_their_formulas(backend):
         assert_close(found, u + 0.3 * w * (u * w >= 0), 1e-12)
 
 
+def test_a_complex_update_is_kept_where_it_has_a_part_along_the_gradient():
+    gradients = list(torch.randn(3, 40, dtype=torch.complex128))
+    plain = feed(gx.trace(0.9), gradients)[0]
+    found = feed(gx.chain(gx.trace(0.9), gx.cautious()), gradients)[0]
+    for g, u, x in zip(gradients, plain, found, strict=True):
+        mask = (u.real * g.real + u.imag * g.imag > 0).double()
+        assert_close(x, u * mask / mask.mean(), 1e-12)
+    assert not mask.all()
+
+
 def test_nothing_kept_is_zero_and_tiny_elements_keep_their_sign():
     tx = gx.chain(gx.trace(1.0), gx.cautious())
     assert feed(tx, [t(5, 5), t(-1, -1)])[0][1].tolist() == [0, 0]

@@ -175,6 +175,30 @@ def test_vmap(tx):
         assert_alike((found, gx.state_dict(member)), (expected, gx.state_dict(alone)))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64])
+@pytest.mark.parametrize("size", [1e-4, 0.0])
+def test_derivatives_are_finite_at_small_and_zero_gradients(tx, size, dtype):
+    """A dead neuron has a row of zeros, and an unused layer has nothing else."""
+    if dtype.is_complex and any(name in repr(tx) for name in ("running_sum", "add_noise")):
+        pytest.skip("for real leaves only")
+    shapes = {"w": (4, 3), "b": (3,), "h": (5, 2)}
+    params, *grads = ({k: torch.randn(x, dtype=dtype) for k, x in shapes.items()} for _ in range(8))
+    for g in grads:
+        for part in g["w"][0], g["b"][0], g["h"]:
+            part.mul_(size)
+    try:
+        state = tx.init(params)
+    except TypeError as error:
+        assert dtype.is_complex and "complex" in str(error)
+        return
+    inputs = [x.requires_grad_() for each in (params, *grads) for x in each.values()]
+    for g in grads:
+        params, state = told(tx.step, tx)(g, state, params)
+    loss = sum((x * torch.randn_like(x)).real.sum() for x in params.values())
+    slopes = torch.autograd.grad(loss, inputs, materialize_grads=True)
+    assert all(x.isfinite().all() for x in (loss, *slopes))
+
+
 def test_fullgraph(tx, fresh_compiler):
     step = torch.compile(tx.step, fullgraph=True, backend="aot_eager")
     assert_same_bits(train(step, tx, donate=True), train(tx.step, tx))

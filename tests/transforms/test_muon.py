@@ -10,7 +10,7 @@ from torch import nn
 
 import gradtx as gx
 from gradtx import MuonDimensionNumbers as Numbers
-from gradtx.optimizers import newton_schulz
+from gradtx.optimizers import newton_schulz, triangles
 from tests.checks import assert_close, copy_of, feed, t
 
 # In torch's layout.
@@ -245,6 +245,20 @@ def test_a_complex_matrix_gets_the_polynomial_of_its_singular_values(shape):
     assert_close(found, u * (3 * s - 4 * s**3 + 2 * s**5) @ v, 0, 1e-12)
 
 
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
+@pytest.mark.parametrize(
+    "tx",
+    [gx.normuon(0.1, eps=1e-2), gx.muon(0.1, preconditioning="spectral"), gx.adam(0.1)],
+    ids=["normuon", "spectral", "adam"],
+)
+def test_derivatives_beside_a_dead_neuron_are_those_of_differences(tx, dtype):
+    def update(live):
+        g = {"weight": torch.cat([live, torch.zeros(1, 3, dtype=dtype)])}
+        return tx.update(g, tx.init(g), g)[0]["weight"][:-1]
+
+    assert torch.autograd.gradcheck(update, 0.01 * torch.randn(4, 3, dtype=dtype).requires_grad_())
+
+
 def test_matrices_of_one_shape_are_one_batch(monkeypatch):
     calls, real = [], newton_schulz.Iteration.orthogonalized
 
@@ -252,10 +266,12 @@ def test_matrices_of_one_shape_are_one_batch(monkeypatch):
         calls.append(len(g))
         return real(self, g, eps)
 
-    monkeypatch.setattr(newton_schulz.Iteration, "orthogonalized", counted)
     (grads,) = drawn({"a": (3, 6), "b": (3, 6), "c": (4, 4), "d": (3, 6)}, 1)
     eps = {"a": 0.0, "b": 1.0, "c": 2.0, "d": 3.0}
-    (found,), _ = feed(gx.scale_by_muon(eps=eps), [grads])
+    tx = gx.scale_by_muon(eps=eps)
+    state = tx.init(grads)
+    monkeypatch.setattr(newton_schulz.Iteration, "orthogonalized", counted)
+    found, _ = tx.update(grads, state)
     assert sorted(calls) == [1, 3]
     alone = {k: feed(gx.scale_by_muon(eps=eps[k]), [x])[0][0] for k, x in grads.items()}
     assert_close(found, alone, 1e-12)
@@ -313,13 +329,39 @@ def test_iterating_on_the_gram_matrix_changes_nothing(shape, steps):
 
 @pytest.mark.parametrize("shape", [(33, 33), (9, 40), (40, 9)])
 @pytest.mark.parametrize(("dtype", "error"), [(torch.float64, 1e-12), (torch.float16, 2e-2)])
-def test_copying_a_quarter_of_each_product_changes_nothing(monkeypatch, dtype, error, shape):
-    monkeypatch.setattr(newton_schulz, "_WORTH_COPYING", 0)
-    monkeypatch.setattr(newton_schulz, "_IN_HALF_PRECISION", 0)
+def test_mirroring_the_strips_of_each_product_changes_nothing(monkeypatch, dtype, error, shape):
+    monkeypatch.setattr(triangles, "_THINNEST", 3)
+    monkeypatch.setattr(triangles, "_WORTH_HALVING", 0)
     batch = list(torch.randn(2, *shape, dtype=torch.float64))
     (found,), _ = feed(gx.scale_by_muon(eps=0.0, ns_dtype=dtype), [batch])
     expected = [by_singular_values(x, [newton_schulz.STANDARD] * 5) for x in batch]
     assert_close(found, expected, 0, error)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
+@pytest.mark.parametrize("way", ["grad", "vmap", "compile"])
+def test_a_product_in_strips_is_differentiated_batched_and_compiled(way, dtype):
+    x = torch.randn(2, 260, 263, dtype=dtype)
+    tx = gx.scale_by_muon(ns_steps=2)
+
+    def ours(g):
+        return tx.update(g, tx.init(g))[0]
+
+    def plain(g):
+        g = g / g.norm()
+        for a, b, c in [newton_schulz.STANDARD] * 2:
+            gram = g @ g.mH
+            g = a * g + (b * gram + c * gram @ gram) @ g
+        return g
+
+    def through(f):
+        if way == "grad":
+            return torch.func.grad(lambda g: (f(g) * x[1]).real.sum())(x[0])
+        if way == "vmap":
+            return torch.func.vmap(f)(x)
+        return torch.compile(f, backend="aot_eager", fullgraph=True)(x[0])
+
+    assert_close(through(ours), through(plain), 0, 1e-9)
 
 
 @pytest.mark.parametrize("shape", [(48, 48), (32, 128)])

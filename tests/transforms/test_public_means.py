@@ -191,6 +191,45 @@ def test_a_rule_for_a_batch_is_that_for_one_matrix(beta):
     torch.testing.assert_close(trained(True), trained(False), rtol=1e-12, atol=1e-12)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.complex64])
+@pytest.mark.parametrize(
+    ("rule", "what"),
+    [
+        (lambda g, m: (g / g.norm(), m), "the update"),
+        (lambda g, m: (g, m + g.abs().max()), "m"),
+        (lambda g, m: (g - g.mean(0), m), "the update"),
+        (lambda g, m, *, param: (g * param.norm(), m), "the update"),
+        (lambda g, m, *, count: (g / m.norm() if count > 1 else g, m + g), "the update"),
+        (lambda g, m: (g / g.norm() + torch.randn_like(g), m), "the update"),
+    ],
+)
+def test_a_rule_for_a_batch_that_mixes_its_matrices_is_refused(rule, what, dtype):
+    """Also with one matrix, so that a rule does not pass on a toy and then fail on a model."""
+    tx = gx.matrixwise(rule, ["m"], name="mine", batched=True)
+    with pytest.raises(ValueError, match=f"mine has batched=True, and {what} of one matrix"):
+        tx.init(torch.ones(5, 2, dtype=dtype))
+
+
+def test_the_trial_of_a_batch_accepts_right_rules_and_draws_nothing():
+    own, table = torch.Generator().manual_seed(1), torch.arange(25.0).view(5, 5)
+    rules = {
+        "global noise": lambda g: g + torch.randn_like(g),
+        "its own noise": lambda g: g + torch.randn(g.shape, generator=own),
+        "a rare branch": lambda g: -g if torch.rand((), generator=own) < 0.1 else g,
+        "the real shape": lambda g: g * table,
+        "in place": lambda g: g.mul_(2),
+        "no number": lambda g: g.sqrt(),
+    }
+    before, w = torch.get_rng_state(), [torch.ones(5, 5), torch.ones(5, 5)]
+    transforms = {
+        name: gx.matrixwise(rule, layout="torch", batched=True) for name, rule in rules.items()
+    }
+    states = {name: tx.init(w) for name, tx in transforms.items() for _ in range(20)}
+    assert torch.equal(torch.get_rng_state(), before)
+    found, _ = transforms["the real shape"].update(w, states["the real shape"])
+    torch.testing.assert_close(found, [table, table])
+
+
 def test_the_partition_follows_the_rules_reading():
     tree = {"kernel": torch.ones(2, 2, 2), "w": torch.ones(2, 2), "b": torch.ones(2)}
 
