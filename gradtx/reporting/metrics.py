@@ -56,7 +56,7 @@ def metrics(state: State, leaves: bool = False) -> dict[str, Tensor]:
         "stuck": stuck,
     }
     rows = _leaf_rows(state) if leaves or outcomes.CLIPPED in state._plan.entries else {}
-    if rows.keys() >= set(_TOTALLED):
+    if all(key in rows for key in _TOTALLED):
         update, size = (torch.linalg.vector_norm(rows[key], dim=-1) for key in _TOTALLED)
         ratio = torch.where(update == 0, 0, update / size)
         found |= {"update_norm": update, "param_norm": size, "update_ratio": ratio}
