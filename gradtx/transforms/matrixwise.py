@@ -89,6 +89,11 @@ class Matrixwise(Rule, OnOwners):
     def _leaf_stacker(self) -> Stacker:
         return Stacker("vmap")
 
+    @cached_property
+    def _tried(self) -> set[torch.dtype]:
+        """The dtypes in which a batched rule has kept its matrices apart."""
+        return set()
+
     def _survey(self, layout: Layout, groups: Mapping[int, Group]) -> Survey:
         def survey() -> Survey:
             leaves = [leaf for group in groups.values() for leaf in group.leaves]
@@ -114,8 +119,12 @@ class Matrixwise(Rule, OnOwners):
         try:
             with untraced(), without_autocast("cpu"):
                 mixed = first_mixed(on_batch, self._moments_of(SHAPE, dtype), dtype)
-        except Exception:  # It may need the real shapes or device. A fault will raise in a step.
-            return
+        except Exception as error:
+            raise ValueError(
+                f"{self.factory} has batched=True, and fails on a trial batch of small matrices on "
+                f"the CPU ({error}); if it needs its real shapes or device, drop batched=True and "
+                "write the rule for one matrix"
+            ) from error
         if mixed is not None:
             raise ValueError(
                 f"{self.factory} has batched=True, and {[_UPDATE, *self.starts][mixed]} of one "
@@ -126,7 +135,9 @@ class Matrixwise(Rule, OnOwners):
     def init(self, setup: Setup) -> Mapping[str, Slot]:
         survey = self._survey(setup.layout, setup.groups)
         if self.calling == "once" and survey.batches:
-            self._refuse_mixing(survey.batches[0].form.dtype)
+            if (dtype := survey.batches[0].form.dtype) not in self._tried:
+                self._refuse_mixing(dtype)
+            self._tried.add(dtype)
         chunks = {name: PerElement(x, self.least_bits) for name, x in survey.in_chunks.items()}
         return {**super().init(setup), **chunks, "batches": survey.first_moments(setup)}
 
@@ -288,7 +299,7 @@ def matrixwise(
             joins the leaf's several matrices.
         batched: The rule is written for a batch, which saves `vmap`'s time on small matrices. Each
             tensor gains a first dim, and hyperparameters broadcast along it with two dims of 1.
-            `init` tries three steps on a small batch, and refuses a rule that mixes its matrices.
+            `init` tries it on a small batch, and refuses it if it fails or mixes the matrices.
         name: Of the stage. By default, of the function that defines `rule`, or of `rule` itself.
         **hyperparams: Floats, 0-d tensors or schedules. The rule uses them as 0-d tensors.
 

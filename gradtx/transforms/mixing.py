@@ -9,8 +9,10 @@ from gradtx.transforms.starts import Moment
 
 # From a batch of gradients, their moments and a count, to the update and the new moments.
 OnBatch = Callable[[Tensor, Sequence[Tensor], int], Sequence[Tensor]]
-SHAPE = 3, 4  # Of the trial's matrices, which are small so that it costs nothing.
-_STEPS = 3  # A first step often only starts the moments.
+SHAPE = 3, 4  # Of the trial's matrices, which are small so that it costs little.
+# A first step often only starts the moments. The late ones are past a warm-up, and reach the work
+# that a rule does on every k-th step, for the usual k.
+_COUNTS = 1, 2, 3, 48_000, 48_001
 _REPEATS = 12  # A rule with random branches may differ by chance, but not so many times in step.
 
 
@@ -20,11 +22,12 @@ def first_mixed(rule: OnBatch, moments: Mapping[str, Moment], dtype: torch.dtype
     def beside(size: float) -> list[Tensor]:
         with torch.random.fork_rng([]):
             draws = torch.Generator().manual_seed(0)
-            grads = torch.randn(_STEPS, 2, *SHAPE, dtype=dtype, device="cpu", generator=draws)
+            shape = len(_COUNTS), 2, *SHAPE
+            grads = torch.randn(shape, dtype=dtype, device="cpu", generator=draws)
             grads[:, 1] *= size
             old = [torch.stack([x.made(g) for g in grads[0]]) for x in moments.values()]
             steps = []
-            for count, g in enumerate(grads, 1):
+            for count, g in zip(_COUNTS, grads, strict=True):
                 update, *old = rule(g, old, count)
                 steps.append([x[0].clone() for x in (update, *old)])
             return [torch.stack(x) for x in zip(*steps, strict=True)]

@@ -200,6 +200,8 @@ def test_a_rule_for_a_batch_is_that_for_one_matrix(beta):
         (lambda g, m: (g - g.mean(0), m), "the update"),
         (lambda g, m, *, param: (g * param.norm(), m), "the update"),
         (lambda g, m, *, count: (g / m.norm() if count > 1 else g, m + g), "the update"),
+        (lambda g, m, *, count: (g if count % 10 else g / g.norm(), m), "the update"),
+        (lambda g, m, *, count: (g, m + g.norm() if count > 1000 else m), "m"),
         (lambda g, m: (g / g.norm() + torch.randn_like(g), m), "the update"),
     ],
 )
@@ -211,23 +213,27 @@ def test_a_rule_for_a_batch_that_mixes_its_matrices_is_refused(rule, what, dtype
 
 
 def test_the_trial_of_a_batch_accepts_right_rules_and_draws_nothing():
-    own, table = torch.Generator().manual_seed(1), torch.arange(25.0).view(5, 5)
+    own = torch.Generator().manual_seed(1)
     rules = {
         "global noise": lambda g: g + torch.randn_like(g),
         "its own noise": lambda g: g + torch.randn(g.shape, generator=own),
         "a rare branch": lambda g: -g if torch.rand((), generator=own) < 0.1 else g,
-        "the real shape": lambda g: g * table,
         "in place": lambda g: g.mul_(2),
         "no number": lambda g: g.sqrt(),
     }
     before, w = torch.get_rng_state(), [torch.ones(5, 5), torch.ones(5, 5)]
-    transforms = {
-        name: gx.matrixwise(rule, layout="torch", batched=True) for name, rule in rules.items()
-    }
-    states = {name: tx.init(w) for name, tx in transforms.items() for _ in range(20)}
+    for rule in [*rules.values()] * 20:
+        gx.matrixwise(rule, batched=True).init(w)
     assert torch.equal(torch.get_rng_state(), before)
-    found, _ = transforms["the real shape"].update(w, states["the real shape"])
-    torch.testing.assert_close(found, [table, table])
+
+
+def test_a_rule_for_a_batch_that_cannot_be_tried_is_refused():
+    table, w = torch.arange(25.0).view(5, 5), [torch.ones(5, 5), torch.ones(5, 5)]
+    make = partial(gx.matrixwise, lambda g: g * table, layout="torch")
+    with pytest.raises(ValueError, match=r"fails on a trial batch.*drop batched=True"):
+        make(batched=True).init(w)
+    tx = make()
+    torch.testing.assert_close(tx.update(w, tx.init(w))[0], [table, table])
 
 
 def test_the_partition_follows_the_rules_reading():
